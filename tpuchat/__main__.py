@@ -1,0 +1,3 @@
+from tpuchat.cli import main
+
+main()

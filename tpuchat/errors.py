@@ -1,0 +1,34 @@
+"""Errors that users read: a cause and a fix, never a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+from tpuchat.protocol.records import Problem
+
+
+class Failure(Exception):
+    """Something went wrong, and the message says what and what to do about it."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        self.problem = Problem(cause, fix, bad_input=isinstance(self, BadInput))
+        super().__init__(str(self.problem))
+
+    @staticmethod
+    def of(problem: Problem) -> "Failure":
+        return (BadInput if problem.bad_input else Failure)(problem.cause, problem.fix)
+
+
+class BadInput(Failure):
+    """The user can cure it by asking for something else. Commands exit with 2."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice most like `word`."""
+    matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=0)
+    return f"The nearest valid one is {matches[0]}." if matches else ""
+
+
+def summarize(error: BaseException, limit: int = 400) -> str:
+    """A library's error as one line."""
+    line = " ".join(str(error).split()) or type(error).__name__
+    return line if len(line) <= limit else line[: limit - 1] + "…"

@@ -1,0 +1,106 @@
+"""Where tpuchat keeps its files. TPUCHAT_HOME gathers them all under one folder."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+from tpuchat.errors import Failure
+
+_SOCKET = "engine.sock"
+
+
+def _folder(name: str, default: Callable[[str], Path]) -> Path:
+    home = os.environ.get("TPUCHAT_HOME")
+    return Path(home).expanduser().absolute() / name if home else default("tpuchat")
+
+
+def private(folder: Path) -> Path:
+    """Make a folder that only its user can enter."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if folder.stat().st_mode & 0o077:
+            folder.chmod(0o700)
+    except OSError as error:
+        fix = "Set TPUCHAT_HOME to a folder that you own."
+        raise Failure(f"Cannot use the folder {folder}: {error.strerror}.", fix) from error
+    return folder
+
+
+def config_file() -> Path:
+    return _folder("", platformdirs.user_config_path) / "config.toml"
+
+
+def themes_folder() -> Path:
+    return config_file().with_name("themes")
+
+
+def compile_cache_folder() -> Path:
+    return _folder("cache", platformdirs.user_cache_path) / "compiled"
+
+
+def history_file() -> Path:
+    return private(_folder("data", platformdirs.user_data_path)) / "history.db"
+
+
+def remembered_file() -> Path:
+    return history_file().with_name("remembered.json")
+
+
+def run_folder() -> Path:
+    # Not XDG_RUNTIME_DIR, which is removed at logout. The host name keeps hosts apart on a shared home.
+    return private(_folder("state", platformdirs.user_state_path) / f"run-{socket.gethostname()}")
+
+
+def log_file() -> Path:
+    return run_folder() / "engine.log"
+
+
+def client_log_file() -> Path:
+    return run_folder() / "tpuchat.log"
+
+
+def lock_file() -> Path:
+    return run_folder() / "engine.lock"
+
+
+def socket_file() -> Path:
+    return run_folder() / _SOCKET
+
+
+def last_words_file() -> Path:
+    """Where a dying engine says why, since its socket may go first."""
+    return run_folder() / "last-words.json"
+
+
+@contextmanager
+def socket_address(name: str = _SOCKET) -> Iterator[str]:
+    """An address for a socket in the run folder, however deep: Unix socket paths hold only 107 bytes."""
+    path = str(run_folder() / name)
+    if len(os.fsencode(path)) < 100:
+        yield path
+        return
+    folder = os.open(run_folder(), os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{folder}/{name}"
+    finally:
+        os.close(folder)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    draft.write_bytes(data)
+    draft.replace(path)
+
+
+def tail(path: Path, lines: int) -> list[str]:
+    """The last lines of a log, or none if it is not there."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 400 * lines))
+            return file.read().decode(errors="replace").splitlines()[-lines:]
+    except OSError:
+        return []

@@ -1,0 +1,156 @@
+"""Commands go down to the engine and events come up."""
+
+from msgspec import Raw, Struct
+
+from tpuchat.protocol.options import EngineOptions, Sampling
+from tpuchat.protocol.queries import Query
+from tpuchat.protocol.records import Compile, Loaded, Problem, RankReading, Reply, TokenOdds, Turn
+
+
+class Tagged(Struct, tag=True, frozen=True):
+    pass
+
+
+class Hello(Tagged):
+    """The first message each way. Its form never changes, so that any two versions can tell that they differ."""
+
+    version: str
+    pid: int
+
+
+class Attach(Tagged):
+    """Become a client: get the engine's state and every later event, and keep it alive."""
+
+    keep_warm_s: float
+
+
+class Leave(Tagged):
+    """A deliberate goodbye. The engine ends unless it is kept or has other clients."""
+
+    keep: bool
+
+
+class Shutdown(Tagged):
+    pass
+
+
+class Generate(Tagged):
+    id: str
+    turns: list[Turn]
+    sent_at: float  # When the user asked, which may be before the engine was ready.
+    sampling: Sampling = Sampling()
+    raw: bool = False
+    logprobs: int | None = None
+    forced_ids: list[int] = []  # The reply starts with these, to go on from a cut or another token.
+    forced_odds: list[TokenOdds] = []
+
+
+class Cancel(Tagged):
+    id: str
+
+
+class Follow(Tagged):
+    """Replay a reply so far and stream the rest."""
+
+    id: str
+
+
+class Ask(Tagged):
+    id: str
+    query: Query
+
+
+class Status(Tagged):
+    """Follows the engine's Hello."""
+
+    options: EngineOptions
+    ready: bool
+    busy: bool
+    clients: int
+    device: str | None
+    pids: list[int]
+
+
+class Progress(Tagged):
+    """What the engine is doing now. An empty activity means that it is idle."""
+
+    activity: str
+    done: int = 0
+    total: int = 0
+    in_bytes: bool = False
+
+
+class Notice(Tagged):
+    text: str
+
+
+class Ready(Tagged):
+    loaded: Loaded
+
+
+class Moved(Tagged):
+    """The launcher has handed the socket to rank 0: connect again."""
+
+
+class Compiling(Tagged):
+    kind: str
+    shape: str
+    reason: str
+    started_at: float
+
+
+class Compiled(Tagged):
+    compile: Compile
+
+
+class WarmUp(Tagged):
+    done: int
+    total: int
+
+
+class Readings(Tagged):
+    """Sent every second, so their absence shows a frozen engine."""
+
+    ranks: list[RankReading]
+
+
+class Snapshot(Tagged):
+    """A reply as it stands: at its start, on Follow, and at its end, when it has a finish reason."""
+
+    id: str
+    reply: Reply
+
+
+class Token(Tagged):
+    id: str
+    token_id: int
+    text: str
+    reasoning: str
+    seconds: float
+    odds: TokenOdds | None = None
+
+    def add_to(self, reply: Reply) -> None:
+        reply.token_ids.append(self.token_id)
+        reply.token_seconds.append(self.seconds)
+        reply.text += self.text
+        reply.reasoning += self.reasoning
+        if self.odds:
+            reply.logprobs.append(self.odds)
+
+
+class Answer(Tagged):
+    id: str
+    value: Raw
+
+
+class Refused(Tagged):
+    """A request failed, and the engine lives on."""
+
+    id: str
+    problem: Problem
+
+
+Command = Hello | Attach | Leave | Shutdown | Generate | Cancel | Follow | Ask
+ReplyEvent = Snapshot | Token | Refused
+StateEvent = Progress | Notice | Ready | Compiling | Compiled | WarmUp | Readings
+Event = Hello | Status | Moved | Answer | ReplyEvent | StateEvent

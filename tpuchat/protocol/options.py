@@ -1,0 +1,92 @@
+"""Everything a user can set. Each field is a flag, a config key and a `/set` name, described once, here."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MAX_MESSAGE_CHARACTERS = 4_000_000  # About a million tokens.
+MAX_ALTERNATIVES = 20
+
+
+def _about(description: str, expects: str = "") -> Meta:
+    return Meta(description=description, extra={"expects": expects})
+
+
+class EngineOptions(Struct, frozen=True, kw_only=True):
+    """Fixed for the life of an engine."""
+
+    model: Annotated[str | None, _about("A Hub id or a folder")] = None
+    device: Annotated[Literal["auto", "tpu", "cuda", "cpu"], _about("Where the model runs")] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], _about("The type of the weights")] = "auto"
+    context: Annotated[
+        Annotated[int, Meta(ge=16, le=2**24)] | None,
+        _about("Tokens of prompt and reply that the cache holds", "a whole number from 16 to 16777216"),
+    ] = None
+    revision: Annotated[str | None, _about("A branch, tag or commit of a Hub model")] = None
+    trust_remote_code: Annotated[bool, _about("Run Python code that comes with the model")] = False
+    kernels: Annotated[bool, _about("Swap layers for Hub kernels")] = False
+    compile: Annotated[
+        Literal["auto", "always", "never"], _about("auto: compile while idle; always: before the first reply")
+    ] = "auto"
+    tp: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | Literal["auto"],
+        _about("Chips to shard the model over", "auto, or a whole number from 1 to 4096"),
+    ] = "auto"
+    tp_rules: Annotated[dict[str, str], _about("tp_plan overrides", "a table of pattern = style")] = {}
+    hosts: Annotated[
+        tuple[str, ...], _about("The hosts of a slice, this one first (default: TPU_WORKER_HOSTNAMES)", "host names")
+    ] = ()
+    port: Annotated[int, Meta(ge=1, le=65535), _about("Where the hosts of a slice meet", "a port number")] = 29500
+    join_timeout: Annotated[
+        int, Meta(ge=1, le=86400), _about("Seconds to wait for the hosts of a slice", "seconds, from 1 to 86400")
+    ] = 300
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How tokens are chosen. None leaves the choice to the model's generation config."""
+
+    temperature: Annotated[
+        Annotated[float, Meta(ge=0, le=100)] | None, _about("Randomness; 0 is greedy", "a number from 0 to 100")
+    ] = None
+    top_k: Annotated[
+        Annotated[int, Meta(ge=0, le=2**24)] | None,
+        _about("Keep the k likeliest tokens; 0 keeps all", "a whole number from 0 to 16777216"),
+    ] = None
+    top_p: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        _about("Keep the likeliest tokens that add up to p", "a number above 0, up to 1"),
+    ] = None
+    min_p: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        _about("Drop tokens below this share of the likeliest", "a number from 0 to 1"),
+    ] = None
+    repetition_penalty: Annotated[
+        Annotated[float, Meta(ge=0.01, le=100)] | None,
+        _about("Above 1 discourages tokens already seen", "a number from 0.01 to 100"),
+    ] = None
+    seed: Annotated[
+        Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
+        _about("The same seed repeats a reply", "a whole number from 0 to 2^63 - 1"),
+    ] = None
+    max_new_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=2**24)] | None,
+        _about("The longest reply, in tokens", "a whole number from 1 to 16777216"),
+    ] = None
+    stop: Annotated[
+        tuple[Annotated[str, Meta(min_length=1)], ...], _about("End the reply at this text", "text that is not empty")
+    ] = ()
+
+
+class Preferences(Struct, frozen=True, kw_only=True):
+    """What only the client acts on."""
+
+    system: Annotated[str | None, _about("The system prompt")] = None
+    raw: Annotated[bool, _about("Complete the text as typed, with no chat template")] = False
+    logprobs: Annotated[
+        Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)] | None,
+        _about("Alternatives to record for each token", f"a whole number from 0 to {MAX_ALTERNATIVES}"),
+    ] = None
+    theme: Annotated[str | None, _about("The app's colours")] = None
+    keep_warm_minutes: Annotated[
+        float, Meta(ge=0, le=10080), _about("How long an engine waits with no client", "minutes, from 0 to 10080")
+    ] = 30.0
