@@ -1,0 +1,114 @@
+"""The settings in force: what was set in this run, over the config file's model section, over its top level."""
+
+import tomllib
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from tpuchat import paths
+from tpuchat.config import fields
+from tpuchat.errors import BadInput
+from tpuchat.files import read_text
+from tpuchat.protocol.options import EngineOptions, Preferences, Sampling
+
+Values = dict[str, Any]
+_Options = TypeVar("_Options", bound=msgspec.Struct)
+
+
+@dataclass(frozen=True)
+class Settings:
+    chosen: Values = field(default_factory=dict)
+    general: Values = field(default_factory=dict)
+    by_model: dict[str, Values] = field(default_factory=dict)
+    inherited: Values = field(default_factory=dict)  # From a running engine or a continued chat.
+
+    @classmethod
+    def load(cls, chosen: Values) -> Self:
+        general, by_model = _read_config(paths.config_file())
+        # The last model used outranks the config's, and so does a theme picked in the app.
+        return cls({}, general | _remembered(), by_model).changed(chosen)
+
+    def changed(self, values: Values) -> Self:
+        """A copy with `values` checked and set. None takes back what was set in this run."""
+        chosen, inherited = dict(self.chosen), dict(self.inherited)
+        for name, value in values.items():
+            setting = fields.find(name)
+            inherited.pop(setting.name, None)
+            if value is None:
+                chosen.pop(setting.name, None)
+            else:
+                chosen[setting.name] = setting.parse(value)
+        return replace(self, chosen=chosen, inherited=inherited)
+
+    def over(self, values: Values) -> Self:
+        """A copy in which `values` outrank the config file, but not what was set in this run."""
+        return replace(self, inherited=self.inherited | values)
+
+    @property
+    def values(self) -> Values:
+        model = (self.general | self.inherited | self.chosen).get("model")
+        model = model and model_key(model)
+        return self.general | self.by_model.get(model, {}) | self.inherited | self.chosen | {"model": model}
+
+    @property
+    def engine(self) -> EngineOptions:
+        return self._gather(EngineOptions)
+
+    @property
+    def sampling(self) -> Sampling:
+        return self._gather(Sampling)
+
+    @property
+    def preferences(self) -> Preferences:
+        return self._gather(Preferences)
+
+    def _gather(self, owner: type[_Options]) -> _Options:
+        return owner(**{name: value for name, value in self.values.items() if fields.FIELDS[name].owner is owner})
+
+
+def model_key(model: str) -> str:
+    """A folder as its absolute path, so that it means the same from anywhere; a Hub id as it is."""
+    model = model.strip().removeprefix("https://huggingface.co/")
+    with suppress(OSError, RuntimeError):
+        path = Path(model).expanduser()
+        if model and (path.exists() or model.startswith((".", "/", "~"))):
+            return str(path.resolve())
+    return model.rstrip("/")
+
+
+def remember(**values: str) -> None:
+    """Keep a model or a theme for the next run."""
+    with suppress(OSError):  # A convenience, and not worth an error on a full disk.
+        paths.write_atomically(paths.remembered_file(), msgspec.json.encode(_remembered() | values))
+
+
+def _remembered() -> Values:
+    try:
+        values = msgspec.json.decode(paths.remembered_file().read_bytes(), type=dict[str, str])
+    except (OSError, msgspec.DecodeError):
+        return {}
+    return {name: value for name, value in values.items() if name in fields.FIELDS}
+
+
+def _read_config(path: Path) -> tuple[Values, dict[str, Values]]:
+    if not path.exists():
+        return {}, {}
+    try:
+        table = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f"{path} is not valid TOML: {error}.", "Correct that line.") from error
+    sections = table.pop("models", {})
+    if not isinstance(sections, dict) or not all(isinstance(section, dict) for section in sections.values()):
+        raise BadInput(f"{path}: `models` must hold a section for each model.", 'Write [models."Qwen/Qwen3-8B"].')
+    by_model = {model_key(name): _checked(part, f'{path}, [models."{name}"]') for name, part in sections.items()}
+    return _checked(table, str(path)), by_model
+
+
+def _checked(table: Values, where: str) -> Values:
+    try:
+        return Settings().changed(table).chosen
+    except BadInput as error:
+        raise BadInput(f"{where}: {error.problem.cause}", error.problem.fix) from None
