@@ -1,0 +1,118 @@
+"""Chats and their trees of messages."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from tpuchat import paths
+from tpuchat.errors import BadInput
+from tpuchat.protocol.records import Reply, Role
+from tpuchat.store import schema
+
+_CHAT_COLUMNS = "chats.id, title, model, system, leaf_id, chats.created_at, updated_at"
+
+
+class Chat(Struct):
+    id: str = field(default_factory=lambda: secrets.token_hex(5))
+    title: str = ""
+    model: str = ""
+    system: str | None = None
+    leaf_id: str | None = None  # The end of the branch that is shown.
+    created_at: float = field(default_factory=time.time)
+    updated_at: float = field(default_factory=time.time)
+
+
+class Message(Struct):
+    role: Role
+    content: str
+    parent_id: str | None = None
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    created_at: float = field(default_factory=time.time)
+
+
+class History:
+    def __init__(self, path: Path | None = None) -> None:
+        """The user's own, unless a path is given. IN_MEMORY keeps nothing."""
+        self.path = path or paths.history_file()
+        self._database = schema.connect(self.path)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        with schema.explained(self.path):
+            return self._database.execute(query, values).fetchall()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """One transaction. An inner one joins the outer."""
+        if self._database.in_transaction:
+            yield
+            return
+        with schema.explained(self.path), schema.transaction(self._database):
+            yield
+
+    def save(self, chat: Chat, new_messages: Sequence[Message] = ()) -> None:
+        """Add messages and update the chat, all or nothing. The title changes only by `rename`."""
+        with self.writing():
+            self.rows(
+                """INSERT INTO chats VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET model = excluded.model,
+                system = excluded.system, leaf_id = excluded.leaf_id, updated_at = excluded.updated_at""",
+                *msgspec.structs.astuple(chat),
+            )
+            self._database.executemany(
+                "INSERT INTO messages (chat_id, role, content, parent_id, id, created_at) VALUES (?, ?, ?, ?, ?, ?)",
+                [(chat.id, *msgspec.structs.astuple(message)) for message in new_messages],
+            )
+
+    def save_reply(self, message_id: str, reply: Reply) -> None:
+        """Store a reply as it stands. A finished one is final, so a lagging second client cannot cut it short."""
+        with self.writing():
+            if self.rows("SELECT 1 FROM replies WHERE message_id = ? AND finished", message_id):
+                return
+            self.rows("UPDATE messages SET content = ?1 WHERE id = ?2 AND content != ?1", reply.text, message_id)
+            self.rows(
+                "REPLACE INTO replies SELECT id, ?, ? FROM messages WHERE id = ?",
+                reply.finish_reason is not None,
+                msgspec.json.encode(reply),
+                message_id,
+            )
+
+    def reply(self, message_id: str) -> Reply | None:
+        rows = self.rows("SELECT json FROM replies WHERE message_id = ?", message_id)
+        return msgspec.json.decode(rows[0][0], type=Reply) if rows else None
+
+    def messages(self, chat_id: str) -> list[Message]:
+        """Every branch, oldest first, so that a parent comes before its children."""
+        query = "SELECT role, content, parent_id, id, created_at FROM messages WHERE chat_id = ? ORDER BY number"
+        return [Message(*row) for row in self.rows(query, chat_id)]
+
+    def chats(self, limit: int = -1) -> list[Chat]:
+        """The most recently used first."""
+        query = f"SELECT {_CHAT_COLUMNS} FROM chats ORDER BY updated_at DESC LIMIT ?"
+        return [Chat(*row) for row in self.rows(query, limit)]
+
+    def chat(self, id_or_prefix: str) -> Chat:
+        query = f"SELECT {_CHAT_COLUMNS} FROM chats WHERE id >= ?1 AND id < ?1 || char(1114111) LIMIT 2"
+        rows = self.rows(query, id_or_prefix) if id_or_prefix.isascii() and id_or_prefix else []
+        if len(rows) != 1:
+            cause = "Several chats begin with" if rows else "No chat has the id"
+            raise BadInput(f"{cause} {id_or_prefix!r}.", "`tpuchat history list` shows the ids.")
+        return Chat(*rows[0])
+
+    def rename(self, chat_id: str, title: str) -> None:
+        self.rows("UPDATE chats SET title = ? WHERE id = ?", title, chat_id)
+
+    def delete(self, chat_id: str) -> None:
+        self.rows("DELETE FROM chats WHERE id = ?", chat_id)
+
+    def recent_prompts(self, limit: int = 200) -> list[str]:
+        """Oldest first, without repeats."""
+        rows = self.rows("SELECT content FROM messages WHERE role = 'user' ORDER BY number DESC LIMIT ?", limit)
+        return list(dict.fromkeys(content for (content,) in rows))[::-1]

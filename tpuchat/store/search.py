@@ -1,0 +1,58 @@
+"""Finding chats by any substring of their messages. What is typed is always text, never query syntax."""
+
+from msgspec import Struct
+
+from tpuchat.store.history import Chat, History
+from tpuchat.text import one_line
+
+_TRIGRAM = 3
+_RECENT_MESSAGES = 2000
+_MATCHES = """SELECT chat_id, id, number FROM messages WHERE number IN
+    (SELECT rowid FROM search WHERE search MATCH ?1 AND rowid < ?2 ORDER BY rowid DESC LIMIT ?3) ORDER BY number DESC"""
+_RECENT_MATCHES = """SELECT chat_id, id, number FROM messages
+    WHERE number > (SELECT max(number) FROM messages) - ? AND instr(lower(content), ?) ORDER BY number DESC"""
+
+
+class Hit(Struct):
+    chat: Chat
+    message_id: str | None  # None when only the title matches.
+    excerpt: str
+
+
+def search(history: History, text: str, limit: int = 50) -> list[Hit]:
+    """Up to `limit` chats that hold `text`, in any case, each with its newest matching message."""
+    text = text.replace("\0", "").encode(errors="ignore").decode().strip()
+    if not text:
+        return [Hit(chat, None, "") for chat in history.chats(limit)]
+    found: dict[str, str | None] = {}
+    if len(text) < _TRIGRAM:
+        # A common letter begins thousands of trigrams, but then the newest messages already fill the list.
+        for chat_id, message_id, _ in history.rows(_RECENT_MATCHES, _RECENT_MESSAGES, text.lower()):
+            found.setdefault(chat_id, message_id)
+    query = _query(history, text) if len(found) < limit else ""
+    before = 2**63 - 1
+    while query and len(found) < limit and (rows := history.rows(_MATCHES, query, before, _RECENT_MESSAGES)):
+        for chat_id, message_id, _ in rows:
+            found.setdefault(chat_id, message_id)
+        before = rows[-1][-1]
+    for (chat_id,) in history.rows("SELECT id FROM chats WHERE instr(lower(title), lower(?)) LIMIT ?", text, limit):
+        found.setdefault(chat_id, None)
+    return [
+        Hit(history.chat(chat_id), message_id, _excerpt(history, message_id, text))
+        for chat_id, message_id in list(found.items())[:limit]
+    ]
+
+
+def _query(history: History, text: str) -> str:
+    phrases = [text]
+    if len(text) < _TRIGRAM:
+        rows = history.rows("SELECT term FROM trigrams WHERE term >= ?1 AND term < ?1 || char(1114111)", text.lower())
+        phrases = [term for (term,) in rows]
+    return " OR ".join('"' + phrase.replace('"', '""') + '"' for phrase in phrases)
+
+
+def _excerpt(history: History, message_id: str | None, text: str) -> str:
+    for (content,) in history.rows("SELECT content FROM messages WHERE id = ?", message_id):
+        start = max(0, content.lower().find(text.lower()) - 24)
+        return ("…" if start else "") + one_line(content[start:], 120)
+    return ""
