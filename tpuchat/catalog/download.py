@@ -1,0 +1,113 @@
+"""Fetching a model's weights into the Hub's cache, and checking that they are whole."""
+
+import fcntl
+import hashlib
+import shutil
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+from tpuchat import text
+from tpuchat.catalog import hub, tensors
+from tpuchat.catalog.source import Source
+from tpuchat.errors import BadInput, Failure
+
+OnProgress = Callable[[int, int], None]  # Bytes done and in all. It may raise, to cancel.
+_FILES_AT_ONCE = 4
+
+
+def fetch_weights(source: Source, on_progress: OnProgress) -> None:
+    names = source.weight_files()
+    if missing := [name for name in names if not (source.folder / name).is_file()]:
+        if not all(name in source.remote_sizes for name in missing):
+            cause = f"{source.name} lacks {text.plural(len(missing), 'weight file')}, such as {missing[0]}."
+            fix = "Run it once online, to finish the download." if source.unreachable else "Copy the whole model."
+            raise BadInput(f"{cause} {source.unreachable}".strip(), fix)
+        _download(source, missing, on_progress)
+    for name in names:
+        if name.endswith(".safetensors"):
+            tensors.read_header(source, name)
+
+
+def _download(source: Source, names: list[str], on_progress: OnProgress) -> None:
+    from huggingface_hub import hf_hub_download
+
+    total = sum(source.remote_sizes[name] for name in names)
+    if total > (free := shutil.disk_usage(source.folder).free):
+        cause = f"{source.name} needs {text.size(total)} of disk, and {text.size(free)} is free."
+        raise Failure(cause, "Free some space, or set HF_HOME to a larger disk.")
+    done = dict.fromkeys(names, 0)
+    lock = threading.Lock()
+
+    def fetch(name: str) -> None:
+        def report(file_bytes: int) -> None:
+            with lock:
+                done[name] = file_bytes
+                on_progress(sum(done.values()), total)
+
+        report(0)
+        with hub.explained(source.name):
+            _fetch_resumably(source, name, _bar(report))
+            hf_hub_download(source.name, name, revision=source.commit, tqdm_class=_bar(report))
+        report(source.remote_sizes[name])
+
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        list(pool.map(fetch, names))
+
+
+def _fetch_resumably(source: Source, name: str, bar: Any) -> None:
+    """Put a file's blob into the cache through a part file that survives a cancel, as the library's own does not.
+
+    A file that Xet serves is left to it: it is many times faster, though it starts a cut file again.
+    """
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.file_download import http_get
+    from huggingface_hub.utils._headers import build_hf_headers
+    from huggingface_hub.utils._runtime import is_xet_available
+
+    url = hf_hub_url(source.name, name, revision=source.commit)
+    about = get_hf_file_metadata(url)
+    is_sha256 = about.etag and len(about.etag) == 64 and about.etag.isalnum()
+    if not is_sha256 or (about.xet_file_data and is_xet_available()):
+        return
+    blob = source.folder.parents[1] / "blobs" / str(about.etag)
+    if blob.exists():
+        return
+    with Path(f"{blob}.incomplete").open("a+b") as part:
+        fcntl.flock(part, fcntl.LOCK_EX)
+        if blob.exists():  # Another process fetched it while we waited.
+            return
+        headers = build_hf_headers()
+        http_get(url, part, resume_size=part.seek(0, 2), headers=headers, expected_size=about.size, tqdm_class=bar)
+        part.seek(0)
+        if hashlib.file_digest(part, "sha256").hexdigest() != about.etag:
+            Path(part.name).unlink()
+            raise Failure(f"{name} of {source.name} arrived damaged, and was discarded.", "Try again.")
+        Path(part.name).rename(blob)
+
+
+def _bar(report: Callable[[int], None]) -> Any:
+    class Bar:
+        """The part of tqdm that huggingface_hub uses. Xet also counts network bytes, which must not be added."""
+
+        def __init__(self, *_: object, initial: int = 0, total: int | None = None, **__: object) -> None:
+            self.n, self.total = initial, total
+
+        def update(self, byte_count: int = 1) -> None:
+            self.n += int(byte_count)
+            report(self.n)
+
+        def __enter__(self) -> Self:
+            return self
+
+        def __exit__(self, *_: object) -> None:
+            pass
+
+        def update_transfer(self, *_: object, **__: object) -> None:
+            pass
+
+        close = refresh = set_postfix_str = set_transfer_postfix_str = update_transfer
+
+    return Bar

@@ -1,0 +1,95 @@
+"""Talking to the Hub, with each of its refusals in plain words."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from tpuchat.errors import BadInput, Failure, summarize
+
+TIMEOUT_SECONDS = 10
+
+
+class Unreachable(Failure):
+    """The Hub gave no usable answer, so the cache may stand in for it."""
+
+
+class Listing(Struct, frozen=True):
+    id: str
+    downloads: int | None
+    parameters: int | None
+    gated: bool
+
+
+@contextmanager
+def explained(model: str) -> Iterator[None]:
+    import httpx2
+    from huggingface_hub import errors
+
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        fix = f"Accept its terms at https://huggingface.co/{model}, then {log_in}."
+        raise BadInput(f"{model} is gated, and you have no access to it yet.", fix) from error
+    except errors.RevisionNotFoundError as error:
+        raise BadInput(f"{model} has no such revision.", "Check --revision against its branches and tags.") from error
+    except errors.HFValidationError as error:
+        fix = "Give a Hub id such as Qwen/Qwen3-0.6B, or the path of a model's folder."
+        raise BadInput(f"{model!r} is neither a folder nor a Hub id.", fix) from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status == 429:
+            raise Unreachable("The Hub is limiting your requests.", f"Wait a few minutes, or {log_in}.") from error
+        if status in (401, 403, 404):
+            fix = f"Check the spelling. If it is private, {log_in}."
+            raise BadInput(f"The Hub has no model {model} that you can read (HTTP {status}).", fix) from error
+        raise Unreachable(f"The Hub answered with HTTP {status}.", "Try again in a while.") from error
+    except errors.OfflineModeIsEnabled as error:
+        raise Unreachable("HF_HUB_OFFLINE is set, so the Hub was not asked.", "Unset it to download.") from error
+    except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:
+        cause = f"Cannot reach the Hub: {summarize(error, 160)}"
+        raise Unreachable(cause, "Check the network, and HF_ENDPOINT if it is set.") from error
+    except OSError as error:
+        fix = "Free some space, or set HF_HOME to a larger disk." if error.errno == errno.ENOSPC else "Try again."
+        raise Failure(f"Cannot download {model}: {summarize(error)}", fix) from error
+
+
+def search(text: str, limit: int = 40) -> list[Listing]:
+    from huggingface_hub import HfApi
+
+    try:
+        with explained(text):
+            found = HfApi().list_models(
+                search=text,
+                pipeline_tag="text-generation",
+                sort="downloads",
+                limit=limit,
+                expand=["downloads", "gated", "safetensors"],
+            )
+            return [
+                Listing(one.id, one.downloads, one.safetensors.total if one.safetensors else None, bool(one.gated))
+                for one in found
+            ]
+    except (BadInput, ValueError) as error:
+        raise Failure("This Hub endpoint offers no search.", "Type a model's whole id instead.") from error
+
+
+def read_range(model: str, commit: str | None, name: str, start: int, length: int) -> bytes:
+    """A part of a file, and little more than that even from a mirror that ignores Range."""
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils._headers import build_hf_headers
+    from huggingface_hub.utils._http import hf_raise_for_status
+
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + max(length, 1) - 1}"}
+    url = hf_hub_url(model, name, revision=commit)
+    with explained(model), get_session().stream("GET", url, headers=headers, timeout=6 * TIMEOUT_SECONDS) as response:
+        hf_raise_for_status(response)
+        skip = 0 if response.status_code == 206 else start
+        data = bytearray()
+        for chunk in response.iter_bytes():
+            data += chunk
+            if len(data) >= skip + length:
+                break
+        return bytes(data[skip : skip + length])

@@ -1,0 +1,109 @@
+"""Finding a model's files: the small ones first, so that it can be planned before its weights are fetched."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tpuchat.catalog import hub
+from tpuchat.errors import BadInput
+from tpuchat.files import read_text
+
+_SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", "README.md")
+_CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")  # In the order that transformers prefers.
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    commit: str | None = None  # None for a folder of the user's.
+    remote_sizes: dict[str, int] = field(default_factory=dict)  # Every file on the Hub, if the Hub answered.
+    unreachable: str = ""  # Why the cache stands in for the Hub.
+
+    def has(self, name: str) -> bool:
+        return name in self.remote_sizes or (self.folder / name).is_file()
+
+    def text(self, name: str) -> str:
+        """A small file, or nothing if the model lacks it."""
+        path = self.folder / name
+        return read_text(path, 1024**3) if path.is_file() else ""
+
+    def table(self, name: str) -> dict[str, Any]:
+        if not self.has(name):
+            return {}
+        try:
+            table = json.loads(self.text(name))
+        except (ValueError, RecursionError) as error:
+            raise BadInput(f"{name} of {self.name} is not valid JSON: {error}.", self.cure(name)) from error
+        if not isinstance(table, dict):
+            raise BadInput(f"{name} of {self.name} is not a JSON object.", self.cure(name))
+        return table
+
+    def weight_files(self) -> list[str]:
+        """The one checkpoint that will be loaded. Repos often hold others beside it."""
+        for single in _CHECKPOINTS:
+            if self.has(single):
+                return [single]
+            if weight_map := self.table(f"{single}.index.json").get("weight_map"):
+                names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+                if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+                    raise BadInput(f"{single}.index.json of {self.name} does not list files of its own folder.")
+                return names
+        if self.unreachable:
+            raise BadInput(f"{self.name} is only partly downloaded. {self.unreachable}", "Run it once online.")
+        raise BadInput(f"{self.name} has no weights.", "It needs model.safetensors, or shards and their index.")
+
+    def cure(self, name: str) -> str:
+        """What to do about a damaged file."""
+        if self.commit:
+            return f"Fetch it again: hf download {self.name} {name} --force-download"
+        return f"Correct {self.folder / name}, or copy it again."
+
+
+def locate(model: str, revision: str | None = None, with_code: bool = False) -> Source:
+    if Path(model).is_absolute():
+        source = _in_folder(Path(model))
+    else:
+        try:
+            source = _on_hub(model, revision, with_code)
+        except hub.Unreachable as error:
+            source = _in_cache(model, revision, error)
+    if not source.has("config.json"):
+        fix = "Give a model that was saved with transformers' save_pretrained."
+        raise BadInput(f"{model} has no config.json, so it is not a transformers model.", fix)
+    source.table("config.json")
+    return source
+
+
+def _in_folder(folder: Path) -> Source:
+    if not folder.is_dir():
+        fix = "Give the folder that holds config.json, or a Hub id such as Qwen/Qwen3-0.6B."
+        raise BadInput(f"{folder} is not a folder." if folder.exists() else f"There is no folder {folder}.", fix)
+    return Source(str(folder), folder)
+
+
+def _on_hub(model: str, revision: str | None, with_code: bool) -> Source:
+    from huggingface_hub import HfApi, snapshot_download
+
+    suffixes = (*_SMALL_SUFFIXES, ".py") if with_code else _SMALL_SUFFIXES
+    with hub.explained(model):
+        info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=hub.TIMEOUT_SECONDS)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+        small = [
+            name
+            for name in sizes
+            if name.endswith(suffixes) and ("/" not in name or name.startswith("additional_chat_templates/"))
+        ]
+        folder = Path(snapshot_download(model, revision=revision, allow_patterns=small))
+    return Source(model, folder, folder.name, sizes)
+
+
+def _in_cache(model: str, revision: str | None, why: hub.Unreachable) -> Source:
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(model, "config.json", revision=revision)
+    if not isinstance(config, str):
+        raise hub.Unreachable(f"{model} is not in the local cache. {why.problem.cause}", why.problem.fix)
+    folder = Path(config).parent
+    return Source(model, folder, folder.name, unreachable=why.problem.cause)

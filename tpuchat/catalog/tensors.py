@@ -1,0 +1,90 @@
+"""Names, shapes and types from safetensors headers, local or on the Hub, checked against the files' sizes."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from tpuchat.catalog import hub
+from tpuchat.catalog.source import Source
+from tpuchat.errors import BadInput
+
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_BITS = {"BOOL": 8, "F4": 4, "F6": 6, "F8": 8, "I8": 8, "U8": 8, "C64": 64}
+_BITS |= {f"{kind}{bits}": bits for kind in ("F", "BF", "I", "U") for bits in (16, 32, 64)}
+
+
+class Tensor(msgspec.Struct, frozen=True, gc=False):
+    name: str
+    shape: list[int]
+    dtype: str
+    bytes: int
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[int, int]
+
+
+def read_all(source: Source) -> list[Tensor]:
+    names = source.weight_files()
+    if not names[0].endswith(".safetensors"):
+        fix = "Load it and call save_pretrained, which writes safetensors."
+        raise BadInput(f"{source.name} keeps its weights in {names[0]}, which has no header to read.", fix)
+    with ThreadPoolExecutor(8) as pool:
+        return [tensor for header in pool.map(lambda name: read_header(source, name), names) for tensor in header]
+
+
+def read_header(source: Source, name: str) -> list[Tensor]:
+    def damaged(how: str) -> BadInput:
+        return BadInput(f"{name} of {source.name} {how}.", source.cure(name))
+
+    path = source.folder / name
+    if not source.has(name):
+        raise damaged("is missing")
+    size = path.stat().st_size if path.is_file() else source.remote_sizes[name]
+    start = _read(source, name, 0, 8)
+    if start == b"version ":
+        raise BadInput(f"{name} of {source.name} is a Git LFS pointer, not the weights.", "Run `git lfs pull` there.")
+    length = int.from_bytes(start, "little")
+    if length > _MAX_HEADER_BYTES:
+        raise damaged(f"is not a safetensors file: it claims a header of {length:,} bytes")
+    if 8 + length > size:
+        raise damaged(f"is cut short inside its header, at {size:,} bytes")
+    try:
+        table = msgspec.json.decode(_read(source, name, 8, length), type=dict[str, msgspec.Raw])
+        table.pop("__metadata__", None)
+        decoder = msgspec.json.Decoder(_Entry)
+        entries = {key: decoder.decode(raw) for key, raw in table.items()}
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise damaged(f"has a damaged header: {error}") from error
+
+    tensors, end = [], 0
+    for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        first, last = entry.data_offsets
+        tensor = Tensor(key, entry.shape, entry.dtype, last - first)
+        bits = _BITS.get(entry.dtype.partition("_")[0], 0)
+        if first != end or not bits or min(entry.shape, default=0) < 0 or tensor.elements * bits != 8 * tensor.bytes:
+            raise damaged(f"has a false header: {key} cannot be {entry.dtype} {entry.shape} at bytes {first} to {last}")
+        tensors.append(tensor)
+        end = last
+    if (declared := 8 + length + end) != size:
+        raise damaged(f"is {'cut short' if size < declared else 'too long'}: it has {size:,} of {declared:,} bytes")
+    return tensors
+
+
+def _read(source: Source, name: str, start: int, length: int) -> bytes:
+    path = source.folder / name
+    if path.is_file():
+        try:
+            with path.open("rb") as file:
+                file.seek(start)
+                return file.read(length)
+        except OSError as error:
+            raise BadInput(f"Cannot read {path}: {error.strerror}.", "Check its permissions.") from error
+    return hub.read_range(source.name, source.commit, name, start, length)
