@@ -1,0 +1,199 @@
+// The two operations that bound decoding on a CPU, for a few tokens at a time. Both read memory once, in order.
+// Written with the compiler's vector types, so that -march=native picks the instructions.
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+
+template <typename Vector = Floats>
+inline Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+inline void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
+
+inline float sum(Floats vector) {
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &vector, sizeof vector);
+  for (int i = 1; i < kLanes / 4; i++) parts[0] += parts[i];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+// e^x for x <= 0, to about one ulp: 2^n times the Taylor series of the remainder.
+inline Floats exponential(Floats x) {
+  const Floats clamped = x < -87.0f ? Floats{} - 87.0f : x;
+  const Ints n = __builtin_convertvector(clamped * 1.44269504f - 0.5f, Ints);
+  const Floats whole = __builtin_convertvector(n, Floats);
+  const Floats rest = clamped - whole * 0.693359375f + whole * 2.12194440e-4f;
+  Floats series = Floats{} + 1.0f / 5040;
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * rest + term;
+  return x < -87.0f ? Floats{} : series * (Floats)((n + 127) << 23);
+}
+
+constexpr int kBlock = 2 * kLanes;  // The bfloat16 values in one vector.
+
+// A bfloat16 is the top half of a float, so a shift and a mask widen the even and the odd values of a block.
+// `x` comes with each block's even values first, to match.
+template <int Rows, int Tokens>
+inline void dot_tile(const float* x, const uint16_t* weight, float* out, int64_t inputs, int64_t outputs) {
+  Floats sums[Rows][Tokens] = {};
+  const int64_t whole = inputs / kBlock * kBlock;
+  for (int64_t i = 0; i < whole; i += kBlock) {
+    __builtin_prefetch(weight + (2 * inputs + i) * Rows);
+    if (Rows * kBlock > 32) __builtin_prefetch(weight + (2 * inputs + i) * Rows + 32);
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; row++) {
+      const Words pairs = load<Words>(weight + row * inputs + i);
+      const Floats even = (Floats)(pairs << 16), odd = (Floats)(pairs & 0xffff0000u);
+#pragma GCC unroll 8
+      for (int token = 0; token < Tokens; token++) {
+        sums[row][token] += even * load(x + token * inputs + i);
+        sums[row][token] += odd * load(x + token * inputs + i + kLanes);
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < Rows; row++)
+#pragma GCC unroll 8
+    for (int token = 0; token < Tokens; token++) out[token * outputs + row] = sum(sums[row][token]);
+  for (int64_t i = whole; i < inputs; i++)
+    for (int row = 0; row < Rows; row++) {
+      const uint32_t bits = uint32_t{weight[row * inputs + i]} << 16;
+      const float value = load<float>(&bits);
+      for (int token = 0; token < Tokens; token++) out[token * outputs + row] += value * x[token * inputs + i];
+    }
+}
+
+template <int Rows>
+inline void dot_rows(const float* x, const uint16_t* weight, float* out, int64_t tokens, int64_t inputs, int64_t outputs) {
+  int64_t token = 0;
+  for (; token + 3 <= tokens; token += 3) dot_tile<Rows, 3>(x + token * inputs, weight, out + token * outputs, inputs, outputs);
+  if (tokens - token == 2) dot_tile<Rows, 2>(x + token * inputs, weight, out + token * outputs, inputs, outputs);
+  if (tokens - token == 1) dot_tile<Rows, 1>(x + token * inputs, weight, out + token * outputs, inputs, outputs);
+}
+
+// One query's softmax over a stretch of the cache, kept so that stretches can be merged.
+struct Partial {
+  float top = -INFINITY, total = 0;
+};
+
+constexpr int kStretch = 64;
+
+inline void attend(const float* query, const float* keys, const float* values, const bool* allowed, int count,
+                   int64_t size, float scale, Partial& partial, float* out) {
+  alignas(64) float scores[kStretch];
+  float top = partial.top;
+  for (int place = 0; place < kStretch; place++) {
+    scores[place] = -INFINITY;
+    if (place >= count || !allowed[place]) continue;
+    Floats products = {};
+    for (int64_t i = 0; i < size; i += kLanes) products += load(query + i) * load(keys + place * size + i);
+    top = std::max(top, scores[place] = sum(products) * scale);
+  }
+  if (top == -INFINITY) return;
+  Floats totals = {};
+  for (int place = 0; place < kStretch; place += kLanes) {
+    const Floats weights = exponential(load(scores + place) - top);
+    store(scores + place, weights);
+    totals += weights;
+  }
+  const float rescale = std::exp(partial.top - top);
+  partial = {top, partial.total * rescale + sum(totals)};
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
+    Floats sums[4];
+    for (int j = 0; j < 4; j++) sums[j] = load(out + i + j * kLanes) * rescale;
+    for (int place = 0; place < count; place++)
+      for (int j = 0; j < 4; j++) sums[j] += scores[place] * load(values + place * size + i + j * kLanes);
+    for (int j = 0; j < 4; j++) store(out + i + j * kLanes, sums[j]);
+  }
+  for (; i < size; i += kLanes) {
+    Floats sums = load(out + i) * rescale;
+    for (int place = 0; place < count; place++) sums += scores[place] * load(values + place * size + i);
+    store(out + i, sums);
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+// out[tokens, outputs] = x[tokens, inputs] @ weight[outputs, inputs]^T, with bfloat16 weights and float32 sums.
+void linear(const float* x, const uint16_t* weight, float* out, int64_t tokens, int64_t inputs, int64_t outputs) {
+  std::vector<float> split(x, x + tokens * inputs);
+  for (int64_t token = 0; token < tokens; token++)
+    for (int64_t i = token * inputs; i + kBlock <= (token + 1) * inputs; i += kBlock)
+      for (int lane = 0; lane < kLanes; lane++)
+        split[i + lane] = x[i + 2 * lane], split[i + kLanes + lane] = x[i + 2 * lane + 1];
+  constexpr int kRows = 4;
+#pragma omp parallel for schedule(static)
+  for (int64_t row = 0; row < outputs / kRows * kRows; row += kRows)
+    dot_rows<kRows>(split.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
+  for (int64_t row = outputs / kRows * kRows; row < outputs; row++)
+    dot_rows<1>(split.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
+}
+
+// queries and out: [tokens, heads, size], with size a multiple of 16. keys and values: [kv_heads, span, size], their
+// heads `head_stride` floats apart. allowed: [tokens, span]. Positions that no token may see are never read.
+void attention(const float* queries, const float* keys, const float* values, const bool* allowed, float* out,
+               int64_t tokens, int64_t heads, int64_t kv_heads, int64_t span, int64_t size, int64_t head_stride,
+               float scale) {
+  int64_t first = span, end = 0;
+  for (const bool* row = allowed; row < allowed + tokens * span; row += span) {
+    const bool* seen = static_cast<const bool*>(std::memchr(row, true, span));
+    if (!seen) continue;
+    first = std::min(first, seen - row);
+    for (; seen; seen = static_cast<const bool*>(std::memchr(seen, true, row + span - seen))) {
+      const void* gap = std::memchr(seen, false, row + span - seen);
+      seen = gap ? static_cast<const bool*>(gap) : row + span;
+      end = std::max(end, seen - row);
+    }
+  }
+  const int64_t threads = omp_get_max_threads(), count = tokens * heads, group = heads / kv_heads;
+  const int64_t stretches = std::max<int64_t>(end - first + kStretch - 1, 0) / kStretch;
+  std::vector<Partial> partials(threads * count);
+  std::vector<float> sums(threads * count * size);
+#pragma omp parallel for collapse(2) schedule(static)
+  for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++)
+    for (int64_t stretch = 0; stretch < stretches; stretch++) {
+      const int64_t start = first + stretch * kStretch, offset = kv_head * head_stride + start * size;
+      for (int64_t token = 0; token < tokens; token++)
+        for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
+          const int64_t query = token * heads + head, slot = omp_get_thread_num() * count + query;
+          attend(queries + query * size, keys + offset, values + offset, allowed + token * span + start,
+                 std::min<int64_t>(kStretch, end - start), size, scale, partials[slot], &sums[slot * size]);
+        }
+    }
+  std::fill(out, out + count * size, 0.0f);
+  for (int64_t query = 0; query < count; query++) {
+    float top = -INFINITY, total = 0;
+    for (int64_t slot = query; slot < threads * count; slot += count) top = std::max(top, partials[slot].top);
+    for (int64_t slot = query; slot < threads * count; slot += count)
+      total += partials[slot].total * std::exp(partials[slot].top - top);
+    for (int64_t slot = query; slot < threads * count; slot += count) {
+      const float share = std::exp(partials[slot].top - top) / total;
+      for (int64_t i = 0; i < size; i++) out[query * size + i] += share * sums[slot * size + i];
+    }
+  }
+}
+
+}  // extern "C"

@@ -1,0 +1,31 @@
+"""From an exception that ends the engine to the few lines that its user reads."""
+
+import logging
+
+from tpuchat import paths
+from tpuchat.errors import Failure, summarize
+from tpuchat.protocol.records import Problem
+
+log = logging.getLogger(__name__)
+_OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "can't allocate memory", "cannot allocate memory", "hbmoom")
+_LOST_PEER = ("connection closed by peer", "connection reset by peer", "broken pipe", "socket closed", "pair closure")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Then the rank that matters is the one that went away."""
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _LOST_PEER)
+
+
+def describe(error: BaseException, who: str) -> Problem:
+    log.error("%s failed", who, exc_info=error)
+    if isinstance(error, Failure):
+        return error.problem
+    where = f"The traceback is in {paths.log_file()}"
+    if is_out_of_memory(error):
+        fix = "Try a smaller --context, --dtype bfloat16, more chips with --tp, or a smaller model."
+        return Problem(f"{who} ran out of memory: {summarize(error, 200)}", f"{fix} {where}")
+    return Problem(f"{who} failed with {type(error).__name__}: {summarize(error)}", where)

@@ -1,0 +1,1 @@
+"""Planning how a model is spread over chips, from its config alone."""

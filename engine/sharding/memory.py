@@ -1,0 +1,59 @@
+"""The bytes that a plan puts on each rank."""
+
+import math
+
+from tpuchat.engine.sharding import forms
+from tpuchat.engine.sharding.blueprint import Blueprint, Weight
+from tpuchat.engine.sharding.forms import Styles
+
+_PREFILL_TOKENS = 256
+_RUNTIME_BYTES = 256 * 1024**2
+
+
+def governing(pattern: str, styles: Styles) -> str | None:
+    """The rule for a parameter: its own, or else its module's."""
+    return next((key for key in (pattern, pattern.rpartition(".")[0]) if key in styles), None)
+
+
+def shard_shape(blueprint: Blueprint, weight: Weight, styles: Styles, ranks: int, rank: int) -> tuple[int, ...]:
+    style = styles.get(governing(weight.pattern, styles) or "", "")
+    shape = list(weight.shape)
+    if style.startswith("embedding"):
+        axis = 0 if style == "embedding_rowwise" else 1
+    elif "colwise" in style:
+        axis = max(len(shape) - 2, 0)
+    elif "rowwise" in style and len(shape) > 1:
+        axis = -1
+    else:
+        return weight.shape
+    if style.startswith("unit"):
+        shape[axis] //= math.gcd(shape[axis] // blueprint.heads[0].size, ranks)
+    else:  # As torch.chunk cuts: the last ranks get what is left.
+        piece = math.ceil(shape[axis] / ranks)
+        shape[axis] = max(0, min(piece, shape[axis] - rank * piece))
+    return tuple(shape)
+
+
+def weight_bytes(blueprint: Blueprint, weights: list[Weight], styles: Styles, ranks: int, rank: int) -> int:
+    return sum(math.prod(shard_shape(blueprint, one, styles, ranks, rank)) * one.itemsize for one in weights)
+
+
+def cache_bytes_per_token(blueprint: Blueprint, styles: Styles, ranks: int) -> int:
+    split = _attention_is_split(blueprint, styles)
+    kept = sum(max(heads.kv // ranks if split else heads.kv, 1) * heads.cached for heads in blueprint.heads)
+    return kept * blueprint.cache_itemsize
+
+
+def working_bytes(blueprint: Blueprint, styles: Styles, ranks: int) -> tuple[int, int]:
+    """What a step needs besides weights and cache: a fixed part, and one layer's scores for each cached token."""
+    query_heads = max((heads.query for heads in blueprint.heads), default=0)
+    if _attention_is_split(blueprint, styles):
+        query_heads //= ranks
+    return _RUNTIME_BYTES + 64 * blueprint.vocabulary, _PREFILL_TOKENS * query_heads * 4
+
+
+def _attention_is_split(blueprint: Blueprint, styles: Styles) -> bool:
+    return any(
+        not forms.is_closed(blueprint, pattern, style) and forms.is_attention(forms.block_of(blueprint, pattern))
+        for pattern, style in styles.items()
+    )

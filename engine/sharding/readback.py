@@ -1,0 +1,38 @@
+"""A plan's shapes and bytes as the loaded ranks really hold them."""
+
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from tpuchat.engine.group import Group
+from tpuchat.engine.sharding import memory
+from tpuchat.engine.sharding.blueprint import wildcard
+from tpuchat.engine.sharding.planner import styles_of
+from tpuchat.protocol.records import Plan
+
+
+def local(weight: Tensor) -> Tensor:
+    """This rank's part of a weight."""
+    return weight.to_local() if hasattr(weight, "to_local") else weight  # type: ignore[no-any-return]
+
+
+def read_back(plan: Plan, model: Any, cache_bytes: int, group: Group) -> Plan:
+    shards = [(wildcard(name), local(weight)) for name, weight in model.named_parameters()]
+    styles = styles_of(plan.rules)
+    rules = {}
+    for pattern, rule in plan.rules.items():
+        governed = [shard for name, shard in shards if memory.governing(name, styles) == pattern]
+        rules[pattern] = replace(
+            rule,
+            style=model.tp_plan[pattern],
+            shard_shape=list(governed[0].shape) if governed else [],
+            bytes_per_rank=sum(shard.nbytes for shard in governed),
+        )
+    ranks = group.gather([sum(shard.nbytes for _, shard in shards), cache_bytes])
+    return replace(
+        plan,
+        rules=rules,
+        weight_bytes_per_rank=[int(weights) for weights, _ in ranks],
+        cache_bytes_per_rank=[int(cache) for _, cache in ranks],
+    )

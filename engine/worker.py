@@ -1,0 +1,74 @@
+"""One stint of `tpuchat worker`: wait for rank 0's host, take its orders, and run this host's ranks."""
+
+import os
+import socket
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+
+from tpuchat.client.process import leave_last_words
+from tpuchat.engine import environment
+from tpuchat.engine.failures import describe
+from tpuchat.errors import Failure
+from tpuchat.protocol import wire
+from tpuchat.protocol.options import EngineOptions
+
+NOBODY_CAME = 3  # The exit status when no chat opened the meeting point in time.
+_POLL_SECONDS = 0.3
+
+
+class Stint(msgspec.Struct, frozen=True):
+    leader: str
+    port: int
+    index: int
+    wait_s: float
+    trust_remote_code: bool
+
+
+def _is_open(stint: Stint) -> bool:
+    try:
+        socket.create_connection((stint.leader, stint.port), timeout=5).close()
+    except OSError:
+        return False
+    return True
+
+
+def _serve(stint: Stint) -> None:
+    deadline = time.monotonic() + stint.wait_s
+    while not _is_open(stint):
+        if time.monotonic() > deadline:
+            os._exit(NOBODY_CAME)
+        time.sleep(_POLL_SECONDS)
+    environment.prepare(EngineOptions())
+    import torch.distributed as dist
+
+    from tpuchat.engine import torchrun
+
+    store: Any = dist.TCPStore(stint.leader, stint.port, timeout=timedelta(seconds=20))
+    if (theirs := store.get(torchrun.VERSION_KEY).decode()) != wire.VERSION:
+        raise Failure(f"{stint.leader} runs tpuchat {theirs}, and this is {wire.VERSION}.", "Install the same on all.")
+    store.set(torchrun.joined_key(stint.index), socket.gethostname())
+    while not store.check([torchrun.ORDERS_KEY]):
+        time.sleep(_POLL_SECONDS)
+    orders = msgspec.json.decode(store.get(torchrun.ORDERS_KEY), type=torchrun.Orders)
+    if (orders.options.trust_remote_code or orders.options.kernels) and not stint.trust_remote_code:
+        fix = "If you trust it, start this worker with --trust-remote-code."
+        raise Failure(f"{stint.leader} asks to run code from the Hub with {orders.options.model}.", fix)
+    leave_last_words(torchrun.run_agent(orders, stint.index))
+
+
+def main() -> None:
+    environment.start_logging()
+    try:
+        _serve(msgspec.json.decode(sys.argv.pop(), type=Stint))
+    except Exception as error:
+        leave_last_words(describe(error, "The worker"))
+        os._exit(1 if isinstance(error, Failure) else 0)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
