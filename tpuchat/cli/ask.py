@@ -1,0 +1,152 @@
+import asyncio
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tpuchat.cli import flags, output
+from tpuchat.config.transcripts import read_turns
+from tpuchat.errors import BadInput, Failure
+from tpuchat.files import read_stream
+from tpuchat.protocol import messages as m
+from tpuchat.protocol.records import Problem, Reply
+from tpuchat.session.session import Observer, Session
+from tpuchat.session.state import describe_compile
+from tpuchat.store.history import Message
+
+_CUT_SHORT = {"context": "The reply filled the context. --context N gives it more room."}
+
+
+@click.command("ask")
+@click.argument("prompt", required=False)
+@click.option("-m", "--model", help="A Hub id or a folder")
+@output.json_flag
+@flags.for_chatting
+def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool, as_json: bool, **options: Any) -> int:
+    """Print one reply. Piped input is the prompt, or goes before it."""
+    settings = flags.to_settings(options)
+    piped = "" if sys.stdin is None or sys.stdin.isatty() else read_stream(sys.stdin.buffer, "The piped input")
+    text = "\n\n".join(part for part in (piped.rstrip("\n"), prompt) if part)
+    printer = Printer(streams=not as_json)
+    printer.session = session = Session(settings, printer, stays_warm=keep)
+    if resume:
+        session.continue_latest()
+    if messages:
+        session.add_turns(read_turns(messages))
+    branch = session.conversation.branch
+    if text.strip():
+        printer.message = session.send(text)
+    elif messages and branch and branch[-1].role == "user":
+        printer.message = session.answer(branch[-1].id)
+    else:
+        raise BadInput("There is no prompt.", "Give one as an argument, pipe one in, or end --messages with a user's.")
+    reply = asyncio.run(printer.wait_for_reply(keep))
+    if as_json:
+        output.print_json(_as_json(reply, session, printer.notices))
+    return 130 if printer.interrupted else 0
+
+
+class Printer(Observer):
+    session: Session
+    message: Message
+
+    def __init__(self, streams: bool) -> None:
+        self.notices: list[str] = []
+        self.interrupted = False
+        self._streams = streams
+        self._printed = 0
+        self._activity = ""
+        self._ended = asyncio.Event()
+        self._outcome: Reply | Exception = Reply()
+
+    async def wait_for_reply(self, keep: bool) -> Reply:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._interrupt)
+        try:
+            await self.session.start()
+            await self._ended.wait()
+        finally:
+            output.passing("")
+            await self.session.close(keep)
+        if self._printed and not isinstance(self._outcome, BrokenPipeError):
+            output.result("")
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        if advice := _CUT_SHORT.get(self._outcome.finish_reason or ""):
+            self.notice(advice)
+        return self._outcome
+
+    def engine_changed(self, event: m.StateEvent | None) -> None:
+        engine = self.session.engine
+        if engine.problem:
+            self._end(Failure.of(engine.problem))
+        elif engine.trouble:
+            self.notice(engine.trouble.partition(":")[0] + ". Ctrl+C twice ends the engine.")
+        elif isinstance(event, m.Compiled):
+            if event.compile.rank == 0 or event.compile.unexpected:
+                output.note(describe_compile(event.compile))
+        elif sys.stderr.isatty():
+            if not self._printed:
+                output.passing(engine.activity)
+        elif isinstance(event, m.Progress) and not engine.loaded and event.activity != self._activity:
+            self._activity = event.activity
+            output.note(event.activity)
+
+    def reply_grew(self, message: Message, reply: Reply) -> None:
+        if message is not self.message:
+            return
+        for notice in reply.notices:
+            self.notice(notice)
+        if self._streams and len(reply.text) > self._printed:
+            if not self._printed:
+                output.passing("")
+            try:
+                output.result(reply.text[self._printed :], end="")
+            except BrokenPipeError as error:
+                self._streams = False
+                self._end(error)
+                self.session.replies.cancel()
+            self._printed = len(reply.text)
+
+    def reply_ended(self, message: Message, reply: Reply, refusal: Problem | None) -> None:
+        if message is self.message and not self._ended.is_set():
+            if problem := refusal or self.session.engine.problem:
+                self._end(Failure.of(problem))
+            else:
+                self.reply_grew(message, reply)
+                self._end(reply)
+
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+            output.note(text)
+
+    def _interrupt(self) -> None:
+        if self.interrupted:
+            self._end(click.Abort())
+        self.interrupted = True
+        self.session.replies.cancel()
+
+    def _end(self, outcome: Reply | Exception) -> None:
+        if not self._ended.is_set():
+            self._outcome = outcome
+            self._ended.set()
+
+
+def _as_json(reply: Reply, session: Session, notices: list[str]) -> dict[str, object]:
+    shared = (
+        "text",
+        "reasoning",
+        "token_ids",
+        "prompt_token_ids",
+        "cached_tokens",
+        "dropped_messages",
+        "finish_reason",
+    )
+    fields = {name: getattr(reply, name) for name in (*shared, "compiles", "timings", "sampling")}
+    fields |= {name: getattr(reply.setup, name, None) for name in ("model", "revision", "device", "dtype", "tp_size")}
+    fields |= {"chat_id": session.conversation.chat.id, "notices": notices}
+    if session.settings.preferences.logprobs is not None:
+        fields["logprobs"] = reply.logprobs
+    return fields

@@ -1,0 +1,60 @@
+import asyncio
+
+import click
+
+from tpuchat.cli import output
+from tpuchat.client import process
+from tpuchat.client.connection import Unusable, connect
+
+
+@click.group("engine")
+def command() -> None:
+    """The background engine."""
+
+
+@command.command()
+@output.json_flag
+def status(as_json: bool) -> None:
+    """Say whether it runs, and what."""
+    fields = asyncio.run(_status())
+    if as_json:
+        output.print_json(fields)
+    elif fields["running"]:
+        output.print_table((name, value) for name, value in fields.items() if value is not None)
+    else:
+        output.report("No engine is running.")
+
+
+@command.command()
+@output.json_flag
+def stop(as_json: bool) -> None:
+    """End it, and wait until its chips are free."""
+    stopped = asyncio.run(process.stop())
+    if as_json:
+        output.print_json({"stopped": stopped})
+    else:
+        output.report("The engine has stopped." if stopped else "No engine is running.")
+
+
+async def _status() -> dict[str, object]:
+    pid = process.running_pid()
+    fields: dict[str, object] = {
+        "running": pid is not None,
+        "busy": False,
+        "model": None,
+        "device": None,
+        "tp_size": None,
+    }
+    fields["pids"] = [pid] if pid else []
+    try:
+        connection = await connect(patience=5)
+    except Unusable as error:
+        return fields | {"running": True, "problem": error.problem.cause}
+    if connection is None:
+        return fields
+    connection.close()
+    now = connection.status
+    known = {"running": True, "busy": now.busy, "model": now.options.model, "device": now.device, "pids": now.pids}
+    return (
+        fields | known | {"tp_size": len(now.pids) if now.ready else None, "ready": now.ready, "clients": now.clients}
+    )

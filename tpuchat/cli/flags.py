@@ -1,0 +1,61 @@
+"""Flags that several commands share, made from the table of settings."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from tpuchat.config import rules
+from tpuchat.config.fields import FIELDS
+from tpuchat.config.settings import Settings
+from tpuchat.errors import BadInput
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+ENGINE = ("device", "dtype", "context", "revision", "trust_remote_code", "kernels", "compile", "tp", "tp_rules")
+SLICE = ("hosts", "port", "join_timeout")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "max_new_tokens", "stop")
+OTHER = ("system", "raw", "logprobs", "theme", "keep_warm_minutes")
+FILE = click.Path(path_type=Path)
+
+
+def for_settings(*names: str) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
+        for name in reversed(names):
+            command = (_rule_flags if name == "tp_rules" else _flag(name))(command)
+        return command
+
+    return decorate
+
+
+def for_chatting(command: _Command) -> _Command:
+    """Those of the app and of `ask`."""
+    command = for_settings(*ENGINE, *SLICE, *SAMPLING, *OTHER)(command)
+    command = click.option("--keep", is_flag=True, help="Leave the engine running for the next command")(command)
+    command = click.option("--continue", "resume", is_flag=True, help="Go on with the latest chat")(command)
+    return click.option("--messages", type=FILE, help="Start from a JSON list of role and content")(command)
+
+
+def to_settings(flags: dict[str, Any]) -> Settings:
+    if flags.get("model") is not None and not flags["model"].strip():
+        raise BadInput("The model's name is empty.", "Give a Hub id such as Qwen/Qwen3-0.6B, or a folder.")
+    plan_file, rule_flags = flags.pop("tp_plan", None), flags.pop("tp_rule", ())
+    settings = Settings.load({name: value for name, value in flags.items() if value not in (None, ())})
+    if overrides := (rules.from_file(plan_file) if plan_file else {}) | rules.from_flags(rule_flags):
+        return settings.changed({"tp_rules": settings.engine.tp_rules | overrides})
+    return settings
+
+
+def _flag(name: str) -> Callable[[_Command], _Command]:
+    field, flag = FIELDS[name], "--" + name.replace("_", "-")
+    if field.is_switch:
+        return click.option(flag, is_flag=True, default=None, help=field.description)
+    metavar = "|".join(field.choices) or ("TEXT" if field.repeats or field.expects == "text" else "N")
+    help = field.description + (" (repeats)" if field.repeats else "")
+    return click.option(flag, metavar=metavar, multiple=field.repeats, help=help)
+
+
+def _rule_flags(command: _Command) -> _Command:
+    command = click.option("--tp-rule", metavar="PATTERN=STYLE", multiple=True, help="One override (repeats)")(command)
+    return click.option("--tp-plan", type=FILE, help="Overrides as JSON, TOML or a Python dict")(command)

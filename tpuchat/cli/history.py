@@ -1,0 +1,121 @@
+import time
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from tpuchat.cli import flags, output
+from tpuchat.files import write_new
+from tpuchat.session import archive
+from tpuchat.session.conversation import Conversation
+from tpuchat.store import search as searching
+from tpuchat.store.history import Chat, History
+
+_limit_flag = click.option("--limit", type=click.IntRange(1), help="At most this many chats")
+
+
+@click.group("history")
+def command() -> None:
+    """Saved chats. The start of an id will do for the whole."""
+
+
+def _history() -> History:
+    return click.get_current_context().with_resource(closing(History()))
+
+
+def _conversation(chat_id: str) -> Conversation:
+    history = _history()
+    return Conversation(history, history.chat(chat_id))
+
+
+def _print_chats(chats: list[tuple[Chat, str | None]], as_json: bool) -> None:
+    if as_json:
+        fields = ("id", "title", "model", "created_at", "updated_at")
+        output.print_json(
+            [{name: getattr(chat, name) for name in fields} | {"excerpt": found} for chat, found in chats]
+        )
+    elif chats:
+        output.print_table(
+            (
+                chat.id,
+                time.strftime("%Y-%m-%d %H:%M", time.localtime(chat.updated_at)),
+                Path(chat.model).name,
+                found or chat.title,
+            )
+            for chat, found in chats
+        )
+    else:
+        output.note("No chats.")
+
+
+@command.command("list")
+@_limit_flag
+@output.json_flag
+def list_chats(limit: int | None, as_json: bool) -> None:
+    """The latest first."""
+    _print_chats([(chat, None) for chat in _history().chats(limit or -1)], as_json)
+
+
+@command.command(context_settings={"ignore_unknown_options": True})
+@click.argument("text")
+@_limit_flag
+@output.json_flag
+def search(text: str, limit: int | None, as_json: bool) -> None:
+    """Find chats whose messages or title hold TEXT, in any case."""
+    _print_chats([(hit.chat, hit.excerpt) for hit in searching.search(_history(), text, limit or 2**31)], as_json)
+
+
+@command.command()
+@click.argument("chat_id", metavar="ID")
+@output.json_flag
+def show(chat_id: str, as_json: bool) -> None:
+    """Print a chat."""
+    conversation = _conversation(chat_id)
+    if as_json:
+        output.print_json(archive.to_archive(conversation))
+    else:
+        output.result(archive.to_markdown(conversation), end="")
+
+
+@command.command()
+@click.argument("chat_id", metavar="ID")
+@click.option("-o", "--output", "path", type=flags.FILE, help="A new file to write; .json implies --json")
+@output.json_flag
+def export(chat_id: str, path: Path | None, as_json: bool) -> None:
+    """As Markdown, or as JSON with every branch and all that reproduces each reply."""
+    if path:
+        as_text = archive.to_json if as_json or path.suffix == ".json" else archive.to_markdown
+        write_new(path, as_text(_conversation(chat_id)))
+    else:
+        click.get_current_context().invoke(show, chat_id=chat_id, as_json=as_json)
+
+
+@command.command("import")
+@click.argument("path", metavar="FILE", type=flags.FILE)
+@output.json_flag
+def import_file(path: Path, as_json: bool) -> None:
+    """Add our JSON, lists of role and content as JSON or JSON Lines, or what `transformers chat` saves."""
+    _print_chats([(chat, None) for chat in archive.import_file(_history(), path)], as_json)
+
+
+@command.command()
+@click.argument("chat_id", metavar="ID")
+@click.argument("title")
+def rename(chat_id: str, title: str) -> None:
+    """Give a chat a title."""
+    history = _history()
+    history.rename(history.chat(chat_id).id, title)
+
+
+@command.command()
+@click.argument("chat_id", metavar="ID")
+@output.json_flag
+def delete(chat_id: str, as_json: bool) -> None:
+    """Delete a chat with all its branches."""
+    history = _history()
+    chat = history.chat(chat_id)
+    history.delete(chat.id)
+    if as_json:
+        output.print_json({"deleted": chat.id})
+    else:
+        output.note(f"Deleted {chat.id}: {chat.title}")

@@ -1,0 +1,76 @@
+"""Results go to stdout; progress, notices and errors go to stderr."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+import msgspec
+
+from tpuchat import paths
+from tpuchat.protocol.records import Problem
+from tpuchat.text import visible
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON")
+
+
+def result(text: str, end: str = "\n") -> None:
+    """A pipe gets the text as it is. A terminal never gets a control sequence to act on."""
+    sys.stdout.write((visible(text) if sys.stdout.isatty() else text) + end)
+    sys.stdout.flush()
+
+
+def report(line: str = "") -> None:
+    """A line of a report, which is for reading wherever it goes."""
+    print(visible(line))
+
+
+def print_json(value: object) -> None:
+    text = msgspec.json.format(msgspec.json.encode(value)).decode()
+    # JSON lets C1 and bidi controls stand bare. Escaped, they mean the same and are safe on a terminal.
+    if visible(text) != text:
+        text = "".join(one if visible(one) == one else f"\\u{ord(one):04x}" for one in text)
+    print(text)
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[visible(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def note(text: str) -> None:
+    passing("")
+    click.echo(click.style(visible(text), dim=True), err=True)
+
+
+def passing(text: str) -> None:
+    """Progress that the next line replaces. Only a terminal gets it."""
+    if sys.stderr.isatty():
+        sys.stderr.write(f"\r\x1b[K{visible(text)[: shutil.get_terminal_size().columns - 1]}")
+        sys.stderr.flush()
+
+
+def complain(problem: Problem) -> None:
+    passing("")
+    click.echo(click.style("Error: ", fg="red", bold=True) + visible(str(problem)), err=True)
+
+
+@contextmanager
+def library_noise_logged() -> Iterator[None]:
+    """Send what torch and libtpu print, from Python or from C++, to the log."""
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with paths.client_log_file().open("w") as log:
+        for descriptor in originals:
+            os.dup2(log.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for descriptor, original in originals.items():
+            os.dup2(original, descriptor)
+            os.close(original)

@@ -1,0 +1,60 @@
+import os
+from typing import Any
+
+import click
+
+from tpuchat import chips, text
+from tpuchat.cli import flags, output
+from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.records import Plan
+
+
+@click.command("plan")
+@click.argument("model")
+@click.option("--chip", type=click.Choice(list(chips.GENERATIONS)), help="Plan for a TPU that this host does not have")
+@click.option("--snippet", is_flag=True, help="Print only the Python that loads the model this way")
+@output.json_flag
+@flags.for_settings(*flags.ENGINE, "hosts")
+def command(chip: str | None, snippet: bool, as_json: bool, **options: Any) -> None:
+    """Show sharding and memory for each chip. Needs no weights and no chip."""
+    plan = make_plan(flags.to_settings(options).engine, chip)
+    if as_json:
+        output.print_json(plan)
+    elif snippet:
+        output.result(plan.snippet, end="")
+    else:
+        _print(plan)
+
+
+def make_plan(options: EngineOptions, chip: str | None) -> Plan:
+    if chip or options.device in ("cpu", "cuda"):
+        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    with output.library_noise_logged():
+        from tpuchat.engine import device, recipe
+
+        hardware = device.hypothetical(chips.GENERATIONS[chip]) if chip else device.find_hardware(options)[1]
+        return recipe.prepare(options, hardware).plan
+
+
+def _print(plan: Plan) -> None:
+    verdict = f"{'yes' if plan.fits else 'no'}: {text.size(plan.needed_bytes)} of {text.size(plan.memory_bytes)} a rank"
+    output.print_table(
+        [
+            ("Model", f"{plan.model} in {plan.dtype}"),
+            ("Ranks", f"{plan.tp_size} × {plan.hardware} ({plan.reason})"),
+            ("Valid", ", ".join(map(str, plan.valid_tp_sizes))),
+            ("Weights", f"{text.size(max(plan.weight_bytes_per_rank))} a rank"),
+            ("Cache", f"{text.size(max(plan.cache_bytes_per_rank))} a rank, for {plan.context:,} tokens"),
+            ("Fits", f"{verdict}. {plan.advice}" if plan.advice else verdict),
+            ("Largest context", f"{plan.max_context:,}"),
+        ]
+    )
+    if plan.rules:
+        output.report()
+        rows = [
+            (pattern, rule.style, rule.source, "×".join(map(str, rule.shard_shape)), text.size(rule.bytes_per_rank))
+            for pattern, rule in plan.rules.items()
+        ]
+        output.print_table([("PATTERN", "STYLE", "SOURCE", "SHARD", "A RANK"), *rows])
+    for reason in dict.fromkeys(rule.reason for rule in plan.rules.values() if rule.source == "auto"):
+        output.report(f"\nauto: {reason}.")

@@ -1,0 +1,71 @@
+import asyncio
+import os
+import socket
+import subprocess
+from contextlib import suppress
+
+import click
+import psutil
+
+from tpuchat.cli import output
+from tpuchat.client import process
+from tpuchat.engine.worker import NOBODY_CAME, Stint
+from tpuchat.errors import BadInput, Failure
+
+_RELAUNCH_SECONDS = 45
+
+
+@click.command("worker")
+@click.option("--hosts", envvar="TPU_WORKER_HOSTNAMES", help="The slice's hosts, the chat's first, with commas between")
+@click.option("--index", type=int, envvar="TPU_WORKER_ID", help="This host's place in that list, from 0")
+@click.option("--port", type=click.IntRange(1, 65535), default=29500, show_default=True, help="Where they meet")
+@click.option("--wait", type=click.FloatRange(0), default=3600, show_default=True, help="Seconds to wait for the chat")
+@click.option("--trust-remote-code", is_flag=True, help="Let the chat's host make this one run code from the Hub")
+def command(hosts: str | None, index: int | None, port: int, wait: float, trust_remote_code: bool) -> None:
+    """Join a group from another host of a slice. The model and settings come from the chat's host."""
+    names = [name.strip() for name in (hosts or "").split(",") if name.strip()]
+    if len(names) < 2:
+        raise BadInput("A slice needs at least two hosts.", "Give --hosts A,B or set TPU_WORKER_HOSTNAMES.")
+    index = _own_index(names) if index is None else index
+    if not 0 <= index < len(names):
+        raise BadInput(f"There is no host {index} in a list of {len(names)}.", f"Give --index 1 to {len(names) - 1}.")
+    if index == 0:  # So that one command can be sent to every host of a slice.
+        output.note("This is the slice's first host, which runs the chat and needs no worker.")
+        return
+    output.note(f"Waiting for the chat on {names[0]}:{port}, as host {index} of {len(names)}.")
+    if not _serve(Stint(names[0], port, index, wait, trust_remote_code)):
+        raise Failure(
+            f"No chat opened {names[0]}:{port} within {wait:g} s.", "Start tpuchat there, and check the port."
+        )
+    # A new plan or model relaunches the group, so stay a while for that.
+    while _serve(Stint(names[0], port, index, min(wait, _RELAUNCH_SECONDS), trust_remote_code)):
+        pass
+
+
+def _serve(stint: Stint) -> bool:
+    """False if no chat came."""
+    agent = process.spawn(stint, module="tpuchat.engine.worker")
+    if agent is None:
+        raise Failure("An engine or a worker is already running on this host.", "End it with `tpuchat engine stop`.")
+    try:
+        status = agent.wait()
+    finally:
+        with suppress(subprocess.TimeoutExpired):
+            agent.kill()
+            agent.wait(5)
+    if status == NOBODY_CAME:
+        return False
+    problem = asyncio.run(process.cause_of_death(agent))
+    if status:
+        raise Failure.of(problem)
+    output.note(f"The group has ended. Waiting {min(stint.wait_s, _RELAUNCH_SECONDS):g} s in case it starts again.")
+    return True
+
+
+def _own_index(names: list[str]) -> int:
+    addresses = {address.address for card in psutil.net_if_addrs().values() for address in card}
+    own = {socket.gethostname(), os.environ.get("HOSTNAME", "")}
+    places = [place for place, name in enumerate(names) if name in addresses or name.partition(".")[0] in own]
+    if len(places) != 1:
+        raise BadInput("Cannot tell which of the hosts this is.", "Give --index, or set TPU_WORKER_ID.")
+    return places[0]

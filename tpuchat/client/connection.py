@@ -1,0 +1,73 @@
+"""One connection to the engine's socket."""
+
+import asyncio
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from tpuchat import paths
+from tpuchat.errors import Failure
+from tpuchat.protocol import wire
+from tpuchat.protocol.messages import Command, Event, Hello, Status
+
+HANDSHAKE_SECONDS = 20
+
+
+class Unusable(Failure):
+    """An engine is there, but is frozen or of another version."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, "End it with `tpuchat engine stop`.")
+
+
+@dataclass
+class Connection:
+    status: Status
+    _reader: asyncio.StreamReader
+    _writer: asyncio.StreamWriter
+
+    def send(self, command: Command) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(wire.frame(command))
+
+    async def receive(self) -> Event | None:
+        return await wire.read_event(self._reader)
+
+    async def hangs_up_within(self, seconds: float) -> bool:
+        with suppress(ConnectionError):
+            try:
+                await asyncio.wait_for(self._reader.read(), seconds)
+            except TimeoutError:
+                return False
+        return True
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+async def connect(patience: float = HANDSHAKE_SECONDS) -> Connection | None:
+    """None when nothing listens, which includes the socket file that a killed engine leaves."""
+    try:
+        with paths.socket_address() as address:
+            reader, writer = await asyncio.open_unix_connection(address)
+    except (FileNotFoundError, ConnectionError):
+        return None
+    connection = None
+    try:
+        writer.write(wire.frame(Hello(wire.VERSION, os.getpid())))
+        async with asyncio.timeout(patience):
+            hello = await wire.read_event(reader)
+            if isinstance(hello, Hello) and hello.version != wire.VERSION:
+                raise Unusable(f"The running engine is version {hello.version}, and this is {wire.VERSION}.")
+            if isinstance(status := await wire.read_event(reader), Status):
+                connection = Connection(status, reader, writer)
+    except TimeoutError:
+        raise Unusable(f"The running engine has not answered for {patience:g} s.") from None
+    except msgspec.DecodeError:
+        raise Unusable("The running engine speaks another protocol.") from None
+    finally:
+        if connection is None:
+            writer.close()
+    return connection

@@ -1,0 +1,107 @@
+"""A chat as a tree. Editing or regenerating adds a sibling; nothing is ever overwritten."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tpuchat.errors import Failure
+from tpuchat.protocol.records import Reply, Role, Turn
+from tpuchat.store.history import Chat, History, Message
+from tpuchat.text import one_line
+
+TITLE_LENGTH = 60
+
+
+class Conversation:
+    def __init__(self, history: History, chat: Chat, on_trouble: Callable[[Failure], None] | None = None) -> None:
+        """With `on_trouble`, a history that cannot be written does not end the chat: the next save tries again."""
+        self.chat = chat
+        self._history = history
+        self._on_trouble = on_trouble
+        self._messages: dict[str, Message] = {}
+        self._children: defaultdict[str | None, list[Message]] = defaultdict(list)
+        self._replies: dict[str, Reply | None] = {}
+        self._unsaved_messages: list[Message] = []
+        self._unsaved_replies: dict[str, Reply] = {}
+        for message in history.messages(chat.id):
+            self._link(message)
+
+    def __getitem__(self, message_id: str) -> Message:
+        return self._messages[message_id]
+
+    @property
+    def messages(self) -> list[Message]:
+        """Every branch, oldest first."""
+        return list(self._messages.values())
+
+    @property
+    def branch(self) -> list[Message]:
+        """The messages that are shown."""
+        return self._path_to(self.chat.leaf_id)
+
+    def siblings(self, message: Message) -> list[Message]:
+        return self._children[message.parent_id]
+
+    def turns_before(self, message: Message) -> list[Turn]:
+        """What the model is given. A reply that was stopped before its first word is left out."""
+        system = [Turn("system", self.chat.system)] if self.chat.system else []
+        earlier = self._path_to(message.parent_id)
+        return system + [Turn(one.role, one.content) for one in earlier if one.content or one.role != "assistant"]
+
+    def reply(self, message: Message) -> Reply | None:
+        """None for the user's messages and for imported ones."""
+        if message.role == "assistant" and message.id not in self._replies:
+            with self._tolerantly():
+                self._replies[message.id] = self._history.reply(message.id)
+        return self._replies.get(message.id)
+
+    def add(self, role: Role, content: str, parent_id: str | None) -> Message:
+        message = Message(role, content, parent_id)
+        self._link(message)
+        self._unsaved_messages.append(message)
+        self.chat.leaf_id, self.chat.updated_at = message.id, time.time()
+        if role == "user" and not self.chat.title:
+            self.chat.title = one_line(content, TITLE_LENGTH)
+        return message
+
+    def set_reply(self, message: Message, reply: Reply) -> None:
+        message.content = reply.text
+        self._replies[message.id] = self._unsaved_replies[message.id] = reply
+
+    def show(self, message: Message) -> None:
+        """Switch to the branch through `message`, following the newest child from there on."""
+        if all(one is not message for one in self.branch):
+            while self._children[message.id]:
+                message = self._children[message.id][-1]
+            self.chat.leaf_id = message.id
+            self.save()
+
+    def save(self) -> None:
+        if self._messages:
+            with self._tolerantly():
+                with self._history.writing():
+                    self._history.save(self.chat, self._unsaved_messages)
+                    for message_id, reply in self._unsaved_replies.items():
+                        self._history.save_reply(message_id, reply)
+                self._unsaved_messages, self._unsaved_replies = [], {}
+
+    def _link(self, message: Message) -> None:
+        self._messages[message.id] = message
+        self._children[message.parent_id].append(message)
+
+    def _path_to(self, message_id: str | None) -> list[Message]:
+        path = []
+        while message := self._messages.get(message_id or ""):
+            path.append(message)
+            message_id = message.parent_id
+        return path[::-1]
+
+    @contextmanager
+    def _tolerantly(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            if self._on_trouble is None:
+                raise
+            self._on_trouble(failure)

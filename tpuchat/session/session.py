@@ -1,0 +1,287 @@
+"""What a user can do to a chat, whichever front end they do it from."""
+
+import asyncio
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from tpuchat.catalog.source import locate
+from tpuchat.client.connection import Unusable, connect
+from tpuchat.config.settings import Settings, Values, remember
+from tpuchat.errors import BadInput, Failure
+from tpuchat.protocol import messages as m
+from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
+from tpuchat.protocol.records import Alternative, Problem, Reply, TokenOdds, Turn
+from tpuchat.session.conversation import Conversation
+from tpuchat.session.link import Link
+from tpuchat.session.replies import Owed, ReplyQueue
+from tpuchat.session.state import EngineState
+from tpuchat.store.history import Chat, History, Message
+from tpuchat.store.schema import IN_MEMORY
+
+
+class Observer:
+    """A front end. Each method may be left as it is."""
+
+    def engine_changed(self, event: m.StateEvent | None) -> None:
+        """None stands for a change that no event tells of, such as the engine's death."""
+
+    def branch_changed(self) -> None:
+        pass
+
+    def reply_grew(self, message: Message, reply: Reply) -> None:
+        pass
+
+    def reply_ended(self, message: Message, reply: Reply, refusal: Problem | None) -> None:
+        pass
+
+    def notice(self, text: str) -> None:
+        pass
+
+
+class Session:
+    def __init__(self, settings: Settings, observer: Observer, stays_warm: bool = True) -> None:
+        """`stays_warm`: whether the engine outlives this process being killed."""
+        self.settings = settings
+        self.observer = observer
+        self.link = Link(self._on_event)
+        self.replies = ReplyQueue(self.link, self._on_reply_end)
+        self._stays_warm = stays_warm
+        self._told: set[str] = set()
+        self._history_trouble: Failure | None = None
+        try:
+            self.history = History()
+        except Failure as failure:
+            self.history, self._history_trouble = History(IN_MEMORY), failure
+        self.conversation = self._converse(Chat(system=settings.preferences.system))
+
+    @property
+    def engine(self) -> EngineState:
+        return self.link.state
+
+    # The engine
+
+    async def start(self) -> None:
+        """With no model named, take the running engine as it is, but for the options that were given."""
+        if self._history_trouble:
+            self._on_history_trouble(self._history_trouble)
+        if "model" not in self.settings.chosen:
+            with suppress(Unusable):
+                if connection := await connect():
+                    connection.close()
+                    self.settings = self.settings.over(msgspec.structs.asdict(connection.status.options))
+            if self.conversation.chat.model:
+                self.settings = self.settings.over({"model": self.conversation.chat.model})
+        await self.link.start(self.settings.engine, self._keep_warm_s)
+
+    async def restart(self, by_force: bool = False) -> None:
+        """Free the chips, then load with the settings in force. A message that waits is sent to the new engine."""
+        self.replies.engine_lost()
+        await self.link.close(keep=False)
+        await self.link.start(self.settings.engine, self._keep_warm_s, by_force)
+
+    async def change(self, values: Values) -> None:
+        """Set values. If the engine must load again for them and that fails, the old settings come back."""
+        if "model" in values:  # These belong to the model that is going.
+            values = {"revision": None, "tp_rules": None, "trust_remote_code": None} | values
+        before, after = self.settings, self.settings.changed(values)
+        if after.engine.model and (after.engine.model, after.engine.revision) != (
+            before.engine.model,
+            before.engine.revision,
+        ):
+            await asyncio.to_thread(locate, after.engine.model, after.engine.revision)  # A typo unloads nothing.
+        self.settings = after
+        if "system" in values:
+            self.conversation.chat.system = after.preferences.system
+            self.conversation.save()
+        if after.engine == before.engine:
+            return
+        worked = self.engine.loaded is not None
+        await self.restart()
+        if (problem := (await self.link.settled()).problem) and worked and self.settings is after:
+            self.settings = before
+            await self.restart()
+            raise Failure(f"{problem.cause}\nThe previous settings are being loaded again.", problem.fix)
+
+    async def close(self, keep: bool) -> None:
+        """A kept engine finishes the reply that it is writing."""
+        if not keep:
+            self.replies.cancel()
+            self.replies.engine_lost()
+        self.conversation.save()
+        await self.link.close(keep)
+        self.history.close()
+
+    # The chat
+
+    def new_chat(self) -> None:
+        self.open_chat(Chat(system=self.settings.preferences.system))
+
+    def continue_latest(self) -> None:
+        latest = self.history.chats(limit=1)
+        if not latest:
+            raise self._history_trouble or BadInput("There is no saved chat to continue.", "Leave out --continue.")
+        latest[0].system = self.settings.chosen.get("system", latest[0].system)
+        self.open_chat(latest[0])
+
+    def open_chat(self, chat: Chat, showing: str | None = None) -> None:
+        if chat.id != self.conversation.chat.id:
+            self.replies.cancel()
+            self.conversation = self._converse(chat)
+        conversation = self.conversation
+        if showing:
+            conversation.show(conversation[showing])
+        for message in conversation.branch[-4:]:  # The engine may still be writing one, or hold its end.
+            reply = conversation.reply(message)
+            if reply and not reply.finish_reason and message not in self.replies:
+                self.replies.add(Owed(conversation, message, m.Follow(message.id), reply))
+        self.observer.branch_changed()
+
+    def add_turns(self, turns: list[Turn]) -> None:
+        """Messages from a file. Nothing is asked of the model."""
+        for turn in turns:
+            check_size(turn.content)
+        if turns[0].role == "system" and not self.conversation.branch:
+            self.conversation.chat.system = self.settings.chosen.get("system", turns[0].content)
+            turns = turns[1:]
+        for turn in turns:
+            self.conversation.add(turn.role, turn.content, self.conversation.chat.leaf_id)
+
+    def send(self, text: str) -> Message:
+        """Returns the reply's message, which is empty for now."""
+        check_size(text)
+        return self.answer(self.conversation.add("user", text, self.conversation.chat.leaf_id).id)
+
+    def regenerate(self, message: Message | None = None) -> Message:
+        message = message or self._last_message()
+        self.replies.cancel()
+        return self.answer(message.parent_id if message.role == "assistant" else message.id)
+
+    def edit(self, message: Message, text: str) -> None:
+        check_size(text)
+        self.replies.cancel()
+        edited = self.conversation.add(message.role, text, message.parent_id)
+        if message.role == "user":
+            self.answer(edited.id)
+        self.conversation.save()
+        self.observer.branch_changed()
+
+    def extend(self, message: Message | None = None) -> Message:
+        """Go on from where a reply was cut, as a sibling."""
+        message = message or self._last_message()
+        reply = self._own_reply(message)
+        if reply.finish_reason == "eos":
+            raise BadInput("The model finished that reply itself.", "Regenerate it, or send a message.")
+        return self.answer(message.parent_id, list(reply.token_ids), list(reply.logprobs))
+
+    def branch_at(self, message: Message, place: int, token: Alternative) -> Message:
+        """Go on from another token than the one at `place`, as a sibling."""
+        reply = self._own_reply(message)
+        if token.id in (self.engine.loaded.eos_ids if self.engine.loaded else ()):
+            raise BadInput("That token ends the reply, so there is nothing to go on from.", "Pick another.")
+        picked = msgspec.structs.replace(reply.logprobs[place], id=token.id, logprob=token.logprob, text=token.text)
+        self.replies.cancel()
+        return self.answer(message.parent_id, [*reply.token_ids[:place], token.id], [*reply.logprobs[:place], picked])
+
+    def step_sibling(self, message: Message, by: int) -> Message:
+        siblings = self.conversation.siblings(message)
+        self.conversation.show(sibling := siblings[(siblings.index(message) + by) % len(siblings)])
+        self.observer.branch_changed()
+        return sibling
+
+    def answer(
+        self, parent_id: str | None, ids: list[int] | None = None, odds: list[TokenOdds] | None = None
+    ) -> Message:
+        """Ask for a reply under a message, starting with `ids` if they are given."""
+        if parent_id is None:
+            raise BadInput("There is no message to reply to.", "Send one first.")
+        conversation, preferences = self.conversation, self.settings.preferences
+        conversation.chat.model = self.settings.engine.model or ""
+        message = conversation.add("assistant", "", parent_id)
+        ids, odds = ids or [], odds or []
+        logprobs = preferences.logprobs if len(ids) == len(odds) else None  # Odds are for every token or for none.
+        command = m.Generate(
+            message.id,
+            [],
+            time.time(),
+            self.settings.sampling,
+            preferences.raw,
+            logprobs,
+            ids,
+            odds if logprobs is not None else [],
+        )
+        self.replies.add(Owed(conversation, message, command, Reply()))
+        self.observer.branch_changed()
+        return message
+
+    @property
+    def _keep_warm_s(self) -> float:
+        return 60 * self.settings.preferences.keep_warm_minutes if self._stays_warm else 0
+
+    def _last_message(self) -> Message:
+        if not (branch := self.conversation.branch):
+            raise BadInput("This chat has no message yet.", "Send one first.")
+        return branch[-1]
+
+    def _own_reply(self, message: Message) -> Reply:
+        reply = self.conversation.reply(message)
+        if reply is None or reply.setup is None:
+            raise BadInput("That message has no tokens to go on from.", "Choose a reply that a model wrote here.")
+        if reply.setup.model != self.settings.engine.model:
+            raise BadInput(
+                f"That reply's tokens are those of {Path(reply.setup.model).name}.", f"/model {reply.setup.model}"
+            )
+        return reply
+
+    def _converse(self, chat: Chat) -> Conversation:
+        return Conversation(self.history, chat, self._on_history_trouble)
+
+    def _on_history_trouble(self, failure: Failure) -> None:
+        self._tell_once(f"This chat is not being saved. {failure.problem.cause} {failure.problem.fix}")
+
+    def _tell_once(self, notice: str) -> None:
+        if notice not in self._told:
+            self._told.add(notice)
+            self.observer.notice(notice)
+
+    def _on_event(self, event: m.StateEvent | m.ReplyEvent | None) -> None:
+        if isinstance(event, m.ReplyEvent):
+            self.replies.handle(event)
+            if (owed := self.replies.current) and owed.message.id == event.id:
+                self.observer.reply_grew(owed.message, owed.reply)
+            return
+        if isinstance(event, m.Notice):
+            self.observer.notice(event.text)
+        elif isinstance(event, m.Ready):
+            model = event.loaded.setup.model
+            remember(model=model)
+            if self.settings.engine.model is None:
+                self.settings = self.settings.over({"model": model})
+            self.conversation.chat.model = self.conversation.chat.model or model
+        elif self.engine.problem:
+            self.replies.engine_lost()
+        self.observer.engine_changed(event)
+
+    def _on_reply_end(self, owed: Owed, refusal: Problem | None) -> None:
+        conversation = owed.conversation
+        if refusal and isinstance(owed.command, m.Follow):
+            refusal = None
+        if refusal and conversation.chat.leaf_id == owed.message.id:
+            # Step back, or a message that cannot fit would push all before it out of every later prompt.
+            older = conversation.siblings(owed.message)[:-1]
+            conversation.chat.leaf_id = older[-1].id if older else conversation[owed.message.parent_id or ""].parent_id
+            conversation.save()
+            self.observer.branch_changed()
+        self.observer.reply_ended(owed.message, owed.reply, refusal)
+
+
+def check_size(text: str) -> None:
+    if len(text) > MAX_MESSAGE_CHARACTERS:
+        cause = f"The message has {len(text):,} characters, and the limit is {MAX_MESSAGE_CHARACTERS:,}."
+        raise BadInput(cause, "Send a part of it.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadInput("The message holds bytes that are not UTF-8.", "Convert it, as with iconv.") from error
