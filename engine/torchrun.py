@@ -105,7 +105,7 @@ def run_agent(orders: Orders, host_index: int) -> Problem:
         _set_tpu_launch_env(orders, host_index, local_ranks)
     else:
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    rendezvous = _across_hosts(orders, host_index) if orders.hosts else _on_loopback()
+    rendezvous = _across_hosts(orders, host_index) if orders.hosts else on_loopback()
     logs = f"--log-dir={environment.scratch_folder() / 'torchrun'}"
     threading.Thread(target=_end_stubborn_ranks, daemon=True).start()
     try:
@@ -140,7 +140,7 @@ def _end_stubborn_ranks() -> None:
             rank.resume()
 
 
-def _on_loopback() -> list[str]:
+def on_loopback() -> list[str]:
     """A rendezvous through a file, because torchrun's TCP store listens on every interface."""
     folder = environment.scratch_folder()
     os.environ[STORE_VARIABLE] = str(folder / "group")

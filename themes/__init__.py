@@ -1,0 +1,75 @@
+"""Themes: ours, and the user's own in the same format."""
+
+from pathlib import Path
+from tomllib import loads
+
+import msgspec
+from textual.color import Color, ColorParseError
+from textual.theme import Theme
+
+from tpuchat import paths
+from tpuchat.errors import Failure, nearest
+from tpuchat.files import read_text
+
+DEFAULT = "dark"
+
+
+class Palette(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    dark: bool = True
+    ansi: bool = False  # Use the terminal's own 16 colours.
+    background: str
+    surface: str
+    panel: str
+    foreground: str
+    muted: str
+    primary: str
+    secondary: str
+    accent: str
+    success: str
+    warning: str
+    error: str
+
+
+def load_all() -> tuple[dict[str, Theme], list[str]]:
+    """Each theme by its file's name, and a complaint for each file that was skipped."""
+    themes, complaints = {}, []
+    for path in (*sorted(Path(__file__).parent.glob("*.toml")), *sorted(paths.themes_folder().glob("*.toml"))):
+        try:
+            themes[path.stem] = _load(path)
+        except (Failure, ValueError) as error:
+            complaints.append(f"Skipped the theme {path}: {error}")
+    return themes, complaints
+
+
+def _load(path: Path) -> Theme:
+    table = loads(read_text(path))
+    for key in table.keys() - set(Palette.__struct_fields__):
+        raise ValueError(f"there is no key {key!r}. {nearest(key, Palette.__struct_fields__)}")
+    palette = msgspec.convert(table, Palette)
+    colours = {name: value for name, value in msgspec.structs.asdict(palette).items() if isinstance(value, str)}
+    for name, colour in colours.items():
+        try:
+            Color.parse(colour)  # Textual would accept it now, and crash when the theme is applied.
+        except ColorParseError:
+            raise ValueError(f"{name} is {colour!r}, which is not a colour such as #8ab4f8 or ansi_blue.") from None
+    muted = colours.pop("muted")
+    on_primary = "ansi_black" if palette.ansi else palette.background
+    # Text takes the palette's colours as they are. Textual would tint them, and lose their contrast.
+    variables = {
+        f"text-{name}": colours[name] for name in ("primary", "secondary", "accent", "success", "warning", "error")
+    }
+    variables |= {
+        "text": palette.foreground,
+        "text-muted": muted,
+        "border": palette.primary,
+        "border-blurred": muted,
+        "block-cursor-background": palette.primary,
+        "block-cursor-foreground": on_primary,
+        "footer-key-foreground": palette.primary,
+        "footer-background": palette.panel,
+        "scrollbar": muted,
+        "scrollbar-background": palette.background,
+        "ansi-background": "ansi_black" if palette.dark else "ansi_bright_white",
+        "ansi-foreground": "ansi_white" if palette.dark else "ansi_black",
+    }
+    return Theme(path.stem, dark=palette.dark, ansi=palette.ansi, text_alpha=1, variables=variables, **colours)  # type: ignore[arg-type]

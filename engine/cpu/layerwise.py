@@ -29,8 +29,13 @@ def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor 
     return sdpa_attention_forward(module, q, k, v, mask, **kwargs)
 
 
+def _mask(*args: Any, **kwargs: Any) -> Any:
+    """Always a tensor: transformers would leave it out at position 0, and the compiled layer guards on that."""
+    return sdpa_mask(*args, **kwargs | {"allow_is_causal_skip": False})
+
+
 AttentionInterface.register(_ATTENTION, _attention)
-AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
+AttentionMaskInterface.register(_ATTENTION, _mask)
 
 
 class _LayerCache:
@@ -57,6 +62,9 @@ class _LayerCache:
 
     def update_recurrent_state(self, states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Any:
         return self._layer.update_recurrent_state(states, state_idx, **kwargs)
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        self._layer.increase_count(state_idx)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self._layer.get_seq_length()

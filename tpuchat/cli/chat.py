@@ -34,6 +34,6 @@ def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> 
     app.run()
     if app.crash:
         raise app.crash
-    if app.keep and not app.hung_up:
+    if app.keep:
         note("The engine is still running. `tpuchat --continue` goes back; `tpuchat engine stop` frees the chips.")
     return 0

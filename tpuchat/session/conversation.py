@@ -22,6 +22,7 @@ class Conversation:
         self._messages: dict[str, Message] = {}
         self._children: defaultdict[str | None, list[Message]] = defaultdict(list)
         self._replies: dict[str, Reply | None] = {}
+        self._forgotten = False
         self._unsaved_messages: list[Message] = []
         self._unsaved_replies: dict[str, Reply] = {}
         for message in history.messages(chat.id):
@@ -77,8 +78,12 @@ class Conversation:
             self.chat.leaf_id = message.id
             self.save()
 
+    def forget(self) -> None:
+        """Never save again: the end of a cancelled reply must not bring a deleted chat back."""
+        self._forgotten = True
+
     def save(self) -> None:
-        if self._messages:
+        if self._messages and not self._forgotten:
             with self._tolerantly():
                 with self._history.writing():
                     self._history.save(self.chat, self._unsaved_messages)

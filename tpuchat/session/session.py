@@ -139,6 +139,29 @@ class Session:
                 self.replies.add(Owed(conversation, message, m.Follow(message.id), reply))
         self.observer.branch_changed()
 
+    def rename_chat(self, chat_id: str, title: str) -> None:
+        self.history.rename(chat_id, title)
+        if chat_id == self.conversation.chat.id:
+            self.conversation.chat.title = title
+
+    def delete_chat(self, chat_id: str) -> None:
+        if chat_id == self.conversation.chat.id:
+            self.conversation.forget()
+            self.new_chat()
+        self.history.delete(chat_id)
+
+    def recent_prompts(self) -> list[str]:
+        try:
+            return self.history.recent_prompts()
+        except Failure as failure:
+            self._history_trouble = failure
+            return []
+
+    def withdrawn_text(self, refused: Message) -> str:
+        """What the user typed, if the refusal of its reply took it off the branch."""
+        asked = [one for one in self.conversation.messages if one.id == refused.parent_id]
+        return asked[0].content if asked and asked[0] not in self.conversation.branch else ""
+
     def add_turns(self, turns: list[Turn]) -> None:
         """Messages from a file. Nothing is asked of the model."""
         for turn in turns:

@@ -1,0 +1,109 @@
+"""Using tpuchat as a script or a user would."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from tpuchat.config.settings import Settings
+from tpuchat.session.session import Observer, Session
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[2]
+TPUCHAT = [sys.executable, "-m", "tpuchat"]
+PATIENCE = 300  # Seconds. Only a hang gets near it.
+
+
+def tpuchat(*arguments, stdin=b"", status=0, env=None):
+    done = subprocess.run(
+        [*TPUCHAT, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        timeout=PATIENCE,
+        env=os.environ | (env or {}),
+    )
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def tpuchat_json(*arguments, **options):
+    return json.loads(tpuchat(*arguments, "--json", **options).stdout)
+
+
+def play_models(folder, device, mode, cases, ranks=1):
+    """`cases` pairs a model's folder with tp_plan overrides."""
+    result = folder / "played.json"
+    command = ["-m", "tests.support.play_models", device, mode, str(result), *map(json.dumps, cases)]
+    if ranks > 1:
+        command = ["-m", "tests.support.under_torchrun", device, str(ranks), *command]
+    done = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return json.loads(result.read_text())
+
+
+def wait_for(condition):
+    """For what gives no event to wait on, such as another process ending."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "It never happened"
+        time.sleep(0.05)
+    return result
+
+
+class Recorder(Observer):
+    def __init__(self):
+        self.notices, self.refusals, self.changed = [], [], asyncio.Event()
+
+    def engine_changed(self, event):
+        self.changed.set()
+
+    def reply_grew(self, message, reply):
+        self.changed.set()
+
+    def reply_ended(self, message, reply, refusal):
+        self.refusals += [refusal] if refusal else []
+        self.changed.set()
+
+    def notice(self, text):
+        self.notices.append(text)
+
+
+class Chatter(Session):
+    async def until(self, condition):
+        async with asyncio.timeout(PATIENCE):
+            while not condition():
+                self.observer.changed.clear()
+                await self.observer.changed.wait()
+
+    async def finished(self, message):
+        await self.until(lambda: message not in self.replies or self.engine.problem)
+        assert self.engine.problem is None
+        return self.conversation.reply(message)
+
+    async def say(self, text):
+        return await self.finished(self.send(text))
+
+    async def ready(self):
+        state = await asyncio.wait_for(self.link.settled(), PATIENCE)
+        assert state.problem is None
+        return state.loaded
+
+
+def chatter(**settings):
+    return Chatter(Settings.load({"device": "cpu", "compile": "never"} | settings), Recorder())
+
+
+@asynccontextmanager
+async def chatting(keep=False, **settings):
+    session = chatter(**settings)
+    await session.start()
+    try:
+        yield session
+    finally:
+        await session.close(keep)

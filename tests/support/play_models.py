@@ -1,0 +1,54 @@
+"""Run as a script, alone or under torchrun: load each model as the engine would, play a chat, and print the turns.
+
+One process for many models spares each the seconds of importing torch.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.support.loop import Loop
+from tpuchat.engine import device, loader, recipe
+from tpuchat.engine.group import Group
+from tpuchat.engine.policy import POLICIES
+from tpuchat.engine.sharding.readback import read_back
+from tpuchat.protocol.options import EngineOptions
+
+
+def main(device_type, mode, result_path, *cases):
+    torch.set_grad_enabled(False)
+    policy = POLICIES[device_type]
+    hardware = device.detect(device_type)
+    group = Group.join(policy.collectives) if "RANK" in os.environ else Group()
+    results = []
+    for folder, rules in map(json.loads, cases):
+        options = EngineOptions(model=folder, dtype="float32", context=512, tp=group.size, tp_rules=rules)
+        prepared = recipe.prepare(options, hardware)
+        model = loader.load_model(prepared, device.claim(hardware), lambda _: None)
+        loop = Loop(model, policy, mode, group=group)
+        turns = loop.play()
+        plan, real = (
+            prepared.plan,
+            read_back(prepared.plan, model, loop.runner.decoder.cache.bytes if loop.runner.decoder else 0, group),
+        )
+        results.append(
+            {
+                "turns": turns,
+                "notices": loop.notices,
+                "unexpected": [str(one) for one in loop.compiles if one.unexpected],
+                "predicted": [plan.weight_bytes_per_rank, plan.cache_bytes_per_rank, repr(plan.rules)],
+                "real": [real.weight_bytes_per_rank, real.cache_bytes_per_rank, repr(real.rules)],
+            }
+        )
+    if group.is_leader:
+        Path(result_path).write_text(json.dumps(results))
+    group.agree(True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    arguments, sys.argv[1:] = sys.argv[1:], []
+    main(*arguments)

@@ -1,0 +1,83 @@
+"""The real torch_tpu runtime with no chip, and the real libtpu compiler with no chip. See docs/development.md."""
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).parent
+WHEELS_EXIST = sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+def _package_folder(name):
+    return Path(importlib.util.find_spec(name).submodule_search_locations[0])
+
+
+def build(folder):
+    headers = _package_folder("xla_plugins.xla_cpu_pjrt") / "include"
+    common = ["g++", "-std=c++17", "-O1", f"-I{headers}"]
+    subprocess.run([*common, "-shared", "-fPIC", HERE / "plugin.cpp", "-o", folder / "plugin.so", "-ldl"], check=True)
+    subprocess.run([*common, HERE / "compile_for_chip.cpp", "-o", folder / "compile_for_chip", "-ldl"], check=True)
+    return folder
+
+
+def without_network():
+    """A command prefix that leaves a process no network at all, where the system allows it."""
+    allowed = subprocess.run("unshare -n true", shell=True, capture_output=True).returncode == 0
+    return ["unshare", "-n"] if allowed else []
+
+
+@dataclass
+class Simulator:
+    built: Path
+    folder: Path
+
+    @property
+    def environment(self):
+        return {
+            "PYTHONPATH": os.pathsep.join([str(HERE / "site"), str(HERE.parents[1])]),
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+            "TPU_LIBRARY_PATH": str(self.built / "plugin.so"),
+            "TPU_SKIP_MDS_QUERY": "1",
+            "TPU_SIM_CPU_PLUGIN": str(_package_folder("xla_plugins.xla_cpu_pjrt") / "xla_cpu_pjrt.so"),
+            "TPU_SIM_FOLDER": str(self.folder),
+            "TPU_SIM_TRACE": str(self.folder / "trace"),
+        }
+
+    def take_counts(self, rank=None):
+        """Compiles, launches and bytes copied to the host since the last call, counted below torch_tpu."""
+        trace = self.folder / "trace"
+        counts = Counter()
+        for line in trace.read_text().splitlines() if trace.exists() else []:
+            by, event, size = line.split()
+            if rank in (None, int(by)):
+                counts[event] += int(size) if event == "fetch" else 1
+        trace.unlink(missing_ok=True)
+        return counts
+
+    def compile_for_chip(self, chip, programs):
+        """For each program, the bytes that libtpu gives it, or libtpu's error."""
+        settings = {
+            "TPU_SKIP_MDS_QUERY": "1",
+            "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+            "TPU_WORKER_ID": "0",
+            "TPU_WORKER_HOSTNAMES": "localhost",
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+            "TPU_LOG_DIR": "disabled",
+        }
+        libtpu = importlib.metadata.distribution("libtpu").locate_file("libtpu/libtpu.so")
+        command = [*without_network(), self.built / "compile_for_chip", libtpu, f"{chip}:2x2", *programs]
+        lines = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True).stdout
+        results = []
+        for verdict, _, rest in (line.partition(" ") for line in lines.splitlines()):
+            if verdict == "ok":
+                arguments, outputs, aliased, temporary = map(int, rest.split())
+                results.append(arguments + outputs - aliased + temporary)
+            elif verdict == "error":
+                results.append(rest)
+        return results

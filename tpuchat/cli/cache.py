@@ -1,0 +1,58 @@
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from tpuchat import paths, text
+from tpuchat.cli import output
+from tpuchat.client import process
+from tpuchat.engine.environment import CACHE_VARIABLES
+from tpuchat.errors import Failure
+
+
+@click.group("cache")
+def command() -> None:
+    """Compiled programs, which are kept so that the next start is quick."""
+
+
+@command.command()
+@output.json_flag
+def size(as_json: bool) -> None:
+    """Say where they are and how much room they take."""
+    folder = paths.compile_cache_folder()
+    own = {name: os.environ[name] for name in CACHE_VARIABLES if name in os.environ}
+    if as_json:
+        output.print_json({"path": str(folder), "bytes": _bytes_in(folder), "set_by_you": own})
+        return
+    output.report(f"{text.size(_bytes_in(folder))} in {folder}")
+    for name, path in own.items():
+        output.report(f"{text.size(_bytes_in(Path(path)))} in {path}, set by {name}; `clear` leaves it alone")
+
+
+@command.command()
+@output.json_flag
+def clear(as_json: bool) -> None:
+    """Delete them. The next start compiles again."""
+    if process.running_pid():
+        raise Failure("The engine is running, and may be using the cache.", "Run `tpuchat engine stop` first.")
+    folder = paths.compile_cache_folder()
+    freed = _bytes_in(folder)
+    try:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise Failure(f"Cannot clear {folder}: {error.strerror}.", "Check its permissions.") from error
+    if as_json:
+        output.print_json({"path": str(folder), "freed_bytes": freed})
+    else:
+        output.report(f"Freed {text.size(freed)}.")
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # A running engine renames files as it compiles.
+            total += path.stat().st_size if path.is_file() else 0
+    return total

@@ -1,0 +1,25 @@
+from pathlib import Path
+
+import click
+
+from tpuchat.cli import flags, output
+from tpuchat.doctor import examine
+from tpuchat.doctor.findings import MARKS
+
+
+@click.command("doctor")
+@click.option("--env-file", type=flags.FILE, help="Also check a shell script or .env file. It is read, never run")
+@output.json_flag
+def command(env_file: Path | None, as_json: bool) -> int:
+    """Say why the chips can or cannot be used. Exits with 1 if it finds an error."""
+    output.passing("Examining this host")
+    report = examine(env_file)
+    output.passing("")
+    if as_json:
+        output.print_json(report)
+    else:
+        for finding in report.findings:
+            output.report(f"{MARKS[finding.level]} {finding.subject}: {finding.message}")
+            if finding.fix:
+                output.report(f"    {finding.fix}")
+    return int(any(finding.level == "error" for finding in report.findings))

@@ -1,0 +1,37 @@
+"""Why the chips can or cannot be used. Nothing here changes the host or claims a chip."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tpuchat import chips
+from tpuchat.doctor import envfile, host, software, variables
+from tpuchat.doctor.findings import Report
+
+_WORST_FIRST = ("error", "warning", "ok")
+
+
+def examine(env_file: Path | None = None, root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> Report:
+    """`root` is where sys, proc, dev and tmp are looked for."""
+    in_file = envfile.read(env_file) if env_file else None
+    present = chips.on_the_bus(root)
+    with ThreadPoolExecutor() as pool:
+        hub = pool.submit(software.hub_access)
+        torch = software.ask_torch(environ)
+    on_tpu = bool(present) or torch.device == "tpu"
+    findings = [
+        *software.versions(on_tpu),
+        software.chips_seen(torch, present),
+        *host.device_nodes(present, root),
+        *host.claims(present, root),
+        *variables.check(variables.of_environment(environ), on_tpu),
+        *(variables.check_file(in_file, env_file) if env_file and in_file is not None else []),
+        *variables.slice_set_up(environ, on_tpu),
+        *([host.tcmalloc(environ, root)] if on_tpu else []),
+        *host.free_disk(),
+        host.compiler(environ),
+        hub.result(),
+    ]
+    device = None if present and torch.device != "tpu" else torch.device
+    return Report(device, torch.chips, sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.level)))

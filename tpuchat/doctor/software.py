@@ -1,0 +1,124 @@
+"""The installed packages, what torch makes of this host, and the way to the Hub."""
+
+import importlib.metadata
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+
+from tpuchat import chips, text
+from tpuchat.doctor.findings import Finding
+from tpuchat.errors import summarize
+
+_PIP = f"{shlex.quote(sys.executable)} -m pip install"
+_PATIENCE_SECONDS = 120
+_HUB_SECONDS = 5
+_ANSWER = "tpuchat-probe "
+# Importing and counting claim no chip.
+_PROBE = f"""
+import json, resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+import torch
+found = torch.accelerator.current_accelerator(check_available=True)
+usable = found is not None and found.type in ("tpu", "cuda")
+print({_ANSWER!r} + json.dumps([found.type, torch.accelerator.device_count()] if usable else ["cpu", 0]), flush=True)
+"""
+
+
+class TorchView(NamedTuple):
+    device: str | None
+    chips: int | None
+    failure: str = ""
+    fix: str = ""
+
+
+def versions(on_tpu: bool) -> Iterator[Finding]:
+    """Against the ranges that tpuchat and torch_tpu declare."""
+    fine, extra = {}, {"extra": "tpu" if on_tpu else ""}
+    for needer in ("tpuchat", "torch_tpu") if on_tpu and _installed("torch_tpu") else ("tpuchat",):
+        for need in map(Requirement, importlib.metadata.requires(needer) or []):
+            if need.marker and not need.marker.evaluate(extra):
+                continue
+            have = _installed(need.name)
+            if have and need.specifier.contains(have, prereleases=True):
+                fine[need.name] = have
+                continue
+            state = f"{have} is installed" if have else "it is not installed"
+            wanted = f"{need.name}{need.specifier}"
+            level = "warning" if have and not need.name.startswith(("torch", "transformers", "libtpu")) else "error"
+            yield Finding(level, "versions", f"{needer} needs {wanted}, and {state}.", f"{_PIP} '{wanted}'")  # type: ignore[arg-type]
+    if _installed("torch_xla"):
+        message = "torch_xla is installed beside torch. It pins another libtpu than torch_tpu does."
+        yield Finding("warning", "versions", message, f"{_PIP.removesuffix('install')}uninstall torch_xla")
+    if main := [f"{name} {fine[name]}" for name in ("torch", "transformers", "torch_tpu", "libtpu") if name in fine]:
+        yield Finding("ok", "versions", f"In range: {', '.join(main)}.")
+
+
+def ask_torch(environ: Mapping[str, str]) -> TorchView:
+    """In a process of its own, since a bad setting makes `import torch` abort."""
+    settings = dict(environ) | {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOG_DIR": "disabled"}
+    settings.pop("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", None)  # torch_tpu would make the folder.
+    command, by_hand = [sys.executable, "-P", "-B", "-c", _PROBE], f"{shlex.quote(sys.executable)} -c 'import torch'"
+    try:
+        done = subprocess.run(
+            command, env=settings, capture_output=True, errors="replace", timeout=_PATIENCE_SECONDS, input=""
+        )
+    except subprocess.TimeoutExpired:
+        return TorchView(None, None, f"did not finish in {_PATIENCE_SECONDS} s", by_hand)
+    if _ANSWER in done.stdout:
+        return TorchView(*json.loads(done.stdout.rpartition(_ANSWER)[2].splitlines()[0]))
+    lines = done.stderr.strip().splitlines()
+    reason = next((line for line in lines if re.match(r"F\d{4}", line)), "".join(lines[-1:]))
+    how = f"aborts ({signal.strsignal(-done.returncode)})" if done.returncode < 0 else "fails"
+    fix = "unset TPU_LIBRARY_PATH" if "TPU_LIBRARY_PATH" in environ else by_hand
+    return TorchView(None, None, f"{how}: {text.one_line(reason, 300)}", fix)
+
+
+def chips_seen(torch: TorchView, present: list[chips.Chip]) -> Finding:
+    on_bus = text.plural(len(present), f"TPU {present[0].generation.name} device") if present else "no TPU"
+    if torch.failure:
+        return Finding("error", "torch", f"The PCI bus has {on_bus}, and `import torch` {torch.failure}", torch.fix)
+    seen = torch.chips if torch.device == "tpu" else 0
+    message = f"The PCI bus has {on_bus}, and torch sees {seen or 'none'}."
+    if present and not seen:
+        fix = "unset TORCH_DEVICE_BACKEND_AUTOLOAD TPU_VISIBLE_DEVICES TPU_VISIBLE_CHIPS"
+        return Finding("error", "chips", message, fix if _installed("torch_tpu") else f"{_PIP} torch_tpu==0.2.0")
+    if seen and seen < len(present):
+        return Finding("warning", "chips", message, "unset TPU_VISIBLE_DEVICES TPU_VISIBLE_CHIPS")
+    used = {"tpu": "", "cuda": f" Models will run on {text.plural(torch.chips or 0, 'GPU')}."}
+    return Finding("ok", "chips", message + used.get(torch.device or "", " Models will run on the CPU."))
+
+
+def hub_access() -> Finding:
+    import httpx2
+    from huggingface_hub import constants, get_session
+
+    endpoint = constants.ENDPOINT
+    if constants.HF_HUB_OFFLINE:
+        return Finding("warning", "hub", "HF_HUB_OFFLINE is set, so only cached models load.", "unset HF_HUB_OFFLINE")
+    fix = "unset HF_ENDPOINT" if "HF_ENDPOINT" in os.environ else f"curl -vI {shlex.quote(endpoint)}"
+    try:
+        url = f"{endpoint}/api/models/HuggingFaceTB/SmolLM2-360M-Instruct"
+        status = get_session().get(url, timeout=_HUB_SECONDS).status_code
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        message = f"Cannot reach {endpoint}, so only cached models load: {summarize(error, 120)}"
+        return Finding("warning", "hub", message, fix)
+    if status == 200:
+        return Finding("ok", "hub", f"{endpoint} answers.")
+    return Finding(
+        "warning", "hub", f"{endpoint} answers with HTTP {status}.", "hf auth login" if status == 429 else fix
+    )
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,114 @@
+"""Environment variables from older TPU set-ups, told apart as harmful, ignored or honoured; and those of a slice."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from tpuchat.doctor.envfile import Setting
+from tpuchat.doctor.findings import Finding
+from tpuchat.text import one_line, plural
+
+_OLD_RUNTIMES = {
+    "XRT_": "the XRT runtime",
+    "PJRT_": "torch_xla",
+    "XLA_PYTHON_": "JAX",
+    "XLA_": "torch_xla",
+    "PT_XLA_": "torch_xla",
+    "TPU_NUM_DEVICES": "torch_xla",
+}
+_HONOURED = {
+    "XLA_FLAGS": "it reaches the XLA compiler",
+    "LIBTPU_INIT_ARGS": "it reaches libtpu",
+    "PJRT_NPROC": "torch_tpu reads it",
+    "TPU_VISIBLE_DEVICES": "it chooses the chips",
+    "TPU_LIBRARY_PATH": "it chooses the libtpu to load",
+}
+_IN_ONE_PROCESS = ("TPU_VISIBLE_CHIPS", "TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+
+
+def of_environment(environ: Mapping[str, str]) -> list[Setting]:
+    return [Setting(name, value) for name, value in sorted(environ.items())]
+
+
+def check(settings: list[Setting], on_tpu: bool) -> Iterator[Finding]:
+    for setting in settings:
+        verdict, why = _judge(setting, on_tpu)
+        if not verdict:
+            continue
+        name, value, where = setting
+        what = f"`unset {name}`" if value is None else f"{name}={one_line(value, 60)}"
+        message = f"{what}{f' ({where})' if where else ''} is {verdict}: {why}."
+        fix = (
+            f"unset {name}"
+            if not where
+            else f"grep -n {shlex.quote(name)} {shlex.quote(where.rpartition(',')[0])}  # delete that setting"
+        )
+        if verdict == "honoured":
+            yield Finding("ok", name, message)
+        else:
+            yield Finding("error" if verdict == "harmful" else "warning", name, message, fix)
+
+
+def check_file(settings: list[Setting], path: Path) -> list[Finding]:
+    """As on a TPU host, which is what the file is for."""
+    found = list(check(settings, on_tpu=True))
+    read = f"Read {plural(len(settings), 'setting')} from {path}, of which {len(found)} concern a TPU."
+    return [*found, Finding("ok", "env-file", read)]
+
+
+def _judge(setting: Setting, on_tpu: bool) -> tuple[str, str]:
+    name, value, _ = setting
+    if name == "LD_PRELOAD" and not value:
+        return ("harmful", "it drops tcmalloc, which torch_tpu asks for") if setting.where else ("", "")
+    if value is None:
+        return "", ""
+    if name == "TPU_LIBRARY_PATH" and not set("$`") & set(value) and not os.path.isfile(os.path.expanduser(value)):
+        return "harmful", "there is no such file, which aborts `import torch`"
+    if name == "TORCH_DEVICE_BACKEND_AUTOLOAD" and value == "0" and on_tpu:
+        return "harmful", "it keeps torch from loading torch_tpu"
+    if name == "MASTER_ADDR" and value in _LOOPBACK and on_tpu:
+        return "harmful", "torch_tpu keeps it on a slice, where the other hosts cannot reach that address"
+    if name == "LD_LIBRARY_PATH" and _holds_libtpu(value):
+        return "ignored", "it does not choose libtpu, which comes from its Python package"
+    if name in _IN_ONE_PROCESS:
+        return (
+            "honoured",
+            "it reaches libtpu on one chip, but a group overwrites it; TPU_VISIBLE_DEVICES is the documented way",
+        )
+    if name in _HONOURED:
+        return "honoured", _HONOURED[name]
+    owner = next((owner for prefix, owner in _OLD_RUNTIMES.items() if name.startswith(prefix)), "")
+    return ("ignored", f"it belongs to {owner}, and torch_tpu does not read it") if owner else ("", "")
+
+
+def _holds_libtpu(search_path: str) -> bool:
+    folders = [folder for folder in search_path.split(":") if folder]
+    return any("libtpu" in folder or os.path.exists(os.path.join(folder, "libtpu.so")) for folder in folders)
+
+
+def slice_set_up(environ: Mapping[str, str], on_tpu: bool) -> Iterator[Finding]:
+    hosts = [name for name in environ.get("TPU_WORKER_HOSTNAMES", "").split(",") if name.strip()]
+    index = environ.get("TPU_WORKER_ID", "")
+    if len(hosts) < 2:
+        if index not in ("", "0"):
+            message = f"TPU_WORKER_ID is {index}, but TPU_WORKER_HOSTNAMES does not list the slice's hosts."
+            yield Finding(
+                "error", "slice", message, "export TPU_WORKER_HOSTNAMES=HOST0,HOST1  # the same on every host"
+            )
+        return
+    problems = []
+    if not (index.isdecimal() and int(index) < len(hosts)):
+        message = f"TPU_WORKER_ID is {index or 'not set'}, and the slice has hosts 0 to {len(hosts) - 1}."
+        problems.append(
+            Finding("error" if index else "warning", "slice", message, "export TPU_WORKER_ID=0  # this host's place")
+        )
+    if on_tpu and "TORCH_TPU_TOPOLOGY" not in environ:
+        message = f"The slice has {len(hosts)} hosts, and torch_tpu cannot work out its whole topology by itself."
+        problems.append(
+            Finding("error", "slice", message, "export TORCH_TPU_TOPOLOGY=4,4,1  # your slice's, on every host")
+        )
+    yield from problems or [
+        Finding("ok", "slice", f"This is host {index} of {len(hosts)}. All but 0 run `tpuchat worker`.")
+    ]

@@ -1,0 +1,217 @@
+"""What each command does. Each takes the app and the text after the command's name."""
+
+import importlib
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tpuchat import files
+from tpuchat.config import fields, rules
+from tpuchat.config.settings import Values, remember
+from tpuchat.errors import BadInput, nearest
+from tpuchat.session import archive
+from tpuchat.store.history import Message
+from tpuchat.text import plural
+from tpuchat.tui import markdown
+from tpuchat.tui.screens.dialogs import AskText, Choose
+
+if TYPE_CHECKING:
+    from tpuchat.tui.app import ChatApp
+
+
+def page(name: str) -> Callable[["ChatApp", str], Awaitable[None]]:
+    """Opens the screen of that module, which is imported only then."""
+
+    async def open_page(app: "ChatApp", argument: str) -> None:
+        screen = getattr(importlib.import_module(f"tpuchat.tui.screens.{name}"), f"{name.title()}Screen")
+        await app.push_screen(screen(argument))
+
+    return open_page
+
+
+async def new_chat(app: "ChatApp", _: str) -> None:
+    app.chat.editing = None
+    app.session.new_chat()
+    app.chat.back_to_prompt()
+
+
+async def regenerate(app: "ChatApp", _: str) -> None:
+    if app.session.engine.problem or app.session.engine.trouble:
+        await restart(app, "")
+        return
+    app.session.regenerate(app.chat.transcript.selected)
+    app.chat.back_to_prompt()
+
+
+async def go_on(app: "ChatApp", _: str) -> None:
+    app.session.extend(app.chat.transcript.selected)
+    app.chat.back_to_prompt()
+
+
+async def edit(app: "ChatApp", _: str) -> None:
+    app.chat.editing = message = _target(app, "user")
+    app.chat.prompt.shelve()
+    app.chat.prompt.put(message.content)
+    app.chat.prompt.focus()
+    app.chat.show_hints()
+
+
+async def set_value(app: "ChatApp", argument: str) -> None:
+    if not argument:
+        await page("settings")(app, "")
+        return
+    name, _, typed = argument.replace("=", " ", "=" in argument.partition(" ")[0]).partition(" ")
+    field, typed = fields.find(name), typed.strip().removeprefix("=").strip()
+    value: object = typed or None
+    if typed and (field.repeats or field.name == "tp_rules"):
+        words = _words(typed)
+        value = [word.replace("\\n", "\n") for word in words] if field.repeats else rules.from_flags(words)
+    await change(app, {field.name: value})
+
+
+async def change(app: "ChatApp", values: Values) -> None:
+    if "theme" in values:
+        await set_theme(app, values["theme"] or "")
+        return
+    await app.session.change(values)
+    for name, value in values.items():
+        app.chat.tell(f"{name} is back to its default." if value is None else f"{name} is now {value}.")
+
+
+async def set_system(app: "ChatApp", text: str) -> None:
+    if text:
+        await app.session.change({"system": "" if text == "off" else text})
+    system = app.session.conversation.chat.system
+    app.chat.tell(f"System prompt, from the next reply on: {system}" if system else "There is no system prompt.")
+
+
+async def switch_model(app: "ChatApp", model: str) -> None:
+    await (change(app, {"model": model}) if model else page("models")(app, ""))
+
+
+async def rename(app: "ChatApp", title: str) -> None:
+    chat = app.session.conversation.chat
+    if title := title or await app.push_screen_wait(AskText("Title", chat.title)) or "":
+        app.session.rename_chat(chat.id, title)
+        app.chat.tell(f"This chat is now called {title}.")
+
+
+async def save_chat(app: "ChatApp", name: str) -> None:
+    conversation = app.session.conversation
+    if (
+        name := name
+        or await app.push_screen_wait(AskText("Save as (.md or .json)", f"{conversation.chat.id}.md"))
+        or ""
+    ):
+        _write(app, name, (archive.to_json if name.endswith(".json") else archive.to_markdown)(conversation))
+
+
+async def copy(app: "ChatApp", number: str) -> None:
+    text = _chosen_text(app, number)
+    app.copy_to_clipboard(text)
+    needs = "tmux needs `set-clipboard on`" if "TMUX" in os.environ else "not every terminal takes it"
+    app.notify(f"Sent {plural(len(text), 'character')} by OSC 52; {needs}. `s` or /write saves to a file instead.")
+
+
+async def write(app: "ChatApp", name: str) -> None:
+    text = _chosen_text(app, "")
+    if name := name or await app.push_screen_wait(AskText("Save to the file")) or "":
+        _write(app, name, text)
+
+
+async def read(app: "ChatApp", name: str) -> None:
+    if not name:
+        raise BadInput("/read needs a file.", "Write /read notes.txt, for example.")
+    app.chat.prompt.paste(files.read_text(Path(name.strip("\"'"))))
+
+
+async def open_editor(app: "ChatApp", _: str) -> None:
+    editor = _words(os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi")
+    with tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder, "prompt.md")
+        files.write_new(draft, app.chat.prompt.whole_text)
+        with app.suspend():
+            try:
+                status = subprocess.call([*editor, draft])
+            except OSError:
+                status = 127
+        if status:
+            raise BadInput(f"{editor[0]} failed with status {status}, so the prompt is unchanged.", "Check $EDITOR.")
+        app.chat.prompt.put(files.read_text(draft).rstrip("\n"))
+
+
+async def fold(app: "ChatApp", _: str) -> None:
+    transcript = app.chat.transcript
+    messages = [transcript.selected] if transcript.selected else app.session.conversation.branch
+    views = [view for message in messages if (view := transcript.view_of(message))]
+    unfolded = not any(view.unfolded for view in views)
+    for view in views:
+        view.unfolded = unfolded
+        view.redraw()
+
+
+async def toggle_panel(app: "ChatApp", _: str) -> None:
+    if app.chat.has_room_for_panel:
+        app.chat.wants_panel = not app.chat.wants_panel
+        app.chat.on_resize()
+    else:
+        await page("chips")(app, "")
+
+
+async def set_theme(app: "ChatApp", name: str) -> None:
+    if name := name or await app.push_screen_wait(Choose("Theme", list(app.available_themes), app.theme)) or "":
+        if name not in app.available_themes:
+            raise BadInput(f"There is no theme {name!r}.", nearest(name, app.available_themes))
+        app.theme = name
+        remember(theme=name)
+
+
+async def restart(app: "ChatApp", _: str) -> None:
+    await app.session.restart(by_force=app.session.link.blocked or bool(app.session.engine.trouble))
+
+
+async def detach(app: "ChatApp", _: str) -> None:
+    app.keep = True
+    app.exit()
+
+
+async def leave(app: "ChatApp", _: str) -> None:
+    app.exit()
+
+
+def _target(app: "ChatApp", role: str) -> Message:
+    """The selected message, or else the last one of this role."""
+    of_role = (message for message in reversed(app.session.conversation.branch) if message.role == role)
+    if message := app.chat.transcript.selected or next(of_role, None):
+        return message
+    raise BadInput("This chat has no such message yet.", "Send one first.")
+
+
+def _chosen_text(app: "ChatApp", number: str) -> str:
+    content = _target(app, "assistant").content
+    if not number:
+        code = app.chat.transcript.selected_code
+        return content if code is None else code
+    blocks = markdown.code_blocks(content)
+    if not (number.isdecimal() and 1 <= int(number) <= len(blocks)):
+        raise BadInput(f"That reply has {plural(len(blocks), 'code block')}.", "Give the number of one, or nothing.")
+    return blocks[int(number) - 1]
+
+
+def _write(app: "ChatApp", name: str, text: str) -> None:
+    path = Path(name.strip("\"'")).expanduser()
+    files.write_new(path, text)
+    app.notify(f"Saved {path.absolute()}")
+
+
+def _words(text: str) -> list[str]:
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
+    try:
+        return list(lexer)
+    except ValueError as error:
+        raise BadInput(f"{text} has a quote that is not closed.", "Close it.") from error

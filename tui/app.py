@@ -1,0 +1,101 @@
+import asyncio
+import os
+import signal
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any
+
+from textual.app import App, SystemCommand
+from textual.screen import Screen
+from textual.theme import BUILTIN_THEMES
+
+from tpuchat import themes
+from tpuchat.errors import Failure, nearest
+from tpuchat.session.session import Observer, Session
+from tpuchat.text import visible
+from tpuchat.tui import commands
+from tpuchat.tui.screens.chat import ChatScreen
+
+
+class ChatApp(App[None]):
+    TITLE = "tpuchat"
+    CSS_PATH = "app.tcss"
+
+    def __init__(self, session: Session, keep: bool = False) -> None:
+        super().__init__()
+        self.session = session
+        self.keep = keep
+        self.crash: Exception | None = None
+        self.animation_level = "none"  # Each frame of one is a repaint over SSH.
+        self._complaints = self._load_themes()
+
+    def get_default_screen(self) -> ChatScreen:
+        self.chat = ChatScreen(self.session)
+        return self.chat
+
+    def on_ready(self) -> None:
+        """After the first paint."""
+        for complaint in self._complaints:
+            self.chat.tell(complaint)
+        if not self.is_headless:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hang_up)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.action_command, "detach")
+        self.attempt(self.session.start)
+
+    async def on_unmount(self) -> None:
+        self.session.observer = Observer()
+        await self.session.close(self.keep or self.crash is not None)
+
+    def action_command(self, name: str, argument: str = "") -> None:
+        self.attempt(partial(commands.BY_NAME[name].run, self, argument))
+
+    def attempt(self, work: Callable[[], Awaitable[None]]) -> None:
+        """In the background, with a failure shown in the chat."""
+
+        async def guarded() -> None:
+            try:
+                await work()
+            except Failure as failure:
+                self.chat.complain(failure.problem)
+                if self.screen is not self.chat:
+                    self.notify(str(failure), severity="error")
+
+        self.run_worker(guarded)  # type: ignore[arg-type]
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        for command in commands.TABLE:
+            where = "  ".join(filter(None, (f"/{command.name}", command.key_label)))
+            yield SystemCommand(command.about, where, partial(self._from_palette, command))
+
+    def notify(self, message: str, **options: Any) -> None:  # type: ignore[override]
+        super().notify(visible(message), **options | {"markup": False})
+
+    def _from_palette(self, command: commands.Command) -> None:
+        if command.argument and not command.argument.startswith("["):
+            self.chat.prompt.shelve()
+            self.chat.prompt.put(f"/{command.name} ")
+        else:
+            self.action_command(command.name)
+
+    def _load_themes(self) -> list[str]:
+        loaded, complaints = themes.load_all()
+        wanted = self.session.settings.preferences.theme or themes.DEFAULT
+        if wanted not in loaded:
+            complaints.append(f"There is no theme {wanted!r}. {nearest(wanted, loaded)}")
+        for theme in loaded.values():
+            self.register_theme(theme)
+        self.theme = wanted if wanted in loaded else themes.DEFAULT
+        for name in BUILTIN_THEMES.keys() - loaded.keys():
+            self.unregister_theme(name)
+        return complaints
+
+    def _hang_up(self) -> None:
+        """There is no terminal left to restore. The engine finishes the reply, and waits."""
+        self.session.conversation.save()
+        os._exit(128 + signal.SIGHUP)
+
+    def _handle_exception(self, error: Exception) -> None:
+        """Textual would print a traceback. The command line sends it to the log instead."""
+        self.crash = self.crash or error
+        super()._handle_exception(error)
+        self._exit_renderables.clear()

@@ -1,0 +1,98 @@
+"""One table feeds the slash commands, their completion, the keys, the palette and the help."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from textual.app import App
+
+from tpuchat.config.fields import FIELDS
+from tpuchat.errors import BadInput, nearest
+from tpuchat.tui import actions
+
+if TYPE_CHECKING:
+    from tpuchat.tui.app import ChatApp
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    run: Callable[["ChatApp", str], Awaitable[None]]
+    about: str
+    argument: str = ""
+    key: str = ""
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def usage(self) -> str:
+        return f"/{self.name} {self.argument}".strip()
+
+    @property
+    def key_label(self) -> str:
+        return self.key.title()
+
+
+TABLE = (
+    Command("help", actions.page("help"), "Show commands and keys", key="f1"),
+    Command("new", actions.new_chat, "Start a new chat", key="ctrl+n", aliases=("clear",)),
+    Command("regen", actions.regenerate, "Write the reply again, as a branch", key="ctrl+r", aliases=("retry",)),
+    Command("continue", actions.go_on, "Go on with a reply that was cut"),
+    Command("edit", actions.edit, "Edit your last message, as a branch"),
+    Command("set", actions.set_value, "Change a setting; no value resets it", "NAME [VALUE]"),
+    Command("settings", actions.page("settings"), "See and change all settings", key="f7", aliases=("show",)),
+    Command("system", actions.set_system, "Set the system prompt; `off` removes it", "[TEXT]"),
+    Command("model", actions.switch_model, "Switch model, or browse them", "[MODEL]", key="f3", aliases=("models",)),
+    Command("history", actions.page("history"), "Search and open saved chats", "[TEXT]", "ctrl+f", ("load",)),
+    Command("rename", actions.rename, "Give this chat a title", "TITLE"),
+    Command("save", actions.save_chat, "Export this chat as .md or .json", "[FILE]", aliases=("export",)),
+    Command("copy", actions.copy, "Copy the last reply, or its Nth code block", "[N]"),
+    Command("write", actions.write, "Save the last reply to a file", "[FILE]"),
+    Command("read", actions.read, "Put a file's text in the prompt", "FILE"),
+    Command("editor", actions.open_editor, "Write the prompt in $EDITOR", key="ctrl+g"),
+    Command("fold", actions.fold, "Fold or unfold reasoning and long messages", key="ctrl+t"),
+    Command("chips", actions.toggle_panel, "Chips, compiles and timings", key="f2"),
+    Command("inspect", actions.page("inspect"), "Look inside a model", "[MODEL]", key="f4"),
+    Command("tokens", actions.page("tokens"), "Probabilities, prompt and tokenizer", key="f5"),
+    Command("sharding", actions.page("sharding"), "See and edit the tp_plan", key="f6"),
+    Command("doctor", actions.page("doctor"), "Why the chips can or cannot be used", key="f8"),
+    Command("log", actions.page("log"), "The engine's log", key="f9"),
+    Command("theme", actions.set_theme, "Switch theme", "[NAME]"),
+    Command("restart", actions.restart, "Restart the engine"),
+    Command("detach", actions.detach, "Quit, and leave the engine running"),
+    Command("exit", actions.leave, "Quit, and free the chips", key="ctrl+q", aliases=("quit",)),
+)
+BY_NAME = {name: command for command in TABLE for name in (command.name, *command.aliases)}
+
+
+def is_command(typed: str) -> bool:
+    """A slash and a word. A path is a message, and so are several lines, unless they are a system prompt."""
+    return bool(re.match(r"/[\w-]+(\s|$)", typed)) and ("\n" not in typed.strip() or typed.startswith("/system"))
+
+
+def parse(text: str) -> tuple[Command, str]:
+    name, *rest = text[1:].split(maxsplit=1)
+    if name not in BY_NAME:
+        hint = nearest(f"/{name}", (f"/{known}" for known in BY_NAME))
+        raise BadInput(f"There is no command /{name}.", f"{hint} To send it as a message, start with //.")
+    return BY_NAME[name], "".join(rest).strip()
+
+
+def completions(typed: str, app: App[Any]) -> list[tuple[str, str]]:
+    """What the prompt could become, each with a few words about it."""
+    if not typed.startswith("/") or "\n" in typed:
+        return []
+    name, spaced, _ = typed[1:].partition(" ")
+    if not spaced:
+        offers = [(f"/{command.name}", f"{command.argument}  {command.about}".strip()) for command in TABLE]
+    elif name == "theme":
+        offers = [(f"/theme {theme}", "") for theme in app.available_themes]
+    else:
+        offers = [(f"/set {field.name}", field.description) for field in FIELDS.values()]
+        offers += [
+            (f"/set {field.name} {choice}", "")
+            for field in FIELDS.values()
+            for choice in field.choices
+            if typed.count(" ") > 1
+        ]
+    return [(text, about) for text, about in offers if text.startswith(typed)]

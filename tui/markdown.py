@@ -1,0 +1,159 @@
+"""Markdown to lines of a given width. Finished blocks are laid out once, so a long reply streams as cheaply as a short."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
+from textual.content import Content
+from textual.highlight import highlight
+
+from tpuchat.text import unix_newlines, visible
+from tpuchat.tui.paint import MUTED, plain
+
+_FENCE_LINES_AT_ONCE = 80
+_INLINE_STYLES = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline"}
+_FENCE_TOP = "╭─"
+_BLANK = Content("")
+
+
+class _Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:
+        """So that code such as a[i](x) stays as it was written."""
+        return url.startswith(("http://", "https://", "mailto:"))
+
+
+def _parser() -> MarkdownIt:
+    # Without html, <T> is text. Without references, `[1]: note` is not swallowed.
+    return _Parser("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("reference")
+
+
+_inlines = _parser()
+_blocks = _parser().disable("inline", ignoreInvalid=True)  # Inline text is parsed apart, behind a cache.
+
+
+def code_blocks(source: str) -> list[str]:
+    return [token.content for token in _blocks.parse(source) if token.type in ("fence", "code_block")]
+
+
+def opens_code(line: Content) -> bool:
+    return any(span.style == MUTED and line.plain.startswith(_FENCE_TOP, span.start) for span in line.spans)
+
+
+class Document:
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self._frozen_source = ""
+        self._frozen: list[Content] = []
+
+    def lines(self, source: str) -> list[Content]:
+        source = unix_newlines(source)
+        if not source.startswith(self._frozen_source):
+            self._frozen_source, self._frozen = "", []
+        tail = source[len(self._frozen_source) :]
+        blocks = SyntaxTreeNode(_blocks.parse(tail)).children
+        # More text can still merge the last block into the one before it, as a list's next item does.
+        if len(blocks) > 2 and (place := blocks[-2].map):
+            self._frozen += [*_spaced(blocks[:-2], self.width), _BLANK]
+            self._frozen_source += "".join(f"{line}\n" for line in tail.split("\n")[: place[0]])
+            blocks = blocks[-2:]
+        return [*self._frozen, *_spaced(blocks, self.width)]
+
+
+@lru_cache(maxsize=4096)
+def wrap(line: str, width: int, style: str = "") -> Sequence[Content]:
+    """One line of plain text."""
+    return plain(line, style).wrap(max(width, 1)) or [_BLANK]
+
+
+def plain_lines(text: str, width: int, style: str = "") -> list[Content]:
+    return [part for line in unix_newlines(text).split("\n") for part in wrap(line, width, style)]
+
+
+def _spaced(blocks: Sequence[SyntaxTreeNode], width: int) -> Iterator[Content]:
+    for place, block in enumerate(blocks):
+        if place and not blocks[place - 1].hidden:  # A tight list's paragraphs are "hidden".
+            yield _BLANK
+        yield from _block(block, max(width, 8))
+
+
+def _block(node: SyntaxTreeNode, width: int) -> Iterator[Content]:
+    match node.type:
+        case "paragraph":
+            yield from _paragraph(node.children[0].content, width, "")
+        case "heading":
+            yield from _paragraph(node.children[0].content, width, "bold $text-primary")
+        case "fence" | "code_block":
+            language = node.info.strip().partition(" ")[0]
+            lines = node.content.removesuffix("\n").split("\n")
+            yield plain(f"{_FENCE_TOP} {language}"[:width], MUTED)
+            for start in range(0, len(lines), _FENCE_LINES_AT_ONCE):
+                yield from _code("\n".join(lines[start : start + _FENCE_LINES_AT_ONCE]), language, width)
+            yield plain("╰─", MUTED)
+        case "blockquote":
+            yield from (plain("▎ ", MUTED) + line for line in _spaced(node.children, width - 2))
+        case "bullet_list" | "ordered_list":
+            for item in node.children:
+                marker = f"{item.info}{item.markup} " if node.type == "ordered_list" else "• "
+                lines_of_item = list(_spaced(item.children, width - len(marker))) or [_BLANK]
+                yield plain(marker, "$text-primary") + lines_of_item[0]
+                yield from (line.pad_left(len(marker)) for line in lines_of_item[1:])
+        case "table":
+            yield from _table(node, width)
+        case "hr":
+            yield plain("─" * width, MUTED)
+
+
+@lru_cache(maxsize=4096)
+def _paragraph(source: str, width: int, style: str) -> Sequence[Content]:
+    text = _inline(source)
+    return (text.stylize_before(style) if style else text).wrap(width)
+
+
+@lru_cache(maxsize=4096)
+def _inline(source: str) -> Content:
+    return _styled(SyntaxTreeNode(_inlines.parseInline(source)))
+
+
+def _styled(node: SyntaxTreeNode) -> Content:
+    if node.type in ("softbreak", "hardbreak"):
+        return Content("\n")
+    if node.type in ("text", "code_inline"):  # Made safe here, after parsing: an entity can decode to a control.
+        return plain(node.content, "$text-secondary" if node.type == "code_inline" else "")
+    inside = Content("").join(map(_styled, node.children))
+    if style := _INLINE_STYLES.get(node.type):
+        inside = inside.stylize(style)
+    if (
+        node.type in ("link", "image")
+        and (address := str(node.attrs.get("href", node.attrs.get("src")))) != inside.plain
+    ):
+        return inside + plain(f" ({address})", MUTED)
+    return inside
+
+
+@lru_cache(maxsize=512)
+def _code(code: str, language: str, width: int) -> Sequence[Content]:
+    code = visible(code).expandtabs(4)
+    coloured = highlight(code + "\n", language=language or "text")
+    edge, room = plain("│ ", MUTED), width - 2
+    lines = coloured.split("\n", allow_blank=True)
+    return [edge + part for line in lines for part in (line.fold(room) if line.cell_length > room else [line])]
+
+
+def _table(node: SyntaxTreeNode, width: int) -> Iterator[Content]:
+    rows = [row.children for section in node.children for row in section.children]
+    cells = [[_inline(cell.children[0].content) for cell in row] for row in rows]
+    widths = [min(max(1, *(cell.cell_length for cell in column)), width) for column in zip(*cells, strict=True)]
+    while sum(widths) + 3 * (len(widths) - 1) > width and max(widths) > 2:
+        widths[widths.index(max(widths))] -= 1
+    to_the_right = ["right" in str(cell.attrs.get("style")) for cell in rows[0]]
+    for place, row in enumerate(cells):
+        wrapped = [(cell if place else cell.stylize("bold")).wrap(room) for cell, room in zip(row, widths, strict=True)]
+        for depth in range(max(map(len, wrapped))):
+            parts = [cell[depth] if depth < len(cell) else _BLANK for cell in wrapped]
+            yield plain(" │ ", MUTED).join(
+                (part.pad_left if right else part.pad_right)(room - part.cell_length)
+                for part, room, right in zip(parts, widths, to_the_right, strict=True)
+            )
+        if place == 0:
+            yield plain("─┼─".join("─" * room for room in widths), MUTED)

@@ -1,0 +1,226 @@
+"""The main screen."""
+
+import time
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.screen import Screen
+from textual.widgets import Static
+
+from tpuchat.errors import Failure
+from tpuchat.protocol import messages as m
+from tpuchat.protocol.records import Problem, Reply
+from tpuchat.session.session import Observer, Session
+from tpuchat.session.state import describe_compile
+from tpuchat.store.history import Message
+from tpuchat.tui import commands
+from tpuchat.tui.paint import MUTED, plain, stack
+from tpuchat.tui.widgets.message import Note
+from tpuchat.tui.widgets.panel import Panel
+from tpuchat.tui.widgets.prompt import Prompt
+from tpuchat.tui.widgets.status import StatusLine
+from tpuchat.tui.widgets.transcript import SELECTION_HINTS, Transcript
+
+WIDE = 120
+_FRAME_SECONDS = 0.1
+_HINTS = "Enter sends · Ctrl+J new line · Tab selects · F2 chips · F1 help"
+_MOST_COMPLETIONS = 6
+
+
+class ChatScreen(Screen[None]):
+    AUTO_FOCUS = "Prompt"
+    BINDINGS = [
+        Binding("escape", "escape", priority=True),
+        Binding("ctrl+c", "interrupt", priority=True),
+        Binding("tab,shift+tab", "tab", priority=True),
+        Binding("pageup", "page(-1)", priority=True),
+        Binding("pagedown", "page(1)", priority=True),
+        Binding("end", "end", priority=True),
+        *(Binding(one.key, f"app.command({one.name!r})", priority=True) for one in commands.TABLE if one.key),
+    ]
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+        self.transcript = Transcript(session)
+        self.prompt = Prompt(session.recent_prompts(), self.submit)
+        self.editing: Message | None = None
+        self.wants_panel = True
+        self._status = StatusLine(session)
+        self._panel = Panel(session)
+        self._side = VerticalScroll(self._panel, id="side", can_focus=False)
+        self._banner = Static(id="banner", classes="hidden")
+        self._completions = Static(id="completions", classes="hidden")
+        self._grown: Message | None = None
+        self._next_frame = self._next_figures = 0.0
+
+    def compose(self) -> ComposeResult:
+        with Horizontal():
+            with Vertical():
+                yield from (self.transcript, self._banner, self._completions, self.prompt)
+            yield self._side
+        yield self._status
+
+    def on_mount(self) -> None:
+        self.session.observer = _Bridge(self)
+        self.show_hints()
+        self.set_interval(_FRAME_SECONDS, self._draw_frame)
+
+    def on_resize(self) -> None:
+        self._side.display = self.wants_panel and self.has_room_for_panel
+
+    @property
+    def has_room_for_panel(self) -> bool:
+        return self.app.size.width >= WIDE
+
+    def tell(self, text: str) -> None:
+        self.transcript.add_note(Note(text))
+
+    def complain(self, problem: Problem) -> None:
+        self.transcript.add_note(Note(str(problem), "✗", "$text-error"), last=True)
+        self.transcript.follow()
+
+    def back_to_prompt(self) -> None:
+        self.transcript.select(None)
+        self.transcript.follow()
+        self.prompt.focus()
+
+    def show_hints(self) -> None:
+        self.prompt.border_title = "Editing: Enter adds a branch, Esc cancels" if self.editing else None
+        hints = SELECTION_HINTS if self.transcript.has_focus else "Esc stops" if self.session.replies else _HINTS
+        self.prompt.border_subtitle = plain(hints)
+
+    def show_engine(self) -> None:
+        """Whatever the engine's state changes on this screen, but for the figures that a timer redraws."""
+        engine = self.session.engine
+        trouble = str(engine.problem or engine.trouble)
+        self._banner.set_class(not trouble, "hidden")
+        if trouble:
+            cure = (
+                "Ctrl+R ends that engine and starts yours"
+                if self.session.link.blocked
+                else "Ctrl+R restarts the engine"
+            )
+            keys = plain(f"{cure} · F3 models · F8 doctor · F9 log", "bold")
+            self._banner.update(stack([plain(f"✗ {trouble}", "$text-error"), keys]))
+
+    def mark_grown(self, message: Message) -> None:
+        self._grown = message
+
+    def _draw_frame(self) -> None:
+        """Tokens are drawn in frames rather than one by one, and frames take at most a fifth of the time."""
+        started = time.monotonic()
+        if started < self._next_frame or not self.is_current:
+            return
+        if self._grown and (view := self.transcript.view_of(self._grown)):
+            view.redraw()
+        self._grown = None
+        if started >= self._next_figures:
+            self._next_figures = started + 3 * _FRAME_SECONDS
+            self._status.redraw()
+            if self._side.display:
+                self._panel.redraw()
+        self._next_frame = started + 5 * (time.monotonic() - started)
+
+    def on_descendant_focus(self, _: events.DescendantFocus) -> None:
+        if self.prompt.has_focus and self.transcript.selected:
+            self.transcript.select(None)
+        self.show_hints()
+
+    def on_text_area_changed(self) -> None:
+        found = commands.completions(self.prompt.text, self.app)[:_MOST_COMPLETIONS]
+        self._completions.set_class(not found, "hidden")
+        if found:
+            width = max(len(text) for text, _ in found) + 2
+            self._completions.update(
+                stack(plain(text.ljust(width), "bold") + plain(about, MUTED) for text, about in found)
+            )
+
+    def submit(self) -> None:
+        text = self.prompt.whole_text
+        try:
+            if commands.is_command(self.prompt.text) and not self.editing:
+                command, argument = commands.parse(text)
+                self.prompt.shelve()
+                self.app.call_next(self.app.action_command, command.name, argument)  # type: ignore[attr-defined]
+                return
+            if self.editing:
+                self.session.edit(self.editing, text)
+            else:
+                self.session.send(text[1:] if self.prompt.text.startswith("//") and "\n" not in text else text)
+        except Failure as failure:
+            self.complain(failure.problem)
+            return
+        self.editing = None
+        self.prompt.shelve()
+        self.transcript.follow()
+        self.show_hints()
+
+    def action_escape(self) -> None:
+        if self.transcript.has_focus:
+            self.back_to_prompt()
+        elif self.editing:
+            self.editing = None
+            self.prompt.shelve()
+        else:
+            self.session.replies.cancel()
+        self.show_hints()
+
+    def action_interrupt(self) -> None:
+        if self.session.replies:
+            self.session.replies.cancel()
+        elif self.prompt.text:
+            self.prompt.shelve()
+        else:
+            self.notify("Ctrl+D quits. /detach leaves the engine running.")
+
+    def action_tab(self) -> None:
+        if self.transcript.has_focus:
+            self.back_to_prompt()
+        elif found := commands.completions(self.prompt.text, self.app):
+            self.prompt.put(f"{found[0][0]} ")
+        elif self.session.conversation.branch:
+            self.transcript.focus()
+
+    def action_page(self, direction: int) -> None:
+        self.transcript.page(direction)
+
+    def action_end(self) -> None:
+        self.prompt.action_cursor_line_end()
+        self.back_to_prompt()
+
+
+class _Bridge(Observer):
+    """Carries the session's changes to the screen."""
+
+    def __init__(self, screen: ChatScreen) -> None:
+        self._screen = screen
+
+    def engine_changed(self, event: m.StateEvent | None) -> None:
+        self._screen.show_engine()
+        if isinstance(event, m.Compiled) and event.compile.unexpected:
+            self._screen.transcript.add_note(Note(describe_compile(event.compile), "!", "$text-warning"))
+        elif isinstance(event, m.Compiled) and event.compile.rank == 0:
+            self._screen.tell(describe_compile(event.compile))
+
+    def branch_changed(self) -> None:
+        self._screen.transcript.sync()
+        self._screen.show_hints()
+
+    def reply_grew(self, message: Message, reply: Reply) -> None:
+        self._screen.mark_grown(message)
+
+    def reply_ended(self, message: Message, reply: Reply, refusal: Problem | None) -> None:
+        screen = self._screen
+        if view := screen.transcript.view_of(message):
+            view.redraw()
+        screen.show_hints()
+        if refusal:
+            screen.complain(refusal)
+            if not screen.prompt.text and (text := screen.session.withdrawn_text(message)):
+                screen.prompt.put(text)
+
+    def notice(self, text: str) -> None:
+        self._screen.tell(text)

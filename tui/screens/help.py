@@ -1,0 +1,45 @@
+from textual.app import ComposeResult
+from textual.containers import VerticalScroll
+from textual.widgets import Static
+
+from tpuchat.tui.commands import TABLE
+from tpuchat.tui.paint import MUTED, facts, heading, plain, stack
+from tpuchat.tui.screens.page import Page
+
+_KEYS = [
+    ("Enter, Ctrl+J", "Send; start a new line"),
+    ("Esc, Ctrl+C", "Stop the reply"),
+    ("PageUp, End", "Look back; follow the reply again"),
+    ("Up, Down", "Recall earlier prompts"),
+    ("Tab", "Complete a command, or select messages"),
+    ("Ctrl+P", "Find a command"),
+    ("Ctrl+A E K U W", "Edit as in readline; Ctrl+Z undoes"),
+    ("Ctrl+D", "Quit, from an empty prompt"),
+]
+_SELECTING = [
+    ("Up, Down", "Move between messages and code blocks"),
+    ("Left, Right", "Step between branches"),
+    ("c, s", "Copy; save to a file"),
+    ("e, r, g", "Edit; regenerate; go on with a cut reply"),
+    ("t, Space", "Show its tokens; fold or unfold"),
+]
+
+
+class HelpScreen(Page):
+    HEADING = "Help"
+
+    def body(self) -> ComposeResult:
+        commands = [
+            plain(f"{one.usage:<20}", "bold") + plain(f"{one.key_label:<8}", MUTED) + plain(one.about) for one in TABLE
+        ]
+        sections = [
+            heading("Keys"),
+            *facts(_KEYS),
+            "",
+            heading("Commands"),
+            *commands,
+            "",
+            heading("After Tab"),
+            *facts(_SELECTING),
+        ]
+        yield VerticalScroll(Static(stack(sections)))

@@ -1,0 +1,92 @@
+import time
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.widgets import Input, OptionList
+
+from tpuchat.store.search import Hit, search
+from tpuchat.text import one_line
+from tpuchat.tui.paint import MUTED, plain, short_model, stack
+from tpuchat.tui.screens.dialogs import AskText, Confirm
+from tpuchat.tui.screens.page import Page
+
+_LIMIT = 100
+
+
+class HistoryScreen(Page):
+    HEADING = "History"
+    BINDINGS = [
+        Binding("enter", "open", "Open", priority=True),
+        Binding("ctrl+r", "rename", "Rename", priority=True),
+        Binding("ctrl+x", "delete", "Delete", priority=True),
+        Binding("up", "move(-1)", show=False),
+        Binding("down", "move(1)", show=False),
+    ]
+
+    def body(self) -> ComposeResult:
+        self._hits: list[Hit] = []
+        self._list = OptionList()
+        self._list.can_focus = False
+        yield Input(self.argument, "Search every message")
+        yield self._list
+
+    def on_mount(self) -> None:
+        self.attempt(self._search)
+
+    def on_input_changed(self) -> None:
+        self.attempt(self._search)
+
+    def action_move(self, by: int) -> None:
+        (self._list.action_cursor_up if by < 0 else self._list.action_cursor_down)()
+
+    def on_option_list_option_selected(self) -> None:
+        self.action_open()
+
+    def action_open(self) -> None:
+        if hit := self._current:
+            chat = self.chat_app.chat
+            chat.editing = None
+            self.session.open_chat(hit.chat, showing=hit.message_id)
+            self.dismiss()
+            chat.back_to_prompt()
+            if hit.message_id:
+                chat.transcript.select(self.session.conversation[hit.message_id])
+                chat.transcript.focus()
+
+    def action_rename(self) -> None:
+        async def rename(hit: Hit) -> None:
+            if title := await self.app.push_screen_wait(AskText("Title", hit.chat.title)):
+                self.session.rename_chat(hit.chat.id, title)
+                await self._search()
+
+        if hit := self._current:
+            self.attempt(lambda: rename(hit), group="dialog")
+
+    def action_delete(self) -> None:
+        async def delete(hit: Hit) -> None:
+            if await self.app.push_screen_wait(Confirm(f"Delete “{hit.chat.title}” with all its branches?")):
+                self.session.delete_chat(hit.chat.id)
+                await self._search()
+
+        if hit := self._current:
+            self.attempt(lambda: delete(hit), group="dialog")
+
+    @property
+    def _current(self) -> Hit | None:
+        return self._hits[self._list.highlighted or 0] if self._hits else None
+
+    async def _search(self) -> None:
+        self._hits = search(self.session.history, self.query_one(Input).value, _LIMIT)
+        self._list.set_options(
+            stack(
+                [
+                    plain(one_line(hit.chat.title, 200) or "Untitled"),
+                    plain(time.strftime("  %Y-%m-%d %H:%M  ", time.localtime(hit.chat.updated_at)), "dim")
+                    + plain(hit.excerpt or short_model(hit.chat.model), "dim"),
+                ]
+            )
+            for hit in self._hits
+        )
+        self._list.highlighted = 0
+        more = f"The latest {_LIMIT}. Type to find others." if len(self._hits) == _LIMIT else ""
+        self.remark(more if self._hits else "No chats.", MUTED)

@@ -1,0 +1,28 @@
+from textual.app import ComposeResult
+from textual.containers import VerticalScroll
+from textual.widgets import Static
+
+from tpuchat import paths
+from tpuchat.tui.paint import plain
+from tpuchat.tui.screens.page import Page
+
+_LINES = 400
+
+
+class LogScreen(Page):
+    HEADING = "Engine log"
+    _shown: list[str] | None = None
+
+    def body(self) -> ComposeResult:
+        yield VerticalScroll(Static(id="log"))
+
+    def on_mount(self) -> None:
+        self.retitle(str(paths.log_file()))
+        self.query_one(VerticalScroll).anchor()
+        self._read()
+        self.set_interval(1, self._read)
+
+    def _read(self) -> None:
+        if (lines := paths.tail(paths.log_file(), _LINES)) != self._shown:
+            self._shown = lines
+            self.query_one("#log", Static).update(plain("\n".join(lines) or "Nothing has been logged."))

@@ -1,0 +1,84 @@
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.widgets import OptionList, Static
+
+from tpuchat.config.fields import FIELDS, Field
+from tpuchat.protocol.options import EngineOptions
+from tpuchat.text import one_line
+from tpuchat.tui import actions
+from tpuchat.tui.paint import MUTED, plain
+from tpuchat.tui.screens.dialogs import AskText, Choose
+from tpuchat.tui.screens.page import Page
+
+_SHOWN = [field for field in FIELDS.values() if field.name != "tp_rules"]  # Those have the Sharding screen.
+
+
+class SettingsScreen(Page):
+    HEADING = "Settings"
+    BINDINGS = [Binding("enter", "edit", "Change", priority=True), Binding("delete,backspace", "reset", "Reset")]
+
+    def body(self) -> ComposeResult:
+        self._list = OptionList()
+        yield self._list
+        yield Static(classes="detail")
+
+    def on_mount(self) -> None:
+        self._fill()
+
+    def on_option_list_option_highlighted(self) -> None:
+        field = self._field
+        reloads = " Changing it reloads the model." if field.owner is EngineOptions else ""
+        self.query_one(".detail", Static).update(plain(f"{field.description}: {field.expects}.{reloads}"))
+
+    def action_edit(self) -> None:
+        self.attempt(self._edit)
+
+    def action_reset(self) -> None:
+        self._set(self._field, "")
+
+    @property
+    def _field(self) -> Field:
+        return _SHOWN[self._list.highlighted or 0]
+
+    async def _edit(self) -> None:
+        field, now = self._field, self._value(self._field)[0]
+        choices = (
+            list(self.app.available_themes)
+            if field.name == "theme"
+            else ["on", "off"]
+            if field.is_switch
+            else field.choices
+        )
+        dialog = Choose(field.name, choices, now) if choices else AskText(f"{field.name}: {field.expects}", now)
+        if (typed := await self.app.push_screen_wait(dialog)) is not None and typed != now:
+            self._set(field, typed)
+
+    def _set(self, field: Field, typed: str) -> None:
+        async def change() -> None:
+            await actions.set_value(self.chat_app, f"{field.name} {typed}")
+            self._fill()
+
+        self.chat_app.attempt(change)  # The app's work, since a reload outlasts this screen.
+        self.set_timer(0.5, self._fill)
+
+    def _fill(self) -> None:
+        place = self._list.highlighted or 0
+        rows = [(field.name, *self._value(field)) for field in _SHOWN]
+        self._list.set_options(
+            plain(f"{name:<20}{one_line(value, 40):<42}") + plain(source, MUTED) for name, value, source in rows
+        )
+        self._list.highlighted = place
+
+    def _value(self, field: Field) -> tuple[str, str]:
+        """As it would be typed, and where it comes from."""
+        settings, loaded = self.session.settings, self.session.engine.loaded
+        value = settings.values.get(field.name, field.default)
+        source = "set here" if field.name in settings.chosen else "" if value == field.default else "saved"
+        if field.name in ("theme", "system"):
+            value = self.app.theme if field.name == "theme" else self.session.conversation.chat.system
+        elif value is None and loaded:
+            value = getattr(loaded.sampling, field.name, getattr(loaded.setup, field.name, None))
+            source = "" if value is None else "the model's"
+        if isinstance(value, tuple):
+            return " ".join('"' + word.replace("\n", "\\n") + '"' for word in value), source
+        return ("on" if value else "off") if field.is_switch else "" if value is None else str(value), source

@@ -1,0 +1,133 @@
+from textual.content import Content
+from textual.geometry import Region
+
+from tpuchat.protocol.records import Reply
+from tpuchat.session.session import Session
+from tpuchat.store.history import Message
+from tpuchat.text import plural
+from tpuchat.tui import markdown
+from tpuchat.tui.paint import MUTED, plain, short_model
+from tpuchat.tui.widgets.lines import Lines
+
+_LONGEST_UNFOLDED = 16
+_THINKING_LINES = 3
+_CURSOR_LINES = 8
+_ENDINGS = {
+    "cancelled": "■ stopped",
+    "length": "■ cut at max_new_tokens; /continue goes on",
+    "context": "■ cut: the context is full",
+    "stop": "ended at a stop string",
+}
+
+
+class Note(Lines):
+    """Something that the engine or the app has to say, between messages."""
+
+    def __init__(self, text: str, mark: str = "·", style: str = MUTED) -> None:
+        super().__init__()
+        self.text, self._mark, self._style = text, mark, style
+
+    def lay_out(self, width: int) -> list[Content]:
+        return _marked(self.text, self._mark, self._style, width)
+
+
+class MessageView(Lines):
+    def __init__(self, session: Session, message: Message, told: set[str]) -> None:
+        """`told`: notices of the reply before, which need not be said again."""
+        super().__init__(classes=message.role)
+        self.message = message
+        self.unfolded = False
+        self.selection = ""
+        self._block: int | None = None
+        self._session = session
+        self._conversation = session.conversation
+        self._told = told
+        self._document = markdown.Document(0)
+
+    def lay_out(self, width: int) -> list[Content]:
+        reply = self._conversation.reply(self.message)
+        if self.message.role != "assistant":
+            return [self._header(reply), *self._typed_text(width)]
+        if self._document.width != width:
+            self._document = markdown.Document(width)
+        body = self._document.lines(self.message.content)
+        if reply is None:
+            return [self._header(reply), *body]
+        notices = [
+            line
+            for text in reply.notices
+            if text not in self._told
+            for line in _marked(text, "!", "$text-warning", width)
+        ]
+        return [self._header(reply), *notices, *self._reasoning(reply, width), *body, *self._footer(reply)]
+
+    def point_at(self, label: str, block: int | None) -> None:
+        """Put the transcript's cursor on the message or on one of its code blocks. An empty label takes it off."""
+        self.selection, self._block = label, block
+        self.refresh()
+
+    def cursor_region(self) -> Region:
+        """The line that the cursor is on and a few after it, within the transcript."""
+        line = self._fence_line() or 0
+        return Region(0, self.virtual_region.y + line, 1, min(_CURSOR_LINES, self.virtual_region.height - line))
+
+    def line_at(self, y: int) -> Content:
+        line = super().line_at(y)
+        return (
+            line + plain(" ") + plain(f" ◀ {self.selection} ", "reverse")
+            if self.selection and y == (self._fence_line() or 0)
+            else line
+        )
+
+    def _fence_line(self) -> int | None:
+        if self._block is None:
+            return None
+        tops = [y for y, line in enumerate(self.lines(self.size.width)) if markdown.opens_code(line)]
+        return tops[self._block] if self._block < len(tops) else None
+
+    def _header(self, reply: Reply | None) -> Content:
+        if self.message.role == "assistant":
+            model = reply.setup.model if reply and reply.setup else self._conversation.chat.model
+            header = plain(short_model(model) or "Assistant", "bold $text-accent")
+        else:
+            header = plain("You" if self.message.role == "user" else "System", "bold $text-primary")
+        siblings = self._conversation.siblings(self.message)
+        if len(siblings) > 1:
+            header += plain(f"  ‹ {siblings.index(self.message) + 1}/{len(siblings)} ›", MUTED)
+        return header
+
+    def _typed_text(self, width: int) -> list[Content]:
+        text = self.message.content
+        lines = markdown.plain_lines(text if self.unfolded else text[: (_LONGEST_UNFOLDED + 1) * width], width)
+        if self.unfolded or len(lines) <= _LONGEST_UNFOLDED:
+            return lines
+        size = f"{plural(len(text.splitlines()), 'line')}, {plural(len(text), 'character')}"
+        return [*lines[: _LONGEST_UNFOLDED // 2], plain(f"▸ {size} in all (Ctrl+T unfolds)", MUTED)]
+
+    def _reasoning(self, reply: Reply, width: int) -> list[Content]:
+        if not reply.reasoning:
+            return []
+        title = f"Reasoning, {plural(len(reply.reasoning.split()), 'word')} (Ctrl+T)"
+        shown = []
+        if self.unfolded:
+            shown = markdown.plain_lines(reply.reasoning, width - 2, f"italic {MUTED}")
+        elif not reply.text and not reply.finish_reason:
+            recent = "\n".join(reply.reasoning.rstrip().rsplit("\n", _THINKING_LINES)[-_THINKING_LINES:])
+            shown = markdown.plain_lines(recent, width - 2, f"italic {MUTED}")[-_THINKING_LINES:]
+        return [
+            plain(f"{'▾' if self.unfolded else '▸'} {title}", MUTED),
+            *(plain("┊ ", MUTED) + line for line in shown),
+        ]
+
+    def _footer(self, reply: Reply) -> list[Content]:
+        if self.message in self._session.replies:
+            return [] if reply.token_ids else [plain("… waiting for the engine", MUTED)]
+        parts = [_ENDINGS.get(reply.finish_reason or "cancelled", ""), plural(len(reply.token_ids), "token")]
+        if speed := reply.timings.decode_tokens_per_s:
+            parts.append(f"{speed:.0f} tok/s")
+        return [plain(" · ".join(filter(None, parts)), MUTED)]
+
+
+def _marked(text: str, mark: str, style: str, width: int) -> list[Content]:
+    first, *rest = markdown.plain_lines(text, width - 2, style)
+    return [plain(f"{mark} ", style) + first, *(line.pad_left(2) for line in rest)]

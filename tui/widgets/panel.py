@@ -1,0 +1,125 @@
+"""The live view of chips, compiles and the latest reply. It only renders what the engine has already sent."""
+
+from collections.abc import Iterator
+
+from textual.content import Content
+
+from tpuchat import text
+from tpuchat.protocol.records import Compile, RankReading, Reply
+from tpuchat.session.session import Session
+from tpuchat.session.state import EngineState
+from tpuchat.tui.paint import MUTED, bar, facts, heading, plain, sparkline
+from tpuchat.tui.widgets.lines import Lines
+from tpuchat.tui.widgets.status import NEARLY_FULL, context_used, latest_reply
+
+UNKNOWN = "not available"
+_MOST_COMPILES = 60
+_BAR_WIDTH = 40
+
+
+class Panel(Lines):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+
+    def lay_out(self, width: int) -> list[Content]:
+        engine, reply, blank = self._session.engine, latest_reply(self._session), Content("")
+        cells = min(width, _BAR_WIDTH)
+        lines = [*_chips(engine, cells), blank, *_reply(engine, reply, cells), blank, *_compiles(engine)]
+        return [part for line in lines for part in (line.wrap(width) if line.cell_length > width else [line])]
+
+
+def _chips(engine: EngineState, width: int) -> Iterator[Content]:
+    yield heading("Chips")
+    if loaded := engine.loaded:
+        hardware, used = loaded.hardware, loaded.setup.tp_size
+        if hardware.device == "cpu":
+            yield plain(f"CPU, {text.plural(used, 'rank')}, {loaded.setup.dtype}")
+        else:
+            total = hardware.count * hardware.hosts
+            topology = f" ({hardware.topology}{' a host' if hardware.hosts > 1 else ''})" if hardware.topology else ""
+            yield plain(f"{total} × {hardware.name}{topology}, {loaded.setup.dtype}")
+            yield Content.assemble(("■" * used, "$text-success"), ("□" * (total - used), MUTED), f" {used} in use")
+    else:
+        yield plain(engine.activity, MUTED)
+    for reading in engine.ranks if not engine.problem else ():
+        yield from _rank(reading, width)
+
+
+def _rank(reading: RankReading, width: int) -> Iterator[Content]:
+    state = plain(f"{reading.state} {reading.trouble}".strip(), "bold $text-error" if reading.trouble else "")
+    yield plain(f"rank {reading.rank} ", "bold") + plain(f"{text.one_line(reading.host, 16)} ", MUTED) + state
+    weights, cache = reading.weight_bytes or 0, reading.cache_bytes or 0
+    other = None if reading.used_bytes is None else max(reading.used_bytes - weights - cache, 0)
+    parts = [
+        ("█", "weights", reading.weight_bytes, "$text-primary"),
+        ("▓", "cache", reading.cache_bytes, "$text-accent"),
+    ]
+    parts.append(("░", "other", other, "$text-warning"))
+    if total := reading.total_bytes:
+        filled = Content.assemble(
+            *((mark * max(1, round(size / total * width)), style) for mark, _, size, style in parts if size)
+        )
+        yield (filled + plain("·" * width, MUTED))[:width]
+    for mark, label, size, style in parts:
+        yield (
+            plain(f"{mark} ", style) + plain(f"{label:<9}", MUTED) + plain(UNKNOWN if size is None else text.size(size))
+        )
+    duty = UNKNOWN if reading.duty_cycle is None else f"{reading.duty_cycle:.0%}"
+    yield from facts([("  of     ", text.size(total) if total else UNKNOWN), ("  duty", duty)])
+
+
+def _reply(engine: EngineState, reply: Reply | None, width: int) -> Iterator[Content]:
+    yield heading("Latest reply")
+    if reply is None or reply.setup is None:
+        yield plain("None yet", MUTED)
+        return
+    timings = reply.timings
+    rows: list[tuple[str, object]] = [("reused", f"{reply.cached_tokens:,} of {len(reply.prompt_token_ids):,} tokens")]
+    if reply.finish_reason:
+        rows += [
+            ("first token", f"{timings.first_token_s:.2f} s"),
+            ("  compile", f"{timings.compile_s:.2f} s"),
+            ("  prefill", f"{timings.prefill_s:.2f} s"),
+            ("bandwidth", UNKNOWN if timings.bandwidth_share is None else f"{timings.bandwidth_share:.0%} in use"),
+        ]
+    if timings.drafted_tokens:
+        rows.append(
+            ("drafts", f"{timings.accepted_tokens / timings.drafted_tokens:.0%} of {timings.drafted_tokens} accepted")
+        )
+    if steps := [seconds for seconds in reply.token_seconds if seconds][1:]:
+        rows.append(("slowest", f"{max(steps) * 1000:.0f} ms a token"))
+    yield from facts(rows)
+    if steps:
+        yield plain(sparkline(steps, width), "$text-secondary")
+    context = engine.loaded.setup.context if engine.loaded else reply.setup.context
+    share = context_used(reply) / context
+    yield (
+        plain("context ", MUTED)
+        + bar(share, width - 13, "$text-warning" if share > NEARLY_FULL else "$text-success")
+        + plain(f" {share:.0%}")
+    )
+    if share > NEARLY_FULL:
+        yield plain(
+            f"! Old turns {'are being' if reply.dropped_messages else 'will soon be'} left out", "$text-warning"
+        )
+
+
+def _compiles(engine: EngineState) -> Iterator[Content]:
+    warm_up = engine.warm_up
+    yield heading("Compiles") + plain(f"  {warm_up.done} of {warm_up.total} shapes" if warm_up.total else "", MUTED)
+    if engine.compiling:
+        yield plain(f"◐ {engine.activity}", "$text-warning")
+        yield plain(engine.compiling.reason, MUTED)
+    elif not engine.compiles:
+        yield plain("None", MUTED)
+    alike: dict[tuple[object, ...], list[Compile]] = {}  # One row for the ranks that compiled the same thing.
+    for compile in engine.compiles[-_MOST_COMPILES:]:
+        alike.setdefault((compile.kind, compile.shape, compile.reason, compile.cached), []).append(compile)
+    for group in reversed(alike.values()):
+        first, seconds = group[0], max(one.seconds for one in group)
+        ranks = sorted({one.rank for one in group})
+        mark = plain("! unexpected ", "bold $text-error") if first.unexpected else plain("✓ ", "$text-success")
+        yield mark + plain(f"{first.kind} {first.shape}  {seconds:.1f} s  {'hit' if first.cached else 'miss'}")
+        work = text.plural(first.programs, "XLA program") if first.programs else text.plural(first.graphs, "graph")
+        yield plain(f"{first.reason}. {work}, rank {','.join(map(str, ranks))}", MUTED)

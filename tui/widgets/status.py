@@ -1,0 +1,65 @@
+from textual.content import Content
+
+from tpuchat.protocol.records import Reply
+from tpuchat.session.session import Session
+from tpuchat.tui.paint import MUTED, plain, short_model
+from tpuchat.tui.widgets.lines import Lines
+
+NEARLY_FULL = 0.65  # Old turns leave the prompt at three quarters.
+_SPEED_TOKENS = 16
+_SEPARATOR = plain(" │ ", MUTED)
+
+
+def latest_reply(session: Session) -> Reply | None:
+    """The newest on the branch that the engine has begun."""
+    replies = map(session.conversation.reply, reversed(session.conversation.branch[-6:]))
+    return next((reply for reply in replies if reply and reply.setup), None)
+
+
+def context_used(reply: Reply | None) -> int:
+    return len(reply.prompt_token_ids) + len(reply.token_ids) if reply else 0
+
+
+class StatusLine(Lines):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+
+    def lay_out(self, width: int) -> list[Content]:
+        loaded, reply = self._session.engine.loaded, latest_reply(self._session)
+        model = plain(short_model(self._session.settings.engine.model) or "tpuchat", "bold")
+        figures = []
+        if loaded:
+            setup, used = loaded.setup, context_used(reply)
+            device = "cpu" if setup.device == "cpu" else setup.chip.lower() if setup.device == "tpu" else "cuda"
+            figures.append(plain(device if device == "cpu" and setup.tp_size == 1 else f"{device} ×{setup.tp_size}"))
+            if reply and (speed := _speed(reply)):
+                figures.append(plain(f"{speed:.0f} tok/s"))
+            full = used > NEARLY_FULL * setup.context
+            figures.append(plain(f"{'! ' if full else ''}{used}/{setup.context}", "$text-warning" if full else ""))
+        right = _SEPARATOR.join(figures)
+        # What the chips are doing matters most, so the model's name gives way first.
+        state, room = self._state(), width - right.cell_length - 1
+        model = model.truncate(max(room - state.cell_length - _SEPARATOR.cell_length, 8), ellipsis=True)
+        return [_SEPARATOR.join([model, state]).truncate(max(room, 1), ellipsis=True, pad=True) + plain(" ") + right]
+
+    def _state(self) -> Content:
+        engine = self._session.engine
+        if engine.problem or engine.trouble:
+            return plain(f"✗ {engine.activity}", "bold $text-error")
+        if engine.compiling:
+            done, total = engine.warm_up.done, engine.warm_up.total
+            return plain(
+                f"◐ {engine.activity}" + (f" ({done + 1} of {total})" if done < total else ""), "$text-warning"
+            )
+        if engine.activity or not engine.loaded:
+            return plain(f"◐ {engine.activity}", "$text-primary")
+        completing = self._session.settings.preferences.raw or not engine.loaded.has_chat_template
+        return plain("● Ready, completion mode" if completing else "● Ready", "$text-success")
+
+
+def _speed(reply: Reply) -> float | None:
+    if reply.finish_reason:
+        return reply.timings.decode_tokens_per_s
+    recent = [seconds for seconds in reply.token_seconds[-_SPEED_TOKENS - 1 :] if seconds][1:]
+    return len(recent) / sum(recent) if recent else None

@@ -1,0 +1,170 @@
+from textual import events
+from textual.binding import Binding
+from textual.containers import VerticalScroll
+from textual.widget import Widget
+
+from tpuchat.session.session import Session
+from tpuchat.store.history import Message
+from tpuchat.tui import markdown
+from tpuchat.tui.widgets.message import MessageView, Note
+
+WINDOW = 20  # Messages mounted at once, however long the chat.
+_MOST_NOTES = 20
+SELECTION_HINTS = "↑↓ ←→ branch · c copy · s save · e edit · r retry · t tokens · Esc"
+
+
+class Transcript(VerticalScroll):
+    """A window on the branch. With focus it has a cursor, which stops at each message and each code block."""
+
+    BINDINGS = [
+        Binding("up,k", "move(-1)"),
+        Binding("down,j", "move(1)"),
+        Binding("left,h", "sibling(-1)"),
+        Binding("right,l", "sibling(1)"),
+        Binding("space,enter", "app.command('fold')"),
+        Binding("c", "app.command('copy')"),
+        Binding("s", "app.command('write')"),
+        Binding("e", "app.command('edit')"),
+        Binding("r", "app.command('regen')"),
+        Binding("g", "app.command('continue')"),
+        Binding("t", "app.command('tokens')"),
+    ]
+    FOCUS_ON_CLICK = False
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.selected: Message | None = None
+        self._block: int | None = None  # A code block of the selected message.
+        self._session = session
+        self._views: dict[str, MessageView] = {}
+        self._notes: list[Note] = []
+        self._chat_id = session.conversation.chat.id
+        self._last: str | None = None  # The window's last message, or None while it follows the end.
+
+    @property
+    def selected_code(self) -> str | None:
+        if self.selected is None or self._block is None:
+            return None
+        return markdown.code_blocks(self.selected.content)[self._block]
+
+    def on_mount(self) -> None:
+        self.sync()
+        self.anchor()
+
+    def view_of(self, message: Message) -> MessageView | None:
+        return self._views.get(message.id)
+
+    def sync(self) -> None:
+        """Mount what the window lacks, and remove what it no longer holds."""
+        conversation = self._session.conversation
+        if conversation.chat.id != self._chat_id:
+            self._chat_id, self._last, self.selected = conversation.chat.id, None, None
+            self._drop_notes(keep=0)
+        branch = conversation.branch
+        end = next((place + 1 for place, message in enumerate(branch) if message.id == self._last), len(branch))
+        window = branch[max(0, end - WINDOW) : end]
+        for message_id in self._views.keys() - {message.id for message in window}:
+            self._views.pop(message_id).remove()
+        following: Widget | None = None
+        for place, message in reversed(list(enumerate(window))):
+            if view := self._views.get(message.id):
+                view.redraw()
+            else:
+                earlier = conversation.reply(window[place - 2]) if place > 1 else None
+                view = self._views[message.id] = MessageView(
+                    self._session, message, set(earlier.notices if earlier else ())
+                )
+                self.mount(view, before=following)
+            following = view
+
+    def add_note(self, note: Note, last: bool = False) -> None:
+        """Above a message that still waits, so that the reply ends up last."""
+        owed = self._session.replies.current
+        waiting = owed and not owed.reply.token_ids and self._views.get(owed.message.parent_id or "")
+        self._notes.append(note)
+        self.mount(note, before=None if last else waiting or None)
+        self._drop_notes(keep=_MOST_NOTES)
+
+    def follow(self) -> None:
+        if self._last:
+            self._last = None
+            self.sync()
+        self.anchor()
+
+    def page(self, direction: int) -> None:
+        """At the window's edge, slide the window."""
+        if direction < 0 and not self.max_scroll_y:
+            return
+        at_edge = self.scroll_y <= 0 if direction < 0 else self.scroll_y >= self.max_scroll_y
+        if not (at_edge and self._slide(direction)):
+            (self.scroll_page_up if direction < 0 else self.scroll_page_down)(animate=False)
+
+    def select(self, message: Message | None, block: int | None = None) -> None:
+        if self.selected and (old := self.view_of(self.selected)):
+            old.point_at("", None)
+        self.selected, self._block = message, block
+        if message is None:
+            return
+        if message.id not in self._views:
+            branch = self._session.conversation.branch
+            self._end_window_at(branch.index(message) + WINDOW // 2)
+        view = self._views[message.id]
+        blocks = len(markdown.code_blocks(message.content))
+        view.point_at("selected" if block is None else f"code block {block + 1} of {blocks}", block)
+        self.release_anchor()
+        self.call_after_refresh(lambda: self.scroll_to_region(view.cursor_region(), animate=False))
+
+    def on_focus(self) -> None:
+        if self.selected is None and (branch := self._session.conversation.branch):
+            self.select(branch[-1])
+
+    def on_mouse_scroll_up(self, _: events.MouseScrollUp) -> None:
+        if self.scroll_y <= 0:
+            self._slide(-1)
+
+    def on_mouse_scroll_down(self, _: events.MouseScrollDown) -> None:
+        if self.scroll_y >= self.max_scroll_y:
+            self._slide(1)
+
+    def action_move(self, by: int) -> None:
+        branch = self._session.conversation.branch
+        if self.selected not in branch:
+            return
+        place = branch.index(self.selected)
+        stops = [
+            (message, block)
+            for message in branch[max(place - 1, 0) : place + 2]
+            for block in (
+                None,
+                *range(len(markdown.code_blocks(message.content)) if message.role == "assistant" else 0),
+            )
+        ]
+        target = stops.index((self.selected, self._block)) + by
+        if 0 <= target < len(stops):
+            self.select(*stops[target])
+
+    def action_sibling(self, by: int) -> None:
+        if self.selected:
+            self.select(self._session.step_sibling(self.selected, by))
+
+    def _slide(self, direction: int) -> bool:
+        branch = self._session.conversation.branch
+        places = [place for place, message in enumerate(branch) if message.id in self._views]
+        if not places or (places[0] == 0 if direction < 0 else places[-1] == len(branch) - 1):
+            return False
+        landmark = self._views[branch[places[0] if direction < 0 else places[-1]].id]
+        self.release_anchor()
+        self._end_window_at(places[-1] + direction * WINDOW // 2)
+        self.call_after_refresh(self.scroll_to_widget, landmark, animate=False, center=True)
+        return True
+
+    def _end_window_at(self, place: int) -> None:
+        branch = self._session.conversation.branch
+        place = max(place, WINDOW - 1)
+        self._last = branch[place].id if place < len(branch) - 1 else None
+        self._drop_notes(keep=0)
+        self.sync()
+
+    def _drop_notes(self, keep: int) -> None:
+        while len(self._notes) > keep:
+            self._notes.pop(0).remove()
