@@ -1,6 +1,5 @@
 """The engine's first process. It answers on the socket before it spends seconds importing torch."""
 
-import shutil
 import sys
 
 import msgspec
@@ -19,7 +18,6 @@ def main() -> None:
     try:
         server.emit(Progress("Importing torch"))
         server.listen()
-        shutil.rmtree(environment.scratch_folder())
         for notice in environment.prepare(options):
             server.emit(Notice(notice))
         from tpuchat.engine.launch import launch

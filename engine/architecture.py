@@ -6,6 +6,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tpuchat.catalog import gguf, tensors
 from tpuchat.catalog.source import Source
 from tpuchat.errors import BadInput, summarize
 
@@ -14,6 +15,8 @@ _GIVE_ANOTHER = "Give a text-generation model, such as Qwen/Qwen3-0.6B."
 
 
 def read_config(source: Source, trust_remote_code: bool) -> Any:
+    if source.gguf:
+        return _from_gguf(source)
     raw = source.table("config.json")
     if raw.get("model_type") not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in raw):
         if "auto_map" in raw:
@@ -26,6 +29,14 @@ def read_config(source: Source, trust_remote_code: bool) -> Any:
     except Exception as error:  # Each config class validates in its own way.
         cause = f"config.json of {source.name} is not valid: {summarize(error)}"
         raise BadInput(cause, source.cure("config.json")) from error
+
+
+def _from_gguf(source: Source) -> Any:
+    tensors.read_all(source)  # Refuses a cut or damaged file in plain words.
+    try:
+        return AutoConfig.from_pretrained(gguf.folder_with_head(source), gguf_file=source.gguf)
+    except Exception as error:
+        raise BadInput(f"transformers cannot read {source.name}: {summarize(error)}", _GIVE_ANOTHER) from error
 
 
 def auto_class(config: Any, name: str) -> Any:

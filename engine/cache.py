@@ -153,9 +153,10 @@ class ChatCache:
         return offset
 
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if self._device.type == "cpu" and math.prod(shape):
+        size = math.prod(shape) * dtype.itemsize
+        if self._device.type == "cpu" and size:
             # Fresh pages cost nothing until they are written, so memory too follows the tokens in use.
-            pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             zeros = torch.frombuffer(pages, dtype=dtype).view(shape).detach()
         else:
             zeros = torch.zeros(shape, dtype=dtype).to(self._device)

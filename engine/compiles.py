@@ -90,10 +90,7 @@ class CompileLog:
     def _record(
         self, kind: str, shape: str, reason: str, seconds: float, new: Counts, unexpected: bool = False
     ) -> None:
-        if self._on_tpu:
-            cached = new.programs_cached == new.programs
-        else:
-            cached = 0 < new.graphs <= new.graphs_cached
+        cached = new.programs_cached == new.programs if self._on_tpu else 0 < new.graphs <= new.graphs_cached
         compile = Compile(
             kind=kind,
             shape=shape,

@@ -71,7 +71,7 @@ class StaticDecoder:
         )
         logits: Tensor = output.logits[0].float()
         if not every_token and logits.shape[0] > 1:  # Some models ignore logits_to_keep.
-            logits = logits.index_select(0, keep)
+            logits = logits.index_select(0, packed[1:2])
         return tuple(row.clone() for row in logits)
 
     def rehearse(self, shape: Shape, step: Step) -> Tensor:

@@ -9,12 +9,11 @@ import psutil
 import torch
 
 from tpuchat import chips
-from tpuchat.errors import BadInput, Failure, summarize
+from tpuchat.errors import BadInput, Failure, install_hint, summarize
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Hardware
 from tpuchat.text import plural
 
-INSTALL_TPU = "Install it with `pip install torch_tpu==0.2.0`."
 _DOCTOR = "`tpuchat doctor` says more; --device cpu runs without the chips."
 _MOST_CPU_RANKS = 16
 
@@ -116,7 +115,9 @@ def _of_generation(generation: chips.Generation, reason: str, count: int, sizes:
 def _unseen(present: list[chips.Chip]) -> Failure:
     has = f"This host has {plural(len(present), f'TPU {present[0].generation.name} chip')}"
     if importlib.util.find_spec("torch_tpu") is None:
-        return Failure(f"{has}, but torch_tpu is not installed.", f"{INSTALL_TPU} Or give --device cpu.")
+        return Failure(
+            f"{has}, but torch_tpu is not installed.", f"Give --device cpu to run without them. {install_hint('tpu')}"
+        )
     if not any(chip.node for chip in present):
         return Failure(f"{has}, but none has a node in /dev/vfio.", _DOCTOR)
     return Failure(f"{has}, but torch sees none.", _DOCTOR)

@@ -25,6 +25,7 @@ def prepare(options: EngineOptions) -> list[str]:
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # Keeps torch_tpu, and its seconds of import, out.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    shutil.rmtree(scratch_folder())
     notices = []
     for variable, name in CACHE_VARIABLES.items():
         folder = Path(os.environ.setdefault(variable, str(paths.compile_cache_folder() / name)))

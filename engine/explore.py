@@ -13,9 +13,9 @@ from torch import Tensor
 from tpuchat.engine.compiles import CompileLog
 from tpuchat.engine.cpu.layerwise import decoder_layers
 from tpuchat.engine.detokenize import Detokenizer
-from tpuchat.engine.generate import Vocabulary
 from tpuchat.engine.group import Group
 from tpuchat.engine.sharding.readback import local
+from tpuchat.engine.vocabulary import Vocabulary
 from tpuchat.errors import Failure, nearest
 from tpuchat.protocol.queries import LayerGuess, Piece, TensorStats
 from tpuchat.protocol.records import Alternative, Turn
@@ -91,7 +91,7 @@ def find_tensor(model: Any, name: str) -> str:
     parts = name.split(".")
     for first in range(len(parts) - 1):
         ending = "." + ".".join(parts[first:])
-        if len(matches := [own for own in names if f".{own}".endswith(ending)]) == 1:
+        if len(matches := [own for own in names if f".{own}".replace(".base_layer", "").endswith(ending)]) == 1:
             return str(matches[0])
     raise Failure(f"The loaded model has no tensor {name}; transformers may have fused it.", nearest(name, names))
 

@@ -1,5 +1,6 @@
 """Plain `generate()`, for a model that the static loop cannot serve. The driver still chooses each token."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def generate(model: Any, prompt: list[int], context: int, driver: Driver) -> Dra
 
     if driver.prefilling(0, len(prompt)):
         ids = torch.tensor([prompt])
-        try:
+        with suppress(_Ended):
             model.generate(
                 input_ids=ids.to(model.device),
                 attention_mask=torch.ones_like(ids).to(model.device),
@@ -36,6 +37,4 @@ def generate(model: Any, prompt: list[int], context: int, driver: Driver) -> Dra
                 stop_strings=None,
                 disable_compile=True,
             )
-        except _Ended:
-            pass
     return Drafts()

@@ -1,12 +1,14 @@
 """From options to running ranks: find the hardware, plan, download, then be the one rank or start them all."""
 
+from collections.abc import Iterator
+from pathlib import Path
+
 from msgspec.structs import replace
 
-from tpuchat.engine import device, loader, recipe, torchrun
+from tpuchat.engine import adapters, device, loader, recipe, torchrun
 from tpuchat.engine.group import Group
 from tpuchat.engine.member import lead
 from tpuchat.engine.server import Server
-from tpuchat.engine.sharding.planner import require_fit
 from tpuchat.protocol.messages import Notice, Progress
 from tpuchat.text import plural
 
@@ -20,20 +22,33 @@ def launch(server: Server) -> None:
 
     server.emit(Progress("Reading the model's config"))
     prepared = recipe.prepare(options, hardware)
-    plan = prepared.plan
-    require_fit(plan)
-    loader.require_packages(prepared)
-    if prepared.source.unreachable:
-        server.emit(Notice(f"Using the cached copy of {options.model}. {prepared.source.unreachable}"))
+    loader.require_loadable(prepared)
+    for notice in _notices(prepared):
+        server.emit(Notice(notice))
+    ranks = prepared.plan.tp_size
+    if ranks == 1:
+        lead(server, Group(), lambda: prepared)
+    loader.prepare_host(prepared, server.emit)
+    server.emit(Progress(f"Starting {ranks} ranks"))
+    torchrun.start_group(server, torchrun.Orders(options, prepared.pinned, hardware, ranks), meeting)
+
+
+def _notices(prepared: recipe.Recipe) -> Iterator[str]:
+    options, hardware, plan, source = prepared.options, prepared.hardware, prepared.plan, prepared.source
+    if source.unreachable:
+        yield f"Using the cached copy of {source.name}. {source.unreachable}"
     choice = f"Using {hardware.name}: {hardware.reason}."
     if plan.tp_size > 1 or hardware.count > 1:
         choice += f" Taking {plural(plan.tp_size, 'rank' if hardware.device == 'cpu' else 'chip')}: {plan.reason}."
-    server.emit(Notice(choice))
+    yield choice
     if options.tp_rules and plan.tp_size == 1:
-        server.emit(Notice("The tp_plan overrides have no effect on one chip."))
-
-    if plan.tp_size == 1:
-        lead(server, Group(), lambda: prepared)
-    loader.download(prepared, server.emit)
-    server.emit(Progress(f"Starting {plan.tp_size} ranks"))
-    torchrun.start_group(server, torchrun.Orders(options, hardware, prepared.source.commit, plan.tp_size), meeting)
+        yield "The tp_plan overrides have no effect on one chip."
+    if (packed := prepared.quantization) and packed.expands:
+        yield f"The {packed.scheme} weights are expanded to {plan.dtype} as they load, so they save no memory."
+    elif packed and not packed.compiles:
+        yield f"transformers cannot compile {packed.scheme} layers, so the model runs eagerly."
+    if prepared.adapter:
+        if (declared := adapters.declared_base(prepared.adapter)) and Path(declared).name != Path(source.name).name:
+            yield f"The adapter was trained on {declared}. Its shapes fit {source.name}, but its effect may not."
+        if plan.tp_size > 1 and plan.dtype != "float32":
+            yield f"The adapter is merged before sharding, and {plan.dtype} rounds its smallest changes away."

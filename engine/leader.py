@@ -6,15 +6,15 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from msgspec.structs import replace
-
-from tpuchat.engine import explore
-from tpuchat.engine.generate import LeadingDriver, Vocabulary
+from tpuchat.engine import beams, explore, loader, recipe, watermark
+from tpuchat.engine.generate import LeadingDriver
+from tpuchat.engine.opening import Opening, open_reply
 from tpuchat.engine.rank import CompileNext, Decode, Job, Rank
 from tpuchat.engine.replies import LiveReply
+from tpuchat.engine.sampling import Sampler
 from tpuchat.engine.server import Question, Server
-from tpuchat.engine.sharding.planner import make_plan
 from tpuchat.engine.sharding.rules import WrongOutput
+from tpuchat.engine.vocabulary import Vocabulary
 from tpuchat.errors import Failure, summarize
 from tpuchat.protocol import queries
 from tpuchat.protocol.messages import Progress, Ready
@@ -42,7 +42,8 @@ class Leader:
                 self._on_every_rank(CompileNext())
                 continue
             if isinstance(job, Question):
-                _respond(job, self._examine, fatal=self._rank.group.size > 1)
+                alone = self._rank.group.size == 1 or isinstance(job.ask.query, queries.Preflight)
+                _respond(job, self._examine, fatal=not alone)
             elif job.take_turn():
                 self._reply(job)
 
@@ -52,15 +53,30 @@ class Leader:
     def _reply(self, live: LiveReply) -> None:
         rank = self._rank
         try:
-            driver = LeadingDriver(live, self._loaded, self._vocabulary, rank.runner.sampler, rank.group, self._emit)
+            opening = open_reply(live.request, self._loaded, self._vocabulary)
+            if opening.reply.sampling.beams > 1 and not live.request.forced_ids:
+                beams.check(opening, self._loaded)
+                live.finish(beams.search(rank.model, opening, live, self._loaded, rank.compiles, self._emit))
+                return
         except Failure as failure:
             live.refuse(failure.problem)
             return
-        rank.group.share(Decode(driver.ids, driver.settled), Job)
-        drafts = rank.runner.run(driver.ids, driver.settled, driver)
+        driver = LeadingDriver(live, opening, self._loaded, self._sampler(opening), rank.group, self._emit)
+        job: Decode = rank.group.share(Decode(opening.ids, opening.prompt.settled), Job)
+        drafts = rank.runner.run(job.ids, job.settled, driver)
         live.finish(driver.finish(drafts, rank.compiles.since(live.request.sent_at)))
 
+    def _sampler(self, opening: Opening) -> Sampler:
+        sampling, request = opening.reply.sampling, opening.request
+        if sampling.watermark == "off":
+            return self._rank.runner.sampler(sampling, opening.ids, request.logprobs)
+        return watermark.MarkingSampler(sampling, opening.ids, request.logprobs, request.watermark_keys)
+
     def _examine(self, query: queries.Query) -> object:
+        if isinstance(query, queries.Preflight):
+            self._emit(Progress("Checking the new settings"))
+            loader.require_loadable(recipe.prepare(query.options, self._loaded.hardware))
+            return None
         if isinstance(query, queries.MeasureTensor):
             name = explore.find_tensor(self._rank.model, query.name)
             self._emit(Progress("Measuring a tensor"))
@@ -83,11 +99,13 @@ class Leader:
             return explore.tokenize(self._vocabulary, query.text)
         if isinstance(query, queries.ExplainPrompt):
             return explore.explain(self._vocabulary, query.ids, query.turns)
+        if isinstance(query, queries.Detect):
+            if max(query.ids, default=0) >= self._loaded.vocabulary:
+                raise Failure("These tokens are not the loaded model's.", "Load the model that wrote them.")
+            return watermark.detect(query.method, query.keys, query.ids, self._rank.model.config)
         assert isinstance(query, queries.Replan)
-        recipe = self._rank.recipe
-        options = replace(recipe.options, tp=query.tp, tp_rules=query.rules)
         try:
-            return queries.Replanned(make_plan(recipe.blueprint_for(options), recipe.hardware, options))
+            return queries.Replanned(self._rank.recipe.planned(tp=query.tp, tp_rules=query.rules))
         except Failure as failure:
             return queries.Replanned(None, failure.problem, failure.cure if isinstance(failure, WrongOutput) else {})
 

@@ -1,23 +1,25 @@
 """Loading the weights and the tokenizer that a recipe names."""
 
+import gc
 import importlib.util
 import time
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, DistributedConfig
+from transformers import AutoTokenizer, DistributedConfig, GgufConfig
 from transformers.utils import logging as transformers_logging
 
 from tpuchat.catalog.download import fetch_weights
-from tpuchat.engine import architecture
+from tpuchat.engine import adapters, architecture
 from tpuchat.engine.compiles import Emit
 from tpuchat.engine.cpu.widening import widen
 from tpuchat.engine.failures import is_out_of_memory
 from tpuchat.engine.recipe import Recipe
-from tpuchat.engine.sharding.planner import overrides_of
-from tpuchat.errors import BadInput, summarize
+from tpuchat.engine.sharding.planner import overrides_of, require_fit
+from tpuchat.errors import BadInput, Failure, install_hint, summarize
 from tpuchat.protocol.messages import Progress
 from tpuchat.protocol.options import Sampling
 from tpuchat.text import plural
@@ -37,39 +39,75 @@ class _Throttle:
 
 
 def download(recipe: Recipe, emit: Emit) -> None:
-    fetch_weights(recipe.source, _Throttle(emit, "Downloading", in_bytes=True))
+    for source in filter(None, (recipe.source, recipe.adapter)):
+        fetch_weights(source, _Throttle(emit, "Downloading", in_bytes=True))
 
 
-def require_packages(recipe: Recipe) -> None:
+def require_loadable(recipe: Recipe) -> None:
+    """Refuse now whatever would fail after the download."""
+    if recipe.plan.obstacle:
+        raise Failure.of(recipe.plan.obstacle)
+    require_fit(recipe.plan)
     needed = ["kernels", *(["jax"] if recipe.hardware.device == "tpu" else [])] if recipe.options.kernels else []
     if missing := [package for package in needed if importlib.util.find_spec(package) is None]:
-        names = " ".join(missing)
-        raise BadInput(f"--kernels needs {' and '.join(missing)}.", f"Install with `pip install {names}`.")
+        extra = "kernels-tpu" if "jax" in needed else "kernels"
+        raise BadInput(f"--kernels needs {' and '.join(missing)}.", install_hint(extra))
+    source = recipe.source
+    source.weight_files()
+    if not source.gguf and not any(map(source.has, _TOKENIZER_FILES)):  # transformers would make an empty one.
+        fix = "Save the tokenizer into the model's folder with save_pretrained."
+        raise BadInput(f"{source.name} has no tokenizer files.", fix)
 
 
 def load_tokenizer(recipe: Recipe) -> Any:
-    source = recipe.source
-    fix = "Save the tokenizer into the model's folder with save_pretrained."
-    if not any(map(source.has, _TOKENIZER_FILES)):  # transformers would make an empty one without a word.
-        raise BadInput(f"{source.name} has no tokenizer files.", fix)
+    """An adapter's own, if it brings one: fine-tuning often changes the chat template."""
+    source = recipe.adapter if recipe.adapter and recipe.adapter.has("tokenizer.json") else recipe.source
     for name in ("tokenizer_config.json", "generation_config.json"):
         source.table(name)
     try:
-        return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=recipe.options.trust_remote_code)
+        in_file = {"gguf_file": source.gguf} if source.gguf else {}
+        trusted = recipe.options.trust_remote_code
+        return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trusted, **in_file)
     except Exception as error:
         cause = f"The tokenizer of {source.name} cannot be read: {summarize(error)}"
         raise BadInput(cause, source.cure("tokenizer.json")) from error
 
 
 def load_model(recipe: Recipe, device: torch.device, emit: Emit) -> Any:
-    plan, source = recipe.plan, recipe.source
-    placement: dict[str, Any] = {"device_map": device}
+    plan, folder = recipe.plan, recipe.source.folder
     if plan.tp_size > 1:
-        placement = {"distributed_config": DistributedConfig(tp_size=plan.tp_size, tp_plan=overrides_of(plan))}
+        sharding = DistributedConfig(tp_size=plan.tp_size, tp_plan=overrides_of(plan))
+        model = _load(recipe, adapters.merged_folder() if recipe.adapter else folder, emit, distributed_config=sharding)
+    else:
+        model = _load(recipe, folder, emit, device_map=device)
+        if recipe.adapter:
+            adapters.attach(model, recipe.adapter)
+    if recipe.blueprint.widened:
+        widen(model)
+    return model.eval().requires_grad_(False)
+
+
+def prepare_host(recipe: Recipe, emit: Emit) -> None:
+    """What a group's ranks would otherwise each do: the download, and merging an adapter."""
+    download(recipe, emit)
+    if recipe.adapter:
+        model = _load(recipe, recipe.source.folder, emit, device_map="cpu")
+        emit(Progress("Merging the adapter"))
+        adapters.attach(model, recipe.adapter).merge_and_unload(safe_merge=True).save_pretrained(
+            adapters.merged_folder()
+        )
+        del model
+        gc.collect()  # This process lives on as torchrun.
+
+
+def _load(recipe: Recipe, folder: Path, emit: Emit, **placement: Any) -> Any:
+    plan, source = recipe.plan, recipe.source
+    if source.gguf:  # Always expanded: to stay packed it would fetch kernels, which are code, from the Hub.
+        placement |= {"gguf_file": source.gguf, "quantization_config": GgufConfig(dequantize=True)}
     _report_loading(_Throttle(emit, "Loading weights"))
     try:
         model, report = architecture.auto_class(recipe.config, source.name).from_pretrained(
-            source.folder,
+            folder,
             dtype=getattr(torch, plan.dtype),
             trust_remote_code=recipe.options.trust_remote_code,
             ignore_mismatched_sizes=True,  # So that they come back by name, to be refused below.
@@ -85,9 +123,7 @@ def load_model(recipe: Recipe, device: torch.device, emit: Emit) -> Any:
     if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         cause = f"{source.name} lacks {plural(len(unfilled), 'weight')} of the size its config asks for"
         raise BadInput(f"{cause}, such as {unfilled[0]}.", "Check that config.json and the weights belong together.")
-    if recipe.blueprint.widened:
-        widen(model)
-    return model.eval().requires_grad_(False)
+    return model
 
 
 def swap_in_kernels(model: Any) -> dict[str, int]:

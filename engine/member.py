@@ -77,9 +77,7 @@ def main() -> None:
         os._exit(1)
 
     def prepare() -> recipe.Recipe:
-        # Pinned, so that every host loads the same commit under the same plan.
-        pinned = replace(orders.options, revision=orders.commit, tp=orders.ranks)
-        return recipe.prepare(pinned, orders.hardware)
+        return recipe.prepare(orders.pinned, orders.hardware)
 
     if not group.is_leader:
         follow(group, prepare)

@@ -58,7 +58,8 @@ class Rank:
 
         emit(Progress("Checking the decode loop"))
         self.runner = Runner(self.model, POLICIES[hardware.device], plan.context, group, self.compiles, emit)
-        self.runner.prepare(recipe.options.compile)
+        eager_only = recipe.quantization and not recipe.quantization.compiles
+        self.runner.prepare("never" if eager_only else recipe.options.compile)
         decoder = self.runner.decoder
         self.plan = read_back(plan, self.model, decoder.cache.bytes if decoder else 0, group)
         self.pids = [int(pid) for (pid,) in group.gather([os.getpid()])]
@@ -95,7 +96,9 @@ class Rank:
             tp_size=plan.tp_size,
             tp_plan=styles_of(plan.rules),
             context=plan.context,
-            versions=_versions(recipe.hardware.device),
+            versions=_versions(recipe),
+            adapter=recipe.adapter.name if recipe.adapter else None,
+            adapter_revision=recipe.adapter.commit if recipe.adapter else None,
         )
         return Loaded(
             options=options,
@@ -112,9 +115,10 @@ class Rank:
         )
 
 
-def _versions(device_type: str) -> dict[str, str]:
+def _versions(recipe: Recipe) -> dict[str, str]:
     versions = {"tpuchat": tpuchat.__version__}
-    for package in ("torch", "transformers", "tokenizers", *(("torch_tpu", "libtpu") if device_type == "tpu" else ())):
+    on_tpu = ("torch_tpu", "libtpu") if recipe.hardware.device == "tpu" else ()
+    for package in ("torch", "transformers", "tokenizers", *on_tpu, *(("peft",) if recipe.adapter else ())):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return versions

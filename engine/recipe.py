@@ -1,42 +1,63 @@
 """All that is decided about a model before its weights are touched."""
 
 import copy
-from dataclasses import dataclass
+import dataclasses
 from functools import cached_property
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
-from tpuchat.catalog.source import Source, locate
-from tpuchat.engine import architecture
+from tpuchat.catalog.source import Source
+from tpuchat.engine import adapters, architecture, quantized
 from tpuchat.engine.cpu.widening import widen
-from tpuchat.engine.sharding.blueprint import Blueprint, draw_up
+from tpuchat.engine.sharding.blueprint import Blueprint, Weight, draw_up
 from tpuchat.engine.sharding.planner import make_plan
+from tpuchat.errors import BadInput
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Hardware, Plan
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Recipe:
     options: EngineOptions
     hardware: Hardware
     source: Source
+    adapter: Source | None
     config: Any
+    quantization: quantized.Quantized | None
     # A lone CPU process stores weights its own way. Both are drawn up now, since building a model later, in another
     # thread, would change torch's default dtype under the running one.
     alone: Blueprint
     sharded: Blueprint
 
-    def blueprint_for(self, options: EngineOptions) -> Blueprint:
-        return self.alone if self.hardware.hosts == 1 and options.tp in ("auto", 1) else self.sharded
-
     @property
     def blueprint(self) -> Blueprint:
-        return self.blueprint_for(self.options)
+        return self._blueprint_for(self.options)
 
     @cached_property
     def plan(self) -> Plan:
-        return make_plan(self.blueprint, self.hardware, self.options)
+        return self.planned()
+
+    @property
+    def pinned(self) -> EngineOptions:
+        """Options under which every host loads the same commit with the same plan."""
+        adapter = self.adapter.name if self.adapter else None
+        return replace(
+            self.options, model=self.source.name, revision=self.source.commit, adapter=adapter, tp=self.plan.tp_size
+        )
+
+    def planned(self, **changes: Any) -> Plan:
+        options = replace(self.options, **changes)
+        if not (packed := self.quantization):
+            return make_plan(self._blueprint_for(options), self.hardware, options)
+        if options.tp not in ("auto", 1) or self.hardware.hosts > 1:
+            raise BadInput(f"{self.source.name} is quantized, and such a model runs on one chip only.", "Give --tp 1.")
+        plan = make_plan(self.alone, replace(self.hardware, tp_sizes=[1]), options)
+        return replace(plan, quantization=packed.scheme, quantized_bytes=packed.stored_bytes, obstacle=packed.obstacle)
+
+    def _blueprint_for(self, options: EngineOptions) -> Blueprint:
+        return self.alone if self.hardware.hosts == 1 and options.tp in ("auto", 1) else self.sharded
 
 
 def default_model(hardware: Hardware) -> str:
@@ -44,23 +65,29 @@ def default_model(hardware: Hardware) -> str:
 
 
 def prepare(options: EngineOptions, hardware: Hardware) -> Recipe:
-    source = locate(options.model or default_model(hardware), options.revision, options.trust_remote_code)
+    source, adapter = adapters.locate_with_base(options.model or default_model(hardware), options)
     config = architecture.read_config(source, options.trust_remote_code)
+    packed = quantized.examine(source, config, hardware.device)
 
-    def blueprint(dtype: str, try_widening: bool) -> Blueprint:
-        model = architecture.skeleton(
+    def skeleton(dtype: str) -> Any:
+        return architecture.skeleton(
             copy.deepcopy(config), source.name, getattr(torch, dtype), options.trust_remote_code
         )
-        auto_class = architecture.auto_class(config, source.name).__name__
+
+    def blueprint(dtype: str, try_widening: bool) -> Blueprint:
+        model, auto_class = skeleton(dtype), architecture.auto_class(config, source.name).__name__
         return draw_up(model, source.name, auto_class, dtype, widened=try_widening and widen(model))
 
     alone = sharded = blueprint(_default_dtype(hardware) if options.dtype == "auto" else options.dtype, False)
-    saved_as = (
-        (config.dtype or config.get_text_config().dtype) if options.dtype == "auto" else getattr(torch, options.dtype)
-    )
-    if hardware.device == "cpu" and saved_as == torch.bfloat16 and not options.kernels:
+    saved_as = config.dtype or config.get_text_config().dtype
+    stored_as = saved_as if options.dtype == "auto" else getattr(torch, options.dtype)
+    if hardware.device == "cpu" and stored_as == torch.bfloat16 and not (options.kernels or adapter or packed):
         alone = blueprint("bfloat16", try_widening=True)
-    return Recipe(options, hardware, source, config, alone, sharded)
+    if packed and not packed.expands:
+        alone = sharded = dataclasses.replace(alone, weights=[Weight("", (packed.stored_bytes,), 1)])
+    if adapter:
+        adapters.check(adapter, source, skeleton("float32"))
+    return Recipe(options, hardware, source, adapter, config, packed, alone, sharded)
 
 
 def _default_dtype(hardware: Hardware) -> str:

@@ -80,21 +80,27 @@ class Sampler:
 
     def choose(self, logits: Tensor) -> Choice:
         logits = logits.float().cpu()
-        ordered, ids = self._candidates(logits)
-        token = ids[:1]
-        if self._sampling.temperature:
-            settings = self._next_settings()
-            token = ids[draw(weigh(ordered, settings), settings[5])]
+        token = self._pick(self._penalized(logits))
         self._seen_ids.add(int(token))
         if self._alternatives is None:
             return Choice(int(token), None)
         return self._unpack(summarize(logits, token, self._alternatives))
 
+    def _penalized(self, logits: Tensor) -> Tensor:
+        if self._sampling.repetition_penalty in (None, 1):
+            return logits
+        seen = torch.from_numpy(np.fromiter(self._seen_ids, np.int64))
+        return logits.index_put((seen,), penalize(logits[seen], self._sampling.repetition_penalty or 1))
+
+    def _pick(self, scores: Tensor) -> Tensor:
+        ordered, ids = self._candidates(scores)
+        if not self._sampling.temperature:
+            return ids
+        settings = self._next_settings()
+        return ids[draw(weigh(ordered, settings), settings[5])]
+
     def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Scores in falling order and their ids, for at least every token that the settings could keep."""
-        if self._sampling.repetition_penalty not in (None, 1):
-            seen = torch.from_numpy(np.fromiter(self._seen_ids, np.int64))
-            logits = logits.index_put((seen,), penalize(logits[seen], self._sampling.repetition_penalty or 1))
         scores = logits.numpy()
         best = int(scores.argmax())
         _require_finite(scores[best])

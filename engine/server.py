@@ -144,8 +144,8 @@ class Server:
             case m.Cancel() if command.id in self._replies:
                 self._replies[command.id].cancel()
             case m.Ask():
-                needs_chip = isinstance(command.query, queries.NEED_THE_CHIPS)
-                (self.jobs if needs_chip else self.quick_questions).put(Question(command, peer))
+                waits = isinstance(command.query, queries.WAIT_THEIR_TURN)
+                (self.jobs if waits else self.quick_questions).put(Question(command, peer))
 
     def _detach(self, peer: Peer) -> None:
         with self._lock:

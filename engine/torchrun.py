@@ -14,7 +14,7 @@ from typing import NoReturn
 import msgspec
 import psutil
 import torch
-import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tpuchat.client.process import exit_problem
 from tpuchat.engine import environment
@@ -38,8 +38,8 @@ class Orders(msgspec.Struct, frozen=True):
     """What rank 0's host has decided, for every rank to follow."""
 
     options: EngineOptions
+    pinned: EngineOptions  # With the commit and the number of ranks filled in.
     hardware: Hardware
-    commit: str | None
     ranks: int
     hosts: list[str] = []
 
@@ -54,9 +54,7 @@ class Meeting:
     def __init__(self, hosts: list[str], options: EngineOptions, server: Server) -> None:
         self.hosts, self._options, self._server = hosts, options, server
         try:
-            self._store = dist.TCPStore(
-                hosts[0], options.port, None, True, timedelta(seconds=20), False, multi_tenant=True
-            )
+            self._store = TCPStore(hosts[0], options.port, None, True, timedelta(seconds=20), False, multi_tenant=True)
         except RuntimeError as error:
             cause = f"Cannot open the slice's meeting point at {hosts[0]}:{options.port}: {summarize(error, 160)}"
             raise Failure(cause, "Run tpuchat on the first host of the list, or give another --port.") from error

@@ -43,11 +43,11 @@ def _serve(stint: Stint) -> None:
             os._exit(NOBODY_CAME)
         time.sleep(_POLL_SECONDS)
     environment.prepare(EngineOptions())
-    import torch.distributed as dist
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    from tpuchat.engine import torchrun
+    from tpuchat.engine import loader, recipe, torchrun
 
-    store: Any = dist.TCPStore(stint.leader, stint.port, timeout=timedelta(seconds=20))
+    store: Any = TCPStore(stint.leader, stint.port, timeout=timedelta(seconds=20))
     if (theirs := store.get(torchrun.VERSION_KEY).decode()) != wire.VERSION:
         raise Failure(f"{stint.leader} runs tpuchat {theirs}, and this is {wire.VERSION}.", "Install the same on all.")
     store.set(torchrun.joined_key(stint.index), socket.gethostname())
@@ -57,6 +57,7 @@ def _serve(stint: Stint) -> None:
     if (orders.options.trust_remote_code or orders.options.kernels) and not stint.trust_remote_code:
         fix = "If you trust it, start this worker with --trust-remote-code."
         raise Failure(f"{stint.leader} asks to run code from the Hub with {orders.options.model}.", fix)
+    loader.prepare_host(recipe.prepare(orders.pinned, orders.hardware), lambda _: None)
     leave_last_words(torchrun.run_agent(orders, stint.index))
 
 

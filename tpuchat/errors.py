@@ -1,6 +1,8 @@
 """Errors that users read: a cause and a fix, never a traceback."""
 
 import difflib
+import shlex
+import sys
 from collections.abc import Iterable
 
 from tpuchat.protocol.records import Problem
@@ -32,3 +34,11 @@ def summarize(error: BaseException, limit: int = 400) -> str:
     """A library's error as one line."""
     line = " ".join(str(error).split()) or type(error).__name__
     return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def install_hint(extra: str) -> str:
+    """By the packages' own names, which works however tpuchat itself was installed."""
+    from importlib.metadata import requires
+
+    needs = [need.partition(";")[0] for need in requires("tpuchat") or [] if need.endswith(f'extra == "{extra}"')]
+    return f"Install it with: {shlex.join([sys.executable, '-m', 'pip', 'install', *needs])}"

@@ -28,8 +28,8 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_MESSAGE_BYTES) -> 
         raise BadInput(f"Cannot read {name} as text: {error}.", "Save it as UTF-8.") from error
 
 
-def write_new(path: Path, content: str) -> None:
-    """Never over a file that is there."""
+def write_new(path: Path, content: str) -> Path:
+    """Never over a file that is there. Returns where it went."""
     try:
         with path.expanduser().open("x", encoding="utf-8", newline="") as file:
             file.write(content)
@@ -37,3 +37,9 @@ def write_new(path: Path, content: str) -> None:
         raise BadInput(f"{path} exists, and was left as it is.", "Give another name.") from error
     except OSError as error:
         raise BadInput(f"Cannot write {path}: {error.strerror}.", "Check the folder and the disk.") from error
+    return path.expanduser().absolute()
+
+
+def typed_path(name: str) -> Path:
+    """People quote paths from habit."""
+    return Path(name.strip(" \"'"))

@@ -53,7 +53,7 @@ async def go_on(app: "ChatApp", _: str) -> None:
 
 
 async def edit(app: "ChatApp", _: str) -> None:
-    app.chat.editing = message = _target(app, "user")
+    app.chat.editing = message = target(app, "user")
     app.chat.prompt.shelve()
     app.chat.prompt.put(message.content)
     app.chat.prompt.focus()
@@ -68,8 +68,8 @@ async def set_value(app: "ChatApp", argument: str) -> None:
     field, typed = fields.find(name), typed.strip().removeprefix("=").strip()
     value: object = typed or None
     if typed and (field.repeats or field.name == "tp_rules"):
-        words = _words(typed)
-        value = [word.replace("\\n", "\n") for word in words] if field.repeats else rules.from_flags(words)
+        given = words(typed)
+        value = [word.replace("\\n", "\n") for word in given] if field.repeats else rules.from_flags(given)
     await change(app, {field.name: value})
 
 
@@ -79,7 +79,8 @@ async def change(app: "ChatApp", values: Values) -> None:
         return
     await app.session.change(values)
     for name, value in values.items():
-        app.chat.tell(f"{name} is back to its default." if value is None else f"{name} is now {value}.")
+        shown = "set" if name == "watermark_keys" else value
+        app.chat.tell(f"{name} is back to its default." if value is None else f"{name} is now {shown}.")
 
 
 async def set_system(app: "ChatApp", text: str) -> None:
@@ -95,18 +96,14 @@ async def switch_model(app: "ChatApp", model: str) -> None:
 
 async def rename(app: "ChatApp", title: str) -> None:
     chat = app.session.conversation.chat
-    if title := title or await app.push_screen_wait(AskText("Title", chat.title)) or "":
+    if title := title or await app.ask(AskText("Title", chat.title)):
         app.session.rename_chat(chat.id, title)
         app.chat.tell(f"This chat is now called {title}.")
 
 
 async def save_chat(app: "ChatApp", name: str) -> None:
     conversation = app.session.conversation
-    if (
-        name := name
-        or await app.push_screen_wait(AskText("Save as (.md or .json)", f"{conversation.chat.id}.md"))
-        or ""
-    ):
+    if name := name or await app.ask(AskText("Save as (.md or .json)", f"{conversation.chat.id}.md")):
         _write(app, name, (archive.to_json if name.endswith(".json") else archive.to_markdown)(conversation))
 
 
@@ -119,18 +116,18 @@ async def copy(app: "ChatApp", number: str) -> None:
 
 async def write(app: "ChatApp", name: str) -> None:
     text = _chosen_text(app, "")
-    if name := name or await app.push_screen_wait(AskText("Save to the file")) or "":
+    if name := name or await app.ask(AskText("Save to the file")):
         _write(app, name, text)
 
 
 async def read(app: "ChatApp", name: str) -> None:
     if not name:
         raise BadInput("/read needs a file.", "Write /read notes.txt, for example.")
-    app.chat.prompt.paste(files.read_text(Path(name.strip("\"'"))))
+    app.chat.prompt.paste(files.read_text(files.typed_path(name)))
 
 
 async def open_editor(app: "ChatApp", _: str) -> None:
-    editor = _words(os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi")
+    editor = words(os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi")
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "prompt.md")
         files.write_new(draft, app.chat.prompt.whole_text)
@@ -163,7 +160,7 @@ async def toggle_panel(app: "ChatApp", _: str) -> None:
 
 
 async def set_theme(app: "ChatApp", name: str) -> None:
-    if name := name or await app.push_screen_wait(Choose("Theme", list(app.available_themes), app.theme)) or "":
+    if name := name or await app.ask(Choose("Theme", list(app.available_themes), app.theme)):
         if name not in app.available_themes:
             raise BadInput(f"There is no theme {name!r}.", nearest(name, app.available_themes))
         app.theme = name
@@ -183,7 +180,7 @@ async def leave(app: "ChatApp", _: str) -> None:
     app.exit()
 
 
-def _target(app: "ChatApp", role: str) -> Message:
+def target(app: "ChatApp", role: str) -> Message:
     """The selected message, or else the last one of this role."""
     of_role = (message for message in reversed(app.session.conversation.branch) if message.role == role)
     if message := app.chat.transcript.selected or next(of_role, None):
@@ -192,7 +189,7 @@ def _target(app: "ChatApp", role: str) -> Message:
 
 
 def _chosen_text(app: "ChatApp", number: str) -> str:
-    content = _target(app, "assistant").content
+    content = target(app, "assistant").content
     if not number:
         code = app.chat.transcript.selected_code
         return content if code is None else code
@@ -203,12 +200,10 @@ def _chosen_text(app: "ChatApp", number: str) -> str:
 
 
 def _write(app: "ChatApp", name: str, text: str) -> None:
-    path = Path(name.strip("\"'")).expanduser()
-    files.write_new(path, text)
-    app.notify(f"Saved {path.absolute()}")
+    app.notify(f"Saved {files.write_new(files.typed_path(name), text)}")
 
 
-def _words(text: str) -> list[str]:
+def words(text: str) -> list[str]:
     lexer = shlex.shlex(text, posix=True)
     lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
     try:

@@ -15,6 +15,7 @@ from tpuchat.session.session import Observer, Session
 from tpuchat.text import visible
 from tpuchat.tui import commands
 from tpuchat.tui.screens.chat import ChatScreen
+from tpuchat.tui.screens.dialogs import AskText, Choose
 
 
 class ChatApp(App[None]):
@@ -49,6 +50,11 @@ class ChatApp(App[None]):
     def action_command(self, name: str, argument: str = "") -> None:
         self.attempt(partial(commands.BY_NAME[name].run, self, argument))
 
+    async def ask(self, dialog: AskText | Choose) -> str:
+        """Empty if the user backs out."""
+        answer = await self.push_screen_wait(dialog)
+        return answer or ""
+
     def attempt(self, work: Callable[[], Awaitable[None]]) -> None:
         """In the background, with a failure shown in the chat."""
 
@@ -67,8 +73,9 @@ class ChatApp(App[None]):
             where = "  ".join(filter(None, (f"/{command.name}", command.key_label)))
             yield SystemCommand(command.about, where, partial(self._from_palette, command))
 
-    def notify(self, message: str, **options: Any) -> None:  # type: ignore[override]
-        super().notify(visible(message), **options | {"markup": False})
+    def notify(self, message: str, **options: Any) -> None:
+        options["markup"] = False
+        super().notify(visible(message), **options)
 
     def _from_palette(self, command: commands.Command) -> None:
         if command.argument and not command.argument.startswith("["):

@@ -9,7 +9,7 @@ from textual.app import App
 
 from tpuchat.config.fields import FIELDS
 from tpuchat.errors import BadInput, nearest
-from tpuchat.tui import actions
+from tpuchat.tui import actions, experiments
 
 if TYPE_CHECKING:
     from tpuchat.tui.app import ChatApp
@@ -55,6 +55,9 @@ TABLE = (
     Command("inspect", actions.page("inspect"), "Look inside a model", "[MODEL]", key="f4"),
     Command("tokens", actions.page("tokens"), "Probabilities, prompt and tokenizer", key="f5"),
     Command("sharding", actions.page("sharding"), "See and edit the tp_plan", key="f6"),
+    Command("adapter", experiments.adapter, "Add or switch to an adapter; `off`; `delete NAME`", "[PATH]"),
+    Command("compare", experiments.compare, "Answer again with other settings, side by side", "NAME=VALUE"),
+    Command("detect", experiments.detect, "Look for a watermark in the reply, or in TEXT", "[TEXT]"),
     Command("doctor", actions.page("doctor"), "Why the chips can or cannot be used", key="f8"),
     Command("log", actions.page("log"), "The engine's log", key="f9"),
     Command("theme", actions.set_theme, "Switch theme", "[NAME]"),
@@ -66,8 +69,10 @@ BY_NAME = {name: command for command in TABLE for name in (command.name, *comman
 
 
 def is_command(typed: str) -> bool:
-    """A slash and a word. A path is a message, and so are several lines, unless they are a system prompt."""
-    return bool(re.match(r"/[\w-]+(\s|$)", typed)) and ("\n" not in typed.strip() or typed.startswith("/system"))
+    """A slash and a word. A path is a message, and so are several lines, unless the command takes a text."""
+    return bool(re.match(r"/[\w-]+(\s|$)", typed)) and (
+        "\n" not in typed.strip() or typed.startswith(("/system", "/detect"))
+    )
 
 
 def parse(text: str) -> tuple[Command, str]:

@@ -1,4 +1,4 @@
-"""Markdown to lines of a given width. Finished blocks are laid out once, so a long reply streams as cheaply as a short."""
+"""Markdown to lines of a given width. Finished blocks are laid out once, so a long reply streams cheaply."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache

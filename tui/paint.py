@@ -34,6 +34,13 @@ def facts(rows: Sequence[tuple[str, object]]) -> list[Content]:
     return [plain(label.ljust(width), MUTED) + plain(str(value)) for label, value in rows]
 
 
+def columns(cells: Iterable[Content | str], widths: Iterable[int]) -> Content:
+    """A row of a table. Cells beyond the last width are left out."""
+    contents = (plain(cell) if isinstance(cell, str) else cell for cell in cells)
+    cut = (cell.truncate(width - 1, ellipsis=True, pad=True) for cell, width in zip(contents, widths, strict=False))
+    return Content(" ").join(cut)
+
+
 def bar(share: float, width: int, style: str = "$text-primary") -> Content:
     filled = round(min(max(share, 0), 1) * width)
     return Content.assemble(("█" * filled, style), ("·" * (width - filled), MUTED))
@@ -45,10 +52,6 @@ def sparkline(values: Sequence[float], width: int) -> str:
     peaks = [max(values[cell * len(values) // cells : (cell + 1) * len(values) // cells]) for cell in range(cells)]
     top = max(peaks, default=0) or 1
     return "".join(_LEVELS[round(peak / top * (len(_LEVELS) - 1))] for peak in peaks)
-
-
-def shape(sizes: Sequence[int]) -> str:
-    return "×".join(map(str, sizes))
 
 
 def short_model(model: str | None) -> str:

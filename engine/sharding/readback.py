@@ -14,7 +14,7 @@ from tpuchat.protocol.records import Plan
 
 def local(weight: Tensor) -> Tensor:
     """This rank's part of a weight."""
-    return weight.to_local() if hasattr(weight, "to_local") else weight  # type: ignore[no-any-return]
+    return weight.to_local() if hasattr(weight, "to_local") else weight
 
 
 def read_back(plan: Plan, model: Any, cache_bytes: int, group: Group) -> Plan:

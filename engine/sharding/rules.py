@@ -44,7 +44,7 @@ def resolve(blueprint: Blueprint, ranks: int, overrides: Styles) -> Rules:
 
 def normalize(blueprint: Blueprint, overrides: Styles) -> Styles:
     """Full patterns, from keys with any or none of the `model.` prefixes."""
-    wanted = {}
+    wanted: Styles = {}
     for key, style in overrides.items():
         ending = "." + key.removeprefix("model.")
         matches = [key] if key in blueprint.kinds else [name for name in blueprint.kinds if f".{name}".endswith(ending)]

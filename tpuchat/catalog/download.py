@@ -50,7 +50,7 @@ def _download(source: Source, names: list[str], on_progress: OnProgress) -> None
         report(0)
         with hub.explained(source.name):
             _fetch_resumably(source, name, _bar(report))
-            hf_hub_download(source.name, name, revision=source.commit, tqdm_class=_bar(report))
+            hf_hub_download(source.repo, name, revision=source.commit, tqdm_class=_bar(report))
         report(source.remote_sizes[name])
 
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
@@ -67,7 +67,7 @@ def _fetch_resumably(source: Source, name: str, bar: Any) -> None:
     from huggingface_hub.utils._headers import build_hf_headers
     from huggingface_hub.utils._runtime import is_xet_available
 
-    url = hf_hub_url(source.name, name, revision=source.commit)
+    url = hf_hub_url(source.repo, name, revision=source.commit)
     about = get_hf_file_metadata(url)
     is_sha256 = about.etag and len(about.etag) == 64 and about.etag.isalnum()
     if not is_sha256 or (about.xet_file_data and is_xet_available()):
@@ -75,6 +75,7 @@ def _fetch_resumably(source: Source, name: str, bar: Any) -> None:
     blob = source.folder.parents[1] / "blobs" / str(about.etag)
     if blob.exists():
         return
+    blob.parent.mkdir(exist_ok=True)
     with Path(f"{blob}.incomplete").open("a+b") as part:
         fcntl.flock(part, fcntl.LOCK_EX)
         if blob.exists():  # Another process fetched it while we waited.

@@ -1,16 +1,18 @@
 """Finding a model's files: the small ones first, so that it can be planned before its weights are fetched."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tpuchat.catalog import hub
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
+from tpuchat.text import one_line
 
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", "README.md")
 _CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")  # In the order that transformers prefers.
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,24 @@ class Source:
     commit: str | None = None  # None for a folder of the user's.
     remote_sizes: dict[str, int] = field(default_factory=dict)  # Every file on the Hub, if the Hub answered.
     unreachable: str = ""  # Why the cache stands in for the Hub.
+    gguf: str | None = None  # The one file that is the whole model.
+
+    @property
+    def repo(self) -> str:
+        return self.name.removesuffix(f"/{self.gguf}")
+
+    @property
+    def is_adapter(self) -> bool:
+        has_checkpoint = any(self.has(name) or self.has(f"{name}.index.json") for name in _CHECKPOINTS)
+        return self.has("adapter_config.json") and not has_checkpoint and not self.gguf
+
+    @property
+    def has_headers(self) -> bool:
+        return bool(self.gguf) or self.has("model.safetensors") or self.has("model.safetensors.index.json")
+
+    def size(self, name: str) -> int:
+        path = self.folder / name
+        return path.stat().st_size if path.is_file() else self.remote_sizes.get(name, 0)
 
     def has(self, name: str) -> bool:
         return name in self.remote_sizes or (self.folder / name).is_file()
@@ -42,7 +62,9 @@ class Source:
 
     def weight_files(self) -> list[str]:
         """The one checkpoint that will be loaded. Repos often hold others beside it."""
-        for single in _CHECKPOINTS:
+        if self.gguf:
+            return [self.gguf]
+        for single in (*_CHECKPOINTS, *_ADAPTER_WEIGHTS):
             if self.has(single):
                 return [single]
             if weight_map := self.table(f"{single}.index.json").get("weight_map"):
@@ -57,23 +79,43 @@ class Source:
     def cure(self, name: str) -> str:
         """What to do about a damaged file."""
         if self.commit:
-            return f"Fetch it again: hf download {self.name} {name} --force-download"
+            return f"Fetch it again: hf download {self.repo} {name} --force-download"
         return f"Correct {self.folder / name}, or copy it again."
 
 
 def locate(model: str, revision: str | None = None, with_code: bool = False) -> Source:
-    if Path(model).is_absolute():
-        source = _in_folder(Path(model))
+    """`model` is an absolute path or a Hub id. Either may end in the name of a GGUF file."""
+    place, gguf = model, None
+    if model.endswith(".gguf") and not Path(model).is_dir():
+        parts = model.split("/")
+        split = -1 if Path(model).is_absolute() else 2
+        place, gguf = "/".join(parts[:split]) or "/", "/".join(parts[split:]) or None
+    if Path(place).is_absolute():
+        source = _in_folder(Path(place))
     else:
         try:
-            source = _on_hub(model, revision, with_code)
+            source = _on_hub(place, revision, with_code)
         except hub.Unreachable as error:
-            source = _in_cache(model, revision, error)
-    if not source.has("config.json"):
-        fix = "Give a model that was saved with transformers' save_pretrained."
-        raise BadInput(f"{model} has no config.json, so it is not a transformers model.", fix)
+            source = _in_cache(place, revision, gguf, error)
+    if gguf or not (source.has("config.json") or source.is_adapter):
+        return _as_gguf(source, gguf)
     source.table("config.json")
     return source
+
+
+def _as_gguf(source: Source, name: str | None) -> Source:
+    there = {*source.remote_sizes, *(path.name for path in source.folder.glob("*.gguf"))}
+    files = sorted(file for file in there if file.endswith(".gguf"))
+    choices = f"Name one of its files, such as {source.name}/{files[0]}." if files else ""
+    if name and not source.has(name):
+        raise BadInput(f"{source.name} has no file {name}.", choices or "Check the name.")
+    if not name and len(files) > 1:
+        raise BadInput(f"{source.name} holds {len(files)} GGUF files: {one_line(', '.join(files), 300)}.", choices)
+    if not name and not files:
+        fix = "Give a model that was saved with transformers' save_pretrained."
+        raise BadInput(f"{source.name} has no config.json, so it is not a transformers model.", fix)
+    name = name or files[0]
+    return replace(source, name=f"{source.name}/{name}", gguf=name)
 
 
 def _in_folder(folder: Path) -> Source:
@@ -96,14 +138,17 @@ def _on_hub(model: str, revision: str | None, with_code: bool) -> Source:
             if name.endswith(suffixes) and ("/" not in name or name.startswith("additional_chat_templates/"))
         ]
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=small))
+        folder.mkdir(parents=True, exist_ok=True)  # A repo of GGUF files may have no small one.
     return Source(model, folder, folder.name, sizes)
 
 
-def _in_cache(model: str, revision: str | None, why: hub.Unreachable) -> Source:
+def _in_cache(model: str, revision: str | None, gguf: str | None, why: hub.Unreachable) -> Source:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(model, "config.json", revision=revision)
-    if not isinstance(config, str):
+    names = [gguf] if gguf else ["config.json", "adapter_config.json"]
+    found = (try_to_load_from_cache(model, name, revision=revision) for name in names)
+    config = next((path for path in found if isinstance(path, str)), None)
+    if config is None:
         raise hub.Unreachable(f"{model} is not in the local cache. {why.problem.cause}", why.problem.fix)
-    folder = Path(config).parent
+    folder = Path(config).parents[(gguf or "").count("/")]
     return Source(model, folder, folder.name, unreachable=why.problem.cause)

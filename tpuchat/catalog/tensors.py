@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from tpuchat.catalog import hub
+from tpuchat.catalog import gguf, hub
 from tpuchat.catalog.source import Source
-from tpuchat.errors import BadInput
+from tpuchat.errors import BadInput, summarize
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _BITS = {"BOOL": 8, "F4": 4, "F6": 6, "F8": 8, "I8": 8, "U8": 8, "C64": 64}
@@ -32,22 +32,30 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 def read_all(source: Source) -> list[Tensor]:
+    if source.gguf:
+        return _read_gguf(source, source.gguf)
     names = source.weight_files()
-    if not names[0].endswith(".safetensors"):
-        fix = "Load it and call save_pretrained, which writes safetensors."
-        raise BadInput(f"{source.name} keeps its weights in {names[0]}, which has no header to read.", fix)
     with ThreadPoolExecutor(8) as pool:
         return [tensor for header in pool.map(lambda name: read_header(source, name), names) for tensor in header]
+
+
+def _read_gguf(source: Source, name: str) -> list[Tensor]:
+    path = gguf.folder_with_head(source) / name
+    try:
+        table = gguf.table_of_tensors(path)
+    except (ValueError, IndexError, OverflowError, OSError) as error:
+        cause = f"{source.name} is not a whole GGUF file: {summarize(error, 160)}"
+        raise BadInput(cause, source.cure(name)) from error
+    return [Tensor(*row) for row in table]
 
 
 def read_header(source: Source, name: str) -> list[Tensor]:
     def damaged(how: str) -> BadInput:
         return BadInput(f"{name} of {source.name} {how}.", source.cure(name))
 
-    path = source.folder / name
     if not source.has(name):
         raise damaged("is missing")
-    size = path.stat().st_size if path.is_file() else source.remote_sizes[name]
+    size = source.size(name)
     start = _read(source, name, 0, 8)
     if start == b"version ":
         raise BadInput(f"{name} of {source.name} is a Git LFS pointer, not the weights.", "Run `git lfs pull` there.")

@@ -13,7 +13,7 @@ from tpuchat import paths
 from tpuchat.cli.output import complain
 from tpuchat.errors import Failure, summarize
 
-_COMMANDS = ("chat", "ask", "engine", "plan", "worker", "doctor", "cache", "inspect", "models", "history")
+_COMMANDS = ("chat", "ask", "engine", "plan", "worker", "doctor", "cache", "inspect", "models", "history", "bench")
 
 
 class _Commands(click.Group):

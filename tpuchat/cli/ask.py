@@ -13,8 +13,9 @@ from tpuchat.files import read_stream
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Problem, Reply
 from tpuchat.session.session import Observer, Session
-from tpuchat.session.state import describe_compile
+from tpuchat.session.wording import describe_compile
 from tpuchat.store.history import Message
+from tpuchat.text import one_line
 
 _CUT_SHORT = {"context": "The reply filled the context. --context N gives it more room."}
 
@@ -75,6 +76,8 @@ class Printer(Observer):
             raise self._outcome
         if advice := _CUT_SHORT.get(self._outcome.finish_reason or ""):
             self.notice(advice)
+        for place, beam in enumerate(self._outcome.beams if self._streams else [], 1):
+            output.note(f"Beam {place}, score {beam.score:.4f}: {one_line(beam.text, 200)}")
         return self._outcome
 
     def engine_changed(self, event: m.StateEvent | None) -> None:
@@ -145,8 +148,13 @@ def _as_json(reply: Reply, session: Session, notices: list[str]) -> dict[str, ob
         "finish_reason",
     )
     fields = {name: getattr(reply, name) for name in (*shared, "compiles", "timings", "sampling")}
-    fields |= {name: getattr(reply.setup, name, None) for name in ("model", "revision", "device", "dtype", "tp_size")}
+    fields |= {
+        name: getattr(reply.setup, name, None)
+        for name in ("model", "revision", "device", "adapter", "dtype", "tp_size")
+    }
     fields |= {"chat_id": session.conversation.chat.id, "notices": notices}
     if session.settings.preferences.logprobs is not None:
         fields["logprobs"] = reply.logprobs
+    if reply.beams:
+        fields["beams"] = reply.beams
     return fields

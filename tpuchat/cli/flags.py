@@ -13,9 +13,21 @@ from tpuchat.errors import BadInput
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
-ENGINE = ("device", "dtype", "context", "revision", "trust_remote_code", "kernels", "compile", "tp", "tp_rules")
+ENGINE = (
+    "device",
+    "dtype",
+    "context",
+    "revision",
+    "trust_remote_code",
+    "kernels",
+    "adapter",
+    "compile",
+    "tp",
+    "tp_rules",
+)
 SLICE = ("hosts", "port", "join_timeout")
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "max_new_tokens", "stop")
+DECODING = ("beams", "watermark")
 OTHER = ("system", "raw", "logprobs", "theme", "keep_warm_minutes")
 FILE = click.Path(path_type=Path)
 
@@ -31,7 +43,7 @@ def for_settings(*names: str) -> Callable[[_Command], _Command]:
 
 def for_chatting(command: _Command) -> _Command:
     """Those of the app and of `ask`."""
-    command = for_settings(*ENGINE, *SLICE, *SAMPLING, *OTHER)(command)
+    command = for_settings(*ENGINE, *SLICE, *SAMPLING, *DECODING, *OTHER)(command)
     command = click.option("--keep", is_flag=True, help="Leave the engine running for the next command")(command)
     command = click.option("--continue", "resume", is_flag=True, help="Go on with the latest chat")(command)
     return click.option("--messages", type=FILE, help="Start from a JSON list of role and content")(command)

@@ -38,21 +38,25 @@ def make_plan(options: EngineOptions, chip: str | None) -> Plan:
 
 def _print(plan: Plan) -> None:
     verdict = f"{'yes' if plan.fits else 'no'}: {text.size(plan.needed_bytes)} of {text.size(plan.memory_bytes)} a rank"
+    stored = plan.quantized_bytes
     output.print_table(
         [
             ("Model", f"{plan.model} in {plan.dtype}"),
             ("Ranks", f"{plan.tp_size} × {plan.hardware} ({plan.reason})"),
             ("Valid", ", ".join(map(str, plan.valid_tp_sizes))),
             ("Weights", f"{text.size(max(plan.weight_bytes_per_rank))} a rank"),
+            *([("Quantized", f"{plan.quantization}, {text.size(stored)} as stored")] if stored else []),
             ("Cache", f"{text.size(max(plan.cache_bytes_per_rank))} a rank, for {plan.context:,} tokens"),
             ("Fits", f"{verdict}. {plan.advice}" if plan.advice else verdict),
             ("Largest context", f"{plan.max_context:,}"),
         ]
     )
+    if plan.obstacle:
+        output.report(f"\nIt cannot run here. {plan.obstacle}")
     if plan.rules:
         output.report()
         rows = [
-            (pattern, rule.style, rule.source, "×".join(map(str, rule.shard_shape)), text.size(rule.bytes_per_rank))
+            (pattern, rule.style, rule.source, text.shape(rule.shard_shape), text.size(rule.bytes_per_rank))
             for pattern, rule in plan.rules.items()
         ]
         output.print_table([("PATTERN", "STYLE", "SOURCE", "SHARD", "A RANK"), *rows])

@@ -67,7 +67,8 @@ def family() -> list[psutil.Process]:
     """The engine and all it has started: ranks and compilers."""
     with suppress(psutil.NoSuchProcess):
         if pid := running_pid():
-            return [engine := psutil.Process(pid), *engine.children(recursive=True)]
+            engine = psutil.Process(pid)
+            return [engine, *engine.children(recursive=True)]
     return []
 
 

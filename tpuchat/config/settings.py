@@ -51,7 +51,9 @@ class Settings:
     def values(self) -> Values:
         model = (self.general | self.inherited | self.chosen).get("model")
         model = model and model_key(model)
-        return self.general | self.by_model.get(model, {}) | self.inherited | self.chosen | {"model": model}
+        values = self.general | self.by_model.get(model or "", {}) | self.inherited | self.chosen
+        adapter = values.get("adapter")
+        return values | {"model": model, "adapter": model_key(adapter) if adapter not in (None, "", "off") else None}
 
     @property
     def engine(self) -> EngineOptions:

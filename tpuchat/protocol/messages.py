@@ -7,7 +7,7 @@ from tpuchat.protocol.queries import Query
 from tpuchat.protocol.records import Compile, Loaded, Problem, RankReading, Reply, TokenOdds, Turn
 
 
-class Tagged(Struct, tag=True, frozen=True):
+class Tagged(Struct, tag=True):
     pass
 
 
@@ -43,6 +43,7 @@ class Generate(Tagged):
     logprobs: int | None = None
     forced_ids: list[int] = []  # The reply starts with these, to go on from a cut or another token.
     forced_odds: list[TokenOdds] = []
+    watermark_keys: tuple[int, ...] = ()
 
 
 class Cancel(Tagged):

@@ -25,6 +25,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _about("A branch, tag or commit of a Hub model")] = None
     trust_remote_code: Annotated[bool, _about("Run Python code that comes with the model")] = False
     kernels: Annotated[bool, _about("Swap layers for Hub kernels")] = False
+    adapter: Annotated[str | None, _about("A PEFT adapter: a Hub id or a folder")] = None
     compile: Annotated[
         Literal["auto", "always", "never"], _about("auto: compile while idle; always: before the first reply")
     ] = "auto"
@@ -75,6 +76,12 @@ class Sampling(Struct, frozen=True, kw_only=True):
     stop: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...], _about("End the reply at this text", "text that is not empty")
     ] = ()
+    beams: Annotated[
+        int, Meta(ge=1, le=16), _about("Beams to search; 1 is no beam search", "a whole number from 1 to 16")
+    ] = 1
+    watermark: Annotated[Literal["off", "green", "synthid"], _about("Mark the reply, so that it can be detected")] = (
+        "off"
+    )
 
 
 class Preferences(Struct, frozen=True, kw_only=True):
@@ -87,6 +94,11 @@ class Preferences(Struct, frozen=True, kw_only=True):
         _about("Alternatives to record for each token", f"a whole number from 0 to {MAX_ALTERNATIVES}"),
     ] = None
     theme: Annotated[str | None, _about("The app's colours")] = None
+    # Not among the sampling values, which are stored and exported with each reply.
+    watermark_keys: Annotated[
+        tuple[Annotated[int, Meta(ge=1, lt=2**31)], ...],
+        _about("The watermark's secret; green uses the first", "whole numbers from 1 to 2^31 - 1"),
+    ] = ()
     keep_warm_minutes: Annotated[
         float, Meta(ge=0, le=10080), _about("How long an engine waits with no client", "minutes, from 0 to 10080")
     ] = 30.0

@@ -4,10 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Alternative, Plan, Problem, Turn
 
 
-class _Query(Struct, tag=True, frozen=True):
+class _Query(Struct, tag=True):
     pass
 
 
@@ -77,5 +78,30 @@ class LayerGuess(Struct, frozen=True):
     chosen_logprob: float
 
 
-Query = Replan | Tokenize | ExplainPrompt | MeasureTensor | Lens
-NEED_THE_CHIPS = (MeasureTensor, Lens)  # These wait their turn with the replies.
+class Detect(_Query):
+    """Answered by Detection."""
+
+    method: Literal["green", "synthid"]
+    keys: tuple[int, ...]
+    ids: list[int]
+
+
+class Detection(Struct, frozen=True):
+    method: str
+    scored_tokens: int
+    score: float  # The share of green tokens, or SynthID's mean g-value.
+    chance: float  # The score of unmarked text.
+    z: float
+    marked: bool
+    marks: list[float | None]  # Each token's own score, where it has one.
+
+
+class Preflight(_Query):
+    """Whether an engine with these options could start. Answered by None, or refused."""
+
+    options: EngineOptions
+
+
+Query = Replan | Tokenize | ExplainPrompt | MeasureTensor | Lens | Detect | Preflight
+# These wait their turn with the replies: they need the chips, or set torch's default dtype for a moment.
+WAIT_THEIR_TURN = (MeasureTensor, Lens, Preflight)

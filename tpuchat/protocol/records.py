@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import asdict, replace
 
 from tpuchat.protocol.options import EngineOptions, Sampling
 
@@ -88,6 +89,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     rules: dict[str, Rule]
     advice: str = ""  # What would make it fit.
     snippet: str = ""  # Python that loads the model this way.
+    quantization: str | None = None
+    quantized_bytes: int | None = None  # As stored. Some schemes expand as they load.
+    obstacle: Problem | None = None  # Why it cannot run on this hardware, whatever its size.
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
@@ -114,6 +118,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     tp_plan: dict[str, str]
     context: int
     versions: dict[str, str]
+    adapter: str | None = None
+    adapter_revision: str | None = None
 
 
 class Loaded(Struct, frozen=True, kw_only=True):
@@ -130,6 +136,14 @@ class Loaded(Struct, frozen=True, kw_only=True):
     eos_ids: list[int]
     active_share: float  # Of the weights, how much one token reads. Below 1 for a mixture of experts.
     swapped_layers: dict[str, int] | None = None  # With `kernels`: how many of each class.
+
+
+class Beam(Struct, frozen=True, kw_only=True):
+    text: str
+    reasoning: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    score: float  # generate()'s: the sum of log-probabilities, over the length.
 
 
 class Reply(Struct, kw_only=True):
@@ -149,6 +163,11 @@ class Reply(Struct, kw_only=True):
     logprobs: list[TokenOdds] = []
     sampling: Sampling = Sampling()
     setup: Setup | None = None
+    score: float | None = None  # Of a beam.
+    beams: list[Beam] = []  # All of them, best first, on the reply that is the best.
+
+    def as_beam(self, beam: Beam) -> "Reply":
+        return replace(self, **asdict(beam), beams=[])
 
 
 class RankReading(Struct, frozen=True, kw_only=True):

@@ -70,6 +70,14 @@ class Conversation:
         message.content = reply.text
         self._replies[message.id] = self._unsaved_replies[message.id] = reply
 
+    def add_beams(self, best: Message, reply: Reply) -> None:
+        """The other beams become its siblings."""
+        leaf_id = self.chat.leaf_id
+        for beam in reply.beams[1:]:
+            self.set_reply(self.add("assistant", "", best.parent_id), reply.as_beam(beam))
+        self.chat.leaf_id = leaf_id
+        self.save()
+
     def show(self, message: Message) -> None:
         """Switch to the branch through `message`, following the newest child from there on."""
         if all(one is not message for one in self.branch):

@@ -1,12 +1,14 @@
 """The replies that are owed, in order. One is with the engine; the rest wait for its text."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Problem, Reply
 from tpuchat.session.conversation import Conversation
@@ -22,6 +24,8 @@ class Owed:
     message: Message
     command: m.Generate | m.Follow
     reply: Reply
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    refusal: Problem | None = None
 
 
 class ReplyQueue:
@@ -40,6 +44,14 @@ class ReplyQueue:
     @property
     def current(self) -> Owed | None:
         return self._owed[0] if self._owed else None
+
+    async def written(self, message: Message) -> Reply:
+        """Wait for a reply that is owed. A refusal is raised."""
+        owed = next(owed for owed in self._owed if owed.message is message)
+        await owed.ended.wait()
+        if owed.refusal:
+            raise Failure.of(owed.refusal)
+        return owed.reply
 
     def add(self, owed: Owed) -> None:
         owed.conversation.set_reply(owed.message, owed.reply)
@@ -95,4 +107,6 @@ class ReplyQueue:
             owed.reply.notices.append(problem.cause)
         owed.conversation.set_reply(owed.message, owed.reply)
         owed.conversation.save()
+        owed.refusal = problem
+        owed.ended.set()
         self._on_end(owed, problem)

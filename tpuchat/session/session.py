@@ -12,9 +12,11 @@ from tpuchat.client.connection import Unusable, connect
 from tpuchat.config.settings import Settings, Values, remember
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol import messages as m
-from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
+from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS, EngineOptions
+from tpuchat.protocol.queries import Preflight
 from tpuchat.protocol.records import Alternative, Problem, Reply, TokenOdds, Turn
 from tpuchat.session.conversation import Conversation
+from tpuchat.session.downloads import Downloads
 from tpuchat.session.link import Link
 from tpuchat.session.replies import Owed, ReplyQueue
 from tpuchat.session.state import EngineState
@@ -48,6 +50,8 @@ class Session:
         self.observer = observer
         self.link = Link(self._on_event)
         self.replies = ReplyQueue(self.link, self._on_reply_end)
+        self.downloads = Downloads(lambda text: self.observer.notice(text))
+        self.adapters: list[str] = []  # Those that have been loaded in this run.
         self._stays_warm = stays_warm
         self._told: set[str] = set()
         self._history_trouble: Failure | None = None
@@ -84,18 +88,25 @@ class Session:
 
     async def change(self, values: Values) -> None:
         """Set values. If the engine must load again for them and that fails, the old settings come back."""
-        if "model" in values:  # These belong to the model that is going.
-            values = {"revision": None, "tp_rules": None, "trust_remote_code": None} | values
-        before, after = self.settings, self.settings.changed(values)
-        if after.engine.model and (after.engine.model, after.engine.revision) != (
-            before.engine.model,
-            before.engine.revision,
-        ):
-            await asyncio.to_thread(locate, after.engine.model, after.engine.revision)  # A typo unloads nothing.
-        self.settings = after
+        await self.adopt(self.settings_with(values))
         if "system" in values:
-            self.conversation.chat.system = after.preferences.system
+            self.conversation.chat.system = self.settings.preferences.system
             self.conversation.save()
+
+    def settings_with(self, values: Values) -> Settings:
+        loaded = self.engine.loaded
+        if "model" in values:  # These belong to the model that is going.
+            values = dict.fromkeys(("revision", "tp_rules", "trust_remote_code", "adapter")) | values
+        elif "adapter" in values and loaded and loaded.setup.adapter == loaded.options.model:
+            values = {"model": loaded.setup.model, "revision": None} | values  # The adapter was given as the model.
+        return self.settings.changed(values)
+
+    async def adopt(self, after: Settings) -> None:
+        """Whatever can be refused without unloading the model is refused first."""
+        before = self.settings
+        if after.engine != before.engine:
+            await self._preflight(after.engine, before.engine)
+        self.settings = after
         if after.engine == before.engine:
             return
         worked = self.engine.loaded is not None
@@ -111,6 +122,7 @@ class Session:
             self.replies.cancel()
             self.replies.engine_lost()
         self.conversation.save()
+        await self.downloads.cancel(*self.downloads.progress)
         await self.link.close(keep)
         self.history.close()
 
@@ -194,14 +206,14 @@ class Session:
     def extend(self, message: Message | None = None) -> Message:
         """Go on from where a reply was cut, as a sibling."""
         message = message or self._last_message()
-        reply = self._own_reply(message)
+        reply = self.own_reply(message)
         if reply.finish_reason == "eos":
             raise BadInput("The model finished that reply itself.", "Regenerate it, or send a message.")
         return self.answer(message.parent_id, list(reply.token_ids), list(reply.logprobs))
 
     def branch_at(self, message: Message, place: int, token: Alternative) -> Message:
         """Go on from another token than the one at `place`, as a sibling."""
-        reply = self._own_reply(message)
+        reply = self.own_reply(message)
         if token.id in (self.engine.loaded.eos_ids if self.engine.loaded else ()):
             raise BadInput("That token ends the reply, so there is nothing to go on from.", "Pick another.")
         picked = msgspec.structs.replace(reply.logprobs[place], id=token.id, logprob=token.logprob, text=token.text)
@@ -234,10 +246,29 @@ class Session:
             logprobs,
             ids,
             odds if logprobs is not None else [],
+            preferences.watermark_keys,
         )
         self.replies.add(Owed(conversation, message, command, Reply()))
         self.observer.branch_changed()
         return message
+
+    def own_reply(self, message: Message) -> Reply:
+        """Its tokens, if they are the loaded model's."""
+        reply = self.conversation.reply(message)
+        if reply is None or reply.setup is None:
+            raise BadInput("That message has no tokens to go on from.", "Choose a reply that a model wrote here.")
+        loaded = self.engine.loaded
+        if reply.setup.model != (loaded.setup.model if loaded else self.settings.engine.model):
+            raise BadInput(
+                f"That reply's tokens are those of {Path(reply.setup.model).name}.", f"/model {reply.setup.model}"
+            )
+        return reply
+
+    async def _preflight(self, wanted: EngineOptions, now: EngineOptions) -> None:
+        if self.engine.loaded and not self.engine.trouble and (wanted.device, wanted.hosts) == (now.device, now.hosts):
+            await self.link.ask(Preflight(wanted), type(None))
+        elif wanted.model and (wanted.model, wanted.revision) != (now.model, now.revision):
+            await asyncio.to_thread(locate, wanted.model, wanted.revision)
 
     @property
     def _keep_warm_s(self) -> float:
@@ -247,16 +278,6 @@ class Session:
         if not (branch := self.conversation.branch):
             raise BadInput("This chat has no message yet.", "Send one first.")
         return branch[-1]
-
-    def _own_reply(self, message: Message) -> Reply:
-        reply = self.conversation.reply(message)
-        if reply is None or reply.setup is None:
-            raise BadInput("That message has no tokens to go on from.", "Choose a reply that a model wrote here.")
-        if reply.setup.model != self.settings.engine.model:
-            raise BadInput(
-                f"That reply's tokens are those of {Path(reply.setup.model).name}.", f"/model {reply.setup.model}"
-            )
-        return reply
 
     def _converse(self, chat: Chat) -> Conversation:
         return Conversation(self.history, chat, self._on_history_trouble)
@@ -278,8 +299,10 @@ class Session:
         if isinstance(event, m.Notice):
             self.observer.notice(event.text)
         elif isinstance(event, m.Ready):
-            model = event.loaded.setup.model
+            model = event.loaded.options.model or event.loaded.setup.model
             remember(model=model)
+            if (adapter := event.loaded.setup.adapter) and adapter not in self.adapters:
+                self.adapters.append(adapter)
             if self.settings.engine.model is None:
                 self.settings = self.settings.over({"model": model})
             self.conversation.chat.model = self.conversation.chat.model or model
@@ -296,6 +319,9 @@ class Session:
             older = conversation.siblings(owed.message)[:-1]
             conversation.chat.leaf_id = older[-1].id if older else conversation[owed.message.parent_id or ""].parent_id
             conversation.save()
+            self.observer.branch_changed()
+        if owed.reply.beams:
+            conversation.add_beams(owed.message, owed.reply)
             self.observer.branch_changed()
         self.observer.reply_ended(owed.message, owed.reply, refusal)
 

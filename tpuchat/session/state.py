@@ -3,9 +3,9 @@
 import time
 from dataclasses import dataclass, field
 
-from tpuchat import text
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Compile, Loaded, Problem, RankReading
+from tpuchat.session.wording import describe_progress
 
 
 @dataclass
@@ -55,21 +55,3 @@ class EngineState:
         if now := self.compiling:
             return f"Compiling {now.kind} {now.shape}, {time.time() - now.started_at:.0f} s"
         return describe_progress(self.progress)
-
-
-def describe_progress(progress: m.Progress) -> str:
-    if not progress.total:
-        return progress.activity
-    if progress.in_bytes:
-        return f"{progress.activity} {text.size(progress.done)} of {text.size(progress.total)}"
-    return f"{progress.activity} {progress.done:,}/{progress.total:,}"
-
-
-def describe_compile(compile: Compile) -> str:
-    if compile.programs:
-        source = f"{text.plural(compile.programs, 'XLA program')}, {compile.programs_cached} from the cache"
-    else:
-        source = "cache hit" if compile.cached else "cache miss"
-    what = f"{compile.kind} {compile.shape} in {compile.seconds:.1f} s ({source})"
-    where = f" on rank {compile.rank}" if compile.rank else ""
-    return f"Unexpected compile{where}: {what}. {compile.reason}" if compile.unexpected else f"Compiled {what}{where}"

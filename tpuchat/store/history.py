@@ -106,6 +106,9 @@ class History:
             raise BadInput(f"{cause} {id_or_prefix!r}.", "`tpuchat history list` shows the ids.")
         return Chat(*rows[0])
 
+    def models(self) -> list[str]:
+        return [model for (model,) in self.rows("SELECT DISTINCT model FROM chats ORDER BY model")]
+
     def rename(self, chat_id: str, title: str) -> None:
         self.rows("UPDATE chats SET title = ? WHERE id = ?", title, chat_id)
 

@@ -13,7 +13,7 @@ from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Problem, Reply
 from tpuchat.session.session import Observer, Session
-from tpuchat.session.state import describe_compile
+from tpuchat.session.wording import describe_compile
 from tpuchat.store.history import Message
 from tpuchat.tui import commands
 from tpuchat.tui.paint import MUTED, plain, stack

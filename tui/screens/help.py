@@ -1,5 +1,6 @@
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
+from textual.content import Content
 from textual.widgets import Static
 
 from tpuchat.tui.commands import TABLE
@@ -32,7 +33,7 @@ class HelpScreen(Page):
         commands = [
             plain(f"{one.usage:<20}", "bold") + plain(f"{one.key_label:<8}", MUTED) + plain(one.about) for one in TABLE
         ]
-        sections = [
+        sections: list[Content | str] = [
             heading("Keys"),
             *facts(_KEYS),
             "",

@@ -8,36 +8,31 @@ from tpuchat.store.search import Hit, search
 from tpuchat.text import one_line
 from tpuchat.tui.paint import MUTED, plain, short_model, stack
 from tpuchat.tui.screens.dialogs import AskText, Confirm
-from tpuchat.tui.screens.page import Page
+from tpuchat.tui.screens.page import ListPage
 
 _LIMIT = 100
 
 
-class HistoryScreen(Page):
+class HistoryScreen(ListPage):
     HEADING = "History"
     BINDINGS = [
         Binding("enter", "open", "Open", priority=True),
         Binding("ctrl+r", "rename", "Rename", priority=True),
         Binding("ctrl+x", "delete", "Delete", priority=True),
-        Binding("up", "move(-1)", show=False),
-        Binding("down", "move(1)", show=False),
     ]
 
     def body(self) -> ComposeResult:
         self._hits: list[Hit] = []
-        self._list = OptionList()
-        self._list.can_focus = False
+        self.options = OptionList()
+        self.options.can_focus = False
         yield Input(self.argument, "Search every message")
-        yield self._list
+        yield self.options
 
     def on_mount(self) -> None:
         self.attempt(self._search)
 
     def on_input_changed(self) -> None:
         self.attempt(self._search)
-
-    def action_move(self, by: int) -> None:
-        (self._list.action_cursor_up if by < 0 else self._list.action_cursor_down)()
 
     def on_option_list_option_selected(self) -> None:
         self.action_open()
@@ -47,8 +42,7 @@ class HistoryScreen(Page):
             chat = self.chat_app.chat
             chat.editing = None
             self.session.open_chat(hit.chat, showing=hit.message_id)
-            self.dismiss()
-            chat.back_to_prompt()
+            self.leave()
             if hit.message_id:
                 chat.transcript.select(self.session.conversation[hit.message_id])
                 chat.transcript.focus()
@@ -73,11 +67,11 @@ class HistoryScreen(Page):
 
     @property
     def _current(self) -> Hit | None:
-        return self._hits[self._list.highlighted or 0] if self._hits else None
+        return self._hits[self.options.highlighted or 0] if self._hits else None
 
     async def _search(self) -> None:
         self._hits = search(self.session.history, self.query_one(Input).value, _LIMIT)
-        self._list.set_options(
+        self.options.set_options(
             stack(
                 [
                     plain(one_line(hit.chat.title, 200) or "Untitled"),
@@ -87,6 +81,6 @@ class HistoryScreen(Page):
             )
             for hit in self._hits
         )
-        self._list.highlighted = 0
+        self.options.highlighted = 0
         more = f"The latest {_LIMIT}. Type to find others." if len(self._hits) == _LIMIT else ""
         self.remark(more if self._hits else "No chats.", MUTED)

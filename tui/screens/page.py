@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.screen import Screen
-from textual.widgets import Footer, Static
+from textual.widgets import Footer, OptionList, Static, TabbedContent, TabPane
 
 from tpuchat.errors import Failure
 from tpuchat.session.session import Session
@@ -20,6 +20,7 @@ class Page(Screen[None]):
     """A title, a body, a line for what is happening or went wrong, and the keys."""
 
     BINDINGS = [Binding("escape", "dismiss", "Back")]
+    DEFAULT_CLASSES = "page"
     HEADING = ""
 
     def __init__(self, argument: str = "") -> None:
@@ -44,6 +45,11 @@ class Page(Screen[None]):
         yield Static(id="remark", classes="hidden")
         yield Footer(show_command_palette=False, compact=True)
 
+    def leave(self) -> None:
+        """Back to the chat, where something new is about to appear."""
+        self.dismiss()
+        self.chat_app.chat.back_to_prompt()
+
     def retitle(self, detail: str) -> None:
         self.query_one("#heading", Static).update(plain(self.HEADING) + plain(f"  {detail}", "not bold"))
 
@@ -62,3 +68,36 @@ class Page(Screen[None]):
                 self.remark(f"✗ {failure}", "$text-error")
 
         self.run_worker(guarded, group=group, exclusive=True)  # type: ignore[arg-type]
+
+
+class ListPage(Page):
+    """The user types in a box while the arrows move in a list."""
+
+    BINDINGS = [
+        Binding("up", "move('cursor_up')", show=False),
+        Binding("down", "move('cursor_down')", show=False),
+        Binding("pageup", "move('page_up')", show=False),
+        Binding("pagedown", "move('page_down')", show=False),
+    ]
+    options: OptionList
+
+    async def action_move(self, action: str) -> None:
+        await self.options.run_action(action)
+
+
+class TabbedPage(Page):
+    """Tab steps through the panes, and the focus goes with it."""
+
+    AUTO_FOCUS = ""
+    BINDINGS = [
+        Binding("tab", "turn(1)", "Next", priority=True),
+        Binding("shift+tab", "turn(-1)", show=False, priority=True),
+    ]
+
+    def action_turn(self, by: int) -> None:
+        tabs, names = self.query_one(TabbedContent), [pane.id or "" for pane in self.query(TabPane)]
+        self.set_focus(None)
+        tabs.active = names[(names.index(tabs.active) + by) % len(names)]
+
+    def on_tabbed_content_tab_activated(self, event: TabbedContent.TabActivated) -> None:
+        self.set_focus(next((widget for widget in event.pane.query("*") if widget.can_focus), None))

@@ -80,5 +80,5 @@ class SettingsScreen(Page):
             value = getattr(loaded.sampling, field.name, getattr(loaded.setup, field.name, None))
             source = "" if value is None else "the model's"
         if isinstance(value, tuple):
-            return " ".join('"' + word.replace("\n", "\\n") + '"' for word in value), source
+            return " ".join('"' + str(word).replace("\n", "\\n") + '"' for word in value), source
         return ("on" if value else "off") if field.is_switch else "" if value is None else str(value), source

@@ -89,6 +89,8 @@ class MessageView(Lines):
         if self.message.role == "assistant":
             model = reply.setup.model if reply and reply.setup else self._conversation.chat.model
             header = plain(short_model(model) or "Assistant", "bold $text-accent")
+            if reply and reply.setup and reply.setup.adapter:
+                header += plain(f" + {short_model(reply.setup.adapter)}", "$text-accent")
         else:
             header = plain("You" if self.message.role == "user" else "System", "bold $text-primary")
         siblings = self._conversation.siblings(self.message)
@@ -123,6 +125,10 @@ class MessageView(Lines):
         if self.message in self._session.replies:
             return [] if reply.token_ids else [plain("… waiting for the engine", MUTED)]
         parts = [_ENDINGS.get(reply.finish_reason or "cancelled", ""), plural(len(reply.token_ids), "token")]
+        if reply.score is not None:
+            parts.append(f"beam score {reply.score:.3f}")
+        if reply.sampling.watermark != "off":
+            parts.append(f"{reply.sampling.watermark} watermark")
         if speed := reply.timings.decode_tokens_per_s:
             parts.append(f"{speed:.0f} tok/s")
         return [plain(" · ".join(filter(None, parts)), MUTED)]

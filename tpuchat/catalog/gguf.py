@@ -1,0 +1,52 @@
+"""GGUF files, whose config, tokenizer and table of tensors all stand at their start."""
+
+import importlib.util
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from tpuchat.catalog import hub
+from tpuchat.catalog.source import Source
+from tpuchat.errors import BadInput, install_hint
+
+_HEAD_BYTES = 32 * 1024**2  # Twice what the largest vocabularies take.
+
+
+def folder_with_head(source: Source) -> Path:
+    """A folder in which the file can be read as far as its weights, without downloading those."""
+    assert source.gguf
+    if importlib.util.find_spec("gguf") is None:
+        raise BadInput("GGUF files need the gguf package.", install_hint("gguf"))
+    if (source.folder / source.gguf).is_file():
+        return source.folder
+    if source.gguf not in source.remote_sizes:
+        raise BadInput(f"{source.name} is not downloaded. {source.unreachable}", "Run it once online.")
+    return Path(_stand_in(source.repo, source.commit, source.gguf, source.size(source.gguf)).name)
+
+
+def table_of_tensors(path: Path) -> list[tuple[str, list[int], str, int]]:
+    """Each one's name, shape, type and bytes."""
+    return _read_table(path, path.stat().st_mtime_ns)
+
+
+@cache
+def _read_table(path: Path, _modified: int) -> list[tuple[str, list[int], str, int]]:
+    from gguf import GGUFReader
+
+    # The reader takes seconds, since it parses the whole vocabulary on the way.
+    tensors = GGUFReader(path).tensors
+    if not tensors:
+        raise ValueError("it holds no tensors")
+    return [(one.name, one.shape.tolist()[::-1], one.tensor_type.name, int(one.n_bytes)) for one in tensors]
+
+
+@cache
+def _stand_in(repo: str, commit: str | None, name: str, size: int) -> tempfile.TemporaryDirectory[str]:
+    """A sparse file of the true length."""
+    folder = tempfile.TemporaryDirectory(prefix="tpuchat-")
+    path = Path(folder.name, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(hub.read_range(repo, commit, name, 0, min(size, _HEAD_BYTES)))
+        file.truncate(size)
+    return folder

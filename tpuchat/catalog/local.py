@@ -1,0 +1,77 @@
+"""The models that are already on this host."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tpuchat.catalog.source import Source
+from tpuchat.errors import BadInput, Failure, nearest
+from tpuchat.protocol.description import LocalModel
+
+_MARKERS = ("config.json", "adapter_config.json")
+
+
+def find(folders: Iterable[str] = ()) -> list[LocalModel]:
+    """The Hub's cache, the given folders, and those in the working folder. Asks nothing of the network."""
+    cached = [model for repo in _cached_repos() for model in _in_repo(repo)]
+    places = [Path(folder) for folder in folders]
+    with suppress(OSError):
+        places += sorted(Path.cwd().iterdir())
+    own = [model for place in dict.fromkeys(places) if (model := _at(place))]
+    return sorted(cached, key=lambda one: one.model.lower()) + own
+
+
+def delete(model: str) -> int:
+    """Returns the bytes freed. Only from the Hub's cache, from which it can be fetched again."""
+    from huggingface_hub import scan_cache_dir
+
+    if Path(model).is_absolute():
+        raise BadInput(f"{model} is your own, and may be the only copy.", "Remove it yourself if you are sure.")
+    repos = {repo.repo_id: repo for repo in _cached_repos()}
+    repo = repos.get("/".join(model.split("/")[:2]))
+    if repo is None:
+        raise BadInput(f"{model} is not in the Hub's cache.", nearest(model, repos))
+    deletion = scan_cache_dir().delete_revisions(*(revision.commit_hash for revision in repo.revisions))
+    deletion.execute()
+    if repo.repo_path.exists():  # The library only logs what it cannot remove.
+        raise Failure(f"Cannot delete all of {repo.repo_path}.", "Check its permissions.")
+    return int(deletion.expected_freed_size)
+
+
+def _cached_repos() -> list[Any]:
+    from huggingface_hub import CacheNotFound, scan_cache_dir
+
+    try:
+        return [repo for repo in scan_cache_dir().repos if repo.repo_type == "model" and repo.revisions]
+    except CacheNotFound:
+        return []
+
+
+def _in_repo(repo: Any) -> Iterator[LocalModel]:
+    revision = repo.refs.get("main") or max(repo.revisions, key=lambda one: one.last_modified)
+    folder: Path = revision.snapshot_path
+    if any((folder / name).is_file() for name in _MARKERS):
+        yield LocalModel(repo.repo_id, str(folder), repo.size_on_disk, True, bool(_weight_bytes(folder)))
+    for file in sorted(folder.rglob("*.gguf")):
+        yield LocalModel(f"{repo.repo_id}/{file.relative_to(folder)}", str(file), file.stat().st_size, True, True)
+
+
+def _at(place: Path) -> LocalModel | None:
+    with suppress(OSError):
+        if place.suffix == ".gguf" and place.is_file():
+            return LocalModel(str(place), str(place), place.stat().st_size, False, True)
+        if any((place / name).is_file() for name in _MARKERS):
+            size = _weight_bytes(place)
+            return LocalModel(str(place), str(place), size, False, bool(size))
+    return None
+
+
+def _weight_bytes(folder: Path) -> int:
+    """Zero unless every weight file is there."""
+    source = Source(str(folder), folder)
+    try:
+        sizes = [source.size(name) for name in source.weight_files()]
+    except Failure:
+        return 0
+    return sum(sizes) if all(sizes) else 0

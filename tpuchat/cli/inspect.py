@@ -1,0 +1,48 @@
+import os
+from typing import Any
+
+import click
+from msgspec.structs import asdict
+
+from tpuchat.cli import flags, output
+from tpuchat.protocol.description import Description
+from tpuchat.session.wording import describe_model
+from tpuchat.text import shape
+
+
+@click.command("inspect")
+@click.argument("model")
+@output.json_flag
+@flags.for_settings("revision", "trust_remote_code", "tp", "tp_rules")
+def command(as_json: bool, **options: Any) -> None:
+    """Show architecture, tensors and tokenizer. Needs no weights."""
+    engine_options = flags.to_settings(options).engine
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    with output.library_noise_logged():
+        from tpuchat.engine.describe import describe
+
+        description, tensors = describe(engine_options)
+    for notice in description.notices:
+        output.note(notice)
+    if as_json:
+        output.print_json(asdict(description) | {"tensors": tensors})
+    else:
+        _print(description)
+
+
+def _print(description: Description) -> None:
+    output.print_table(describe_model(description))
+    output.report()
+    total = sum(module.elements for module in description.modules if module.depth == 0) or 1
+    rows = [
+        (
+            "  " * one.depth + one.label + (f" ×{one.repeats}" if "*" in one.label else ""),
+            shape(one.shape or []),
+            one.dtype,
+            f"{one.elements / total:.1%}",
+            one.style,
+            shape(one.shard_shape or []) if one.style else "",
+        )
+        for one in description.modules
+    ]
+    output.print_table([("MODULE", "SHAPE", "DTYPE", "SHARE", "TP STYLE", f"SHARD OF {description.tp_size}"), *rows])

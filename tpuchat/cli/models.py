@@ -1,0 +1,123 @@
+import os
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from tpuchat import text
+from tpuchat.catalog import hub, local
+from tpuchat.catalog.download import fetch_weights
+from tpuchat.catalog.source import locate
+from tpuchat.cli import flags, output
+from tpuchat.config.settings import Settings, model_key
+from tpuchat.errors import Failure
+from tpuchat.protocol.description import LocalModel
+from tpuchat.protocol.options import EngineOptions
+from tpuchat.session.wording import describe_fit
+from tpuchat.store.history import History
+
+
+@click.group("models")
+def command() -> None:
+    """Models on this host and on the Hub."""
+
+
+@command.command("list")
+@output.json_flag
+@flags.for_settings("device", "dtype", "context")
+def list_models(as_json: bool, **options: Any) -> None:
+    """Those in the Hub's cache and in folders, and on how many chips each fits."""
+    settings = flags.to_settings(options)
+    models = local.find(_known_folders(settings))
+    if models:
+        with output.library_noise_logged():
+            models = _planned(models, settings.engine)
+    if as_json:
+        output.print_json(models)
+    elif models:
+        output.print_table((one.model, text.size(one.bytes), describe_fit(one)) for one in models)
+    else:
+        output.note("No models yet. `tpuchat models search TEXT` finds some.")
+
+
+@command.command()
+@click.argument("words", metavar="TEXT")
+@output.json_flag
+def search(words: str, as_json: bool) -> None:
+    """Search the Hub for text-generation models, the most downloaded first."""
+    found = hub.search(words)
+    if as_json:
+        output.print_json(found)
+    elif found:
+        output.print_table(
+            (one.id, text.count(one.parameters) if one.parameters else "", "gated" if one.gated else "")
+            for one in found
+        )
+    else:
+        output.note("No models match.")
+
+
+@command.command()
+@click.argument("model")
+@click.option("--revision", help="A branch, tag or commit")
+@output.json_flag
+def download(model: str, revision: str | None, as_json: bool) -> None:
+    """Fetch only the files that loading needs. Run it again to resume."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    shown = -1
+
+    def show(done: int, total: int) -> None:
+        nonlocal shown
+        if shown != (shown := 100 * done // max(total, 1)):
+            line = f"Downloading {text.size(done)} of {text.size(total)}, {shown}%"
+            (output.passing if sys.stderr.isatty() else output.note)(line)
+
+    source = locate(model_key(model), revision)
+    fetch_weights(source, show)
+    output.passing("")
+    if as_json:
+        output.print_json({"model": source.name, "revision": source.commit, "path": str(source.folder)})
+    else:
+        output.report(str(source.folder))
+
+
+@command.command()
+@click.argument("model")
+@click.confirmation_option(prompt="Delete it from the Hub's cache, which other programs share?")
+@output.json_flag
+def delete(model: str, as_json: bool) -> None:
+    """Delete a model from the Hub's cache."""
+    freed = local.delete(model_key(model))
+    if as_json:
+        output.print_json({"deleted": model, "freed_bytes": freed})
+    else:
+        output.report(f"Freed {text.size(freed)}.")
+
+
+def _known_folders(settings: Settings) -> list[str]:
+    names = [settings.engine.model or "", *settings.by_model]
+    with suppress(Failure), closing(History()) as history:
+        names += history.models()
+    return [name for name in names if Path(name).is_absolute()]
+
+
+def _planned(models: list[LocalModel], wanted: EngineOptions) -> list[LocalModel]:
+    if wanted.device in ("cpu", "cuda"):
+        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    from tpuchat.engine import device, recipe
+
+    general = EngineOptions(device=wanted.device, dtype=wanted.dtype, context=wanted.context, hosts=wanted.hosts)
+
+    def plan_for(model: LocalModel) -> LocalModel:
+        try:
+            plan = recipe.prepare(replace(general, model=model.path), device.find_hardware(general)[1]).plan
+        except Failure as failure:
+            return replace(model, problem=failure.problem.cause.replace(model.path, "It"))
+        if plan.obstacle:
+            return replace(model, problem=plan.obstacle.cause.replace(model.path, "It"))
+        return replace(model, fits=plan.fits, tp_size=plan.tp_size if plan.fits else None)
+
+    return [plan_for(model) for model in models]

@@ -1,0 +1,87 @@
+"""One message under two set-ups, run one after the other. Both replies stay in the chat, as siblings."""
+
+import secrets
+from dataclasses import dataclass
+
+from tpuchat.config.settings import Settings, Values
+from tpuchat.errors import BadInput, Failure
+from tpuchat.protocol.options import MAX_ALTERNATIVES
+from tpuchat.protocol.records import Reply, TokenOdds
+from tpuchat.session.session import Session
+from tpuchat.store.history import Message
+
+
+@dataclass(frozen=True)
+class Side:
+    label: str
+    settings: Settings
+    message: Message
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class Comparison:
+    first: Side
+    second: Side
+
+    @property
+    def parting(self) -> int | None:
+        """The place of the first token that differs, or None if none does."""
+        one, other = self.first.reply, self.second.reply
+        same_model = one.setup and other.setup and one.setup.model == other.setup.model
+        by_id = same_model or not (one.logprobs and other.logprobs)  # Two models' ids need not mean the same.
+        left, right = (
+            [*reply.token_ids] if by_id else [odds.text for odds in reply.logprobs] for reply in (one, other)
+        )
+        differing = (place for place, pair in enumerate(zip(left, right, strict=False)) if pair[0] != pair[1])
+        return next(differing, None if len(left) == len(right) else min(len(left), len(right)))
+
+    def odds_at_parting(self, side: Side) -> TokenOdds | None:
+        place = self.parting
+        return side.reply.logprobs[place] if place is not None and place < len(side.reply.logprobs) else None
+
+
+async def compare(session: Session, changes: Values) -> Comparison:
+    """Answer the last message as things are, then with `changes`. Follow this with `keep`."""
+    asked = next((message for message in reversed(session.conversation.branch) if message.role == "user"), None)
+    if asked is None:
+        raise BadInput("There is no message to compare replies to.", "Send one first.")
+    if "system" in changes:
+        raise BadInput("The system prompt belongs to the chat, not to a set-up.", "Use /system, then regenerate.")
+    before, after = session.settings, session.settings_with(changes)
+    if before.values == after.values:
+        raise BadInput("Those are the settings in force, so both sides would be the same.", "Give another value.")
+    shared_seed = secrets.randbelow(2**32)  # So that chance is not among the differences.
+    conversation = session.conversation
+
+    async def answer(settings: Settings) -> Side:
+        seed = shared_seed if settings.sampling.seed is None else settings.sampling.seed
+        await session.adopt(settings.changed({"seed": seed, "logprobs": MAX_ALTERNATIVES}))
+        session.replies.cancel()
+        if session.conversation is conversation:
+            message = session.answer(asked.id)
+            if (reply := await session.replies.written(message)).finish_reason != "cancelled":
+                return Side(_label(settings, changes), settings, message, reply)
+        raise Failure("The comparison was stopped.")
+
+    try:
+        return Comparison(await answer(before), await answer(after))
+    except Failure:
+        await session.adopt(before)
+        raise
+
+
+async def keep(session: Session, side: Side) -> None:
+    """Go on from this side's reply, with its set-up."""
+    session.conversation.show(side.message)
+    session.observer.branch_changed()
+    await session.adopt(side.settings)
+
+
+def _label(settings: Settings, changes: Values) -> str:
+    values = {name: settings.values.get(name.replace("-", "_")) for name in changes}
+    unset = {"adapter": "off"}
+    return " ".join(
+        f"{name}={unset.get(name, 'default') if value is None else str(value).rpartition('/')[2]}"
+        for name, value in values.items()
+    )

@@ -1,0 +1,39 @@
+"""Downloads that go on while the user does other things."""
+
+import asyncio
+from collections.abc import Callable
+
+from tpuchat.errors import Failure
+from tpuchat.session import errands
+
+
+class Downloads:
+    def __init__(self, tell: Callable[[str], None]) -> None:
+        self.progress: dict[str, str] = {}  # Of those under way, by model.
+        self.failures: dict[str, str] = {}
+        self._tell = tell
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def start(self, model: str) -> None:
+        if model not in self.progress:
+            self.failures.pop(model, None)
+            self.progress[model] = "Starting"
+            self._tasks[model] = asyncio.create_task(self._fetch(model))
+
+    async def cancel(self, *models: str) -> None:
+        """What has arrived is kept, and the next download goes on from there."""
+        for model in models:
+            if task := self._tasks.pop(model, None):
+                task.cancel()
+                await asyncio.wait([task])
+                self.progress.pop(model, None)
+
+    async def _fetch(self, model: str) -> None:
+        try:
+            await errands.run(["models", "download"], model, dict, lambda note: self.progress.update({model: note}))
+            self._tell(f"{model} is downloaded.")
+        except Failure as failure:
+            self.failures[model] = str(failure)
+            self._tell(str(failure))
+        finally:
+            del self.progress[model]

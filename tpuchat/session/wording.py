@@ -1,0 +1,58 @@
+"""Words for records, shared by the app and the commands."""
+
+from tpuchat import text
+from tpuchat.protocol.description import Description, LocalModel
+from tpuchat.protocol.messages import Progress
+from tpuchat.protocol.queries import Detection
+from tpuchat.protocol.records import Compile
+
+
+def describe_model(model: Description) -> list[tuple[str, object]]:
+    parameters = f"{text.count(model.parameters)} ({model.parameters:,})"
+    if model.active_parameters < model.parameters:
+        parameters += f", {text.count(model.active_parameters)} active"
+    kinds = ", ".join(f"{count} {kind}" for kind, count in model.layer_types.items())
+    return [
+        ("Model", model.model),
+        ("Architecture", model.architecture),
+        ("Parameters", parameters),
+        ("On disk", text.size(model.bytes)),
+        ("Layers", f"{model.layers}: {kinds}"),
+        ("Heads", f"{model.heads}, with {text.plural(model.kv_heads, 'KV head')}" if model.kv_heads else "none"),
+        ("Context", f"{model.max_positions:,} tokens" if model.max_positions else "not stated"),
+        ("Cache", f"{text.size(model.cache_bytes_per_token)} a token, in bfloat16"),
+        ("Vocabulary", f"{model.vocabulary:,}" + (f" ({model.tokenizer})" if model.tokenizer else "")),
+        ("Chat template", "yes" if model.chat_template else "none found"),
+        ("Tied weights", "yes" if model.tied_weights else "no"),
+        ("Quantization", model.quantization or "none"),
+        ("Licence", model.license or "not stated"),
+    ]
+
+
+def describe_fit(model: LocalModel) -> str:
+    fit = f"fits on {model.tp_size}" if model.fits else "does not fit" if model.fits is False else model.problem
+    return ", ".join(filter(None, ("" if model.complete else "not downloaded", fit)))
+
+
+def describe_detection(found: Detection) -> str:
+    name, measure = ("Green-list", "green share") if found.method == "green" else ("SynthID", "mean g-value")
+    figures = f"{measure} {found.score:.2f} against {found.chance:.2f} by chance, z = {found.z:.1f}"
+    return f"{name} watermark {'found' if found.marked else 'not found'}: {figures}, over {found.scored_tokens} tokens."
+
+
+def describe_progress(progress: Progress) -> str:
+    if not progress.total:
+        return progress.activity
+    if progress.in_bytes:
+        return f"{progress.activity} {text.size(progress.done)} of {text.size(progress.total)}"
+    return f"{progress.activity} {progress.done:,}/{progress.total:,}"
+
+
+def describe_compile(compile: Compile) -> str:
+    if compile.programs:
+        source = f"{text.plural(compile.programs, 'XLA program')}, {compile.programs_cached} from the cache"
+    else:
+        source = "cache hit" if compile.cached else "cache miss"
+    what = f"{compile.kind} {compile.shape} in {compile.seconds:.1f} s ({source})"
+    where = f" on rank {compile.rank}" if compile.rank else ""
+    return f"Unexpected compile{where}: {what}. {compile.reason}" if compile.unexpected else f"Compiled {what}{where}"

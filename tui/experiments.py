@@ -1,0 +1,58 @@
+"""The commands for trying things out: adapters, comparisons and watermark detection."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tpuchat.errors import BadInput, nearest
+from tpuchat.session import compare as comparing
+from tpuchat.session import detection
+from tpuchat.session.wording import describe_detection
+from tpuchat.tui import actions
+from tpuchat.tui.screens.dialogs import Choose
+
+if TYPE_CHECKING:
+    from tpuchat.tui.app import ChatApp
+
+_OFF = "off"
+
+
+async def adapter(app: "ChatApp", argument: str) -> None:
+    """`PATH` adds one and switches to it. One that was added goes by the last part of its path."""
+    known, loaded = app.session.adapters, app.session.engine.loaded
+    active = loaded.setup.adapter if loaded else None
+    by_name = {Path(path).name: path for path in known} | {path: path for path in known}
+    verb, _, name = argument.partition(" ")
+    name = (name if verb in ("add", "delete") else argument).strip(" \"'")
+    if verb == "delete":
+        if name not in by_name:
+            raise BadInput(f"No adapter called {name!r} has been added.", nearest(name, by_name))
+        if by_name[name] == active:
+            await actions.change(app, {"adapter": _OFF})
+        known.remove(by_name[name])
+        app.chat.tell(f"{name} is off the list. Its files were left alone.")
+        return
+    if not (name or known):
+        raise BadInput("No adapter has been added.", "Write /adapter PATH, with a folder or a Hub id.")
+    if name := name or await app.ask(Choose("Adapter", [*known, _OFF], active or _OFF)):
+        await actions.change(app, {"adapter": by_name.get(name, name)})
+
+
+async def compare(app: "ChatApp", argument: str) -> None:
+    from tpuchat.tui.screens.compare import CompareScreen
+
+    pairs = [word.partition("=") for word in actions.words(argument)]
+    if not pairs or not all(value for *_, value in pairs):
+        examples = "temperature=1, adapter=off, model=ID, compile=never or tp=2"
+        raise BadInput("/compare needs the settings that differ.", f"Give one or more, such as {examples}.")
+    app.chat.tell(f"Answering your last message twice: as things are, then with {argument}.")
+    comparison = await comparing.compare(app.session, {name: value for name, _, value in pairs})
+    await comparing.keep(app.session, await app.push_screen_wait(CompareScreen(comparison)))
+
+
+async def detect(app: "ChatApp", text: str) -> None:
+    session = app.session
+    found = await (
+        detection.of_text(session, text) if text else detection.of_reply(session, actions.target(app, "assistant"))
+    )
+    for one in found:
+        app.chat.tell(describe_detection(one))

@@ -1,0 +1,78 @@
+import math
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.content import Content
+from textual.screen import Screen
+from textual.widgets import Footer, Static
+
+from tpuchat.session.compare import Comparison, Side
+from tpuchat.text import plural
+from tpuchat.tui.paint import MUTED, heading, plain, stack, token
+from tpuchat.tui.widgets.flow import TokenFlow
+
+
+class CompareScreen(Screen[Side]):
+    """Two replies side by side. It ends with the one that the chat goes on from."""
+
+    DEFAULT_CLASSES = "page"
+    BINDINGS = [
+        Binding("1,escape", "keep(1)", "Go on with the left", key_display="1"),
+        Binding("2", "keep(2)", "Go on with the right"),
+        Binding("up", "scroll(-1)", "Scroll", key_display="↑↓"),
+        Binding("down", "scroll(1)", show=False),
+        Binding("pageup", "scroll(-10)", show=False),
+        Binding("pagedown", "scroll(10)", show=False),
+    ]
+
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__()
+        self._comparison = comparison
+
+    def compose(self) -> ComposeResult:
+        first, second, parting = self._comparison.first, self._comparison.second, self._comparison.parting
+        verdict = "the same tokens" if parting is None else f"they part at token {parting + 1}"
+        yield Static(plain("Compare") + plain(f"  {verdict}", "not bold"), id="heading")
+        with Horizontal():
+            for side, other in ((first, second), (second, first)):
+                with Vertical(classes="side"):
+                    yield Static(heading(side.label), classes="legend")
+                    yield VerticalScroll(self._text(side), can_focus=False)
+                    yield Static(self._figures(side, other), classes="detail")
+        yield Footer(show_command_palette=False, compact=True)
+
+    def action_keep(self, number: int) -> None:
+        self.dismiss(self._comparison.first if number == 1 else self._comparison.second)
+
+    def action_scroll(self, by: int) -> None:
+        for column in self.query(VerticalScroll):
+            column.scroll_relative(y=by, animate=False)
+
+    def _text(self, side: Side) -> TokenFlow | Static:
+        """What both said is muted, and the cursor is where they part."""
+        if not side.reply.logprobs:
+            return Static(plain(side.reply.text))
+        flow, parting = TokenFlow(), self._comparison.parting
+        flow.cursor = len(side.reply.logprobs) if parting is None else parting
+        flow.tokens = [
+            (odds.text, MUTED if place < (parting or 0) else "") for place, odds in enumerate(side.reply.logprobs)
+        ]
+        return flow
+
+    def _figures(self, side: Side, other: Side) -> Content:
+        lines = []
+        own, theirs = map(self._comparison.odds_at_parting, (side, other))
+        if own:
+            lines.append(plain(f"{math.exp(own.logprob):6.1%}  {token(own.text)}", "bold"))
+        if own and theirs:
+            given = next((math.exp(one.logprob) for one in own.top if one.text == theirs.text), None)
+            chance = f"{given:6.1%}" if given is not None else f"<{math.exp(own.top[-1].logprob):5.1%}"
+            lines.append(plain(f"{chance}  {token(theirs.text)}") + plain("  the other's", MUTED))
+        speed = side.reply.timings.decode_tokens_per_s
+        return stack(
+            [
+                *lines,
+                plain(plural(len(side.reply.token_ids), "token") + (f" · {speed:.1f} tok/s" if speed else ""), MUTED),
+            ]
+        )

@@ -1,0 +1,162 @@
+import asyncio
+from pathlib import Path
+from typing import NamedTuple
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.widgets import Input, OptionList
+
+from tpuchat import text
+from tpuchat.catalog import hub, local
+from tpuchat.protocol.description import LocalModel
+from tpuchat.session import errands
+from tpuchat.session.wording import describe_fit
+from tpuchat.tui import actions
+from tpuchat.tui.paint import columns, plain
+from tpuchat.tui.screens.dialogs import Confirm
+from tpuchat.tui.screens.page import ListPage
+
+_TYPING_PAUSE_SECONDS = 0.4
+
+
+class _Row(NamedTuple):
+    model: str
+    size: str
+    about: str
+
+
+class ModelsScreen(ListPage):
+    HEADING = "Models"
+    BINDINGS = [
+        Binding("enter", "load", "Load", priority=True),
+        Binding("ctrl+o", "inspect", "Inspect", priority=True),
+        Binding("ctrl+d", "download", "Download or cancel", priority=True),
+        Binding("ctrl+x", "delete", "Delete", priority=True),
+    ]
+
+    def body(self) -> ComposeResult:
+        self._local: list[LocalModel] = []
+        self._found: list[hub.Listing] = []
+        self._rows: list[_Row] = []
+        self._downloading: set[str] = set()
+        self.options = OptionList()
+        self.options.can_focus = False
+        yield from (Input(placeholder="Search the Hub, or type an id or a path"), self.options)
+
+    def on_mount(self) -> None:
+        self.attempt(self._list_local, group="local")
+        self.set_interval(0.3, self._follow_downloads)
+
+    def on_input_changed(self) -> None:
+        self._found, self.options.highlighted = [], 0
+        self._draw()
+        self.attempt(self._search, group="search")
+
+    def on_option_list_option_selected(self) -> None:
+        self.action_load()
+
+    def action_load(self) -> None:
+        if model := self._current:
+            self.leave()
+            self.chat_app.action_command("model", model)
+
+    def action_inspect(self) -> None:
+        if model := self._current:
+            self.attempt(lambda: actions.page("inspect")(self.chat_app, model))
+
+    async def action_download(self) -> None:
+        downloads = self.session.downloads
+        if (model := self._current) in downloads.progress:
+            await downloads.cancel(model)
+            self.remark("Cancelled. Ctrl+D goes on from there.")
+        elif model:
+            downloads.start(model)
+            self._downloading.add(model)
+            self.remark()
+
+    def action_delete(self) -> None:
+        async def delete(model: str) -> None:
+            if await self.app.push_screen_wait(
+                Confirm(f"Delete {model} from the Hub's cache, which other programs share?")
+            ):
+                await self.session.downloads.cancel(model)
+                self.remark(f"Freed {text.size(await asyncio.to_thread(local.delete, model))}.")
+                self.attempt(self._list_local, group="local")
+
+        if model := self._current:
+            self.attempt(lambda: delete(model))
+
+    @property
+    def _typed(self) -> str:
+        return self.query_one(Input).value.strip()
+
+    @property
+    def _current(self) -> str:
+        return self._rows[self.options.highlighted or 0].model if self._rows else ""
+
+    async def _list_local(self) -> None:
+        """At once without the planner, which needs torch, and then again with it."""
+        folders = [name for name in self.session.history.models() if Path(name).is_absolute()]
+        self._local = await asyncio.to_thread(local.find, folders)
+        self._draw()
+        options = self.session.settings.engine
+        self._local = await errands.run(
+            ["models", "list", "--device", options.device, "--dtype", options.dtype], None, list[LocalModel]
+        )
+        self._draw()
+
+    async def _search(self) -> None:
+        self.remark()
+        if (typed := self._typed) and not typed.startswith((".", "/", "~")):
+            await asyncio.sleep(_TYPING_PAUSE_SECONDS)
+            self.remark("Searching the Hub…")
+            self._found = await asyncio.to_thread(hub.search, typed)
+            self.remark("" if self._found else "Nothing on the Hub matches.")
+            self._draw()
+
+    def _follow_downloads(self) -> None:
+        downloads = self.session.downloads
+        if ended := self._downloading - downloads.progress.keys():
+            self.attempt(self._list_local, group="local")
+            for model in ended & downloads.failures.keys():
+                self.remark(f"✗ {downloads.failures[model]}", "$text-error")
+        self._downloading = set(downloads.progress)
+        if self._downloading or ended:
+            self._draw()
+
+    def _gather(self) -> list[_Row]:
+        typed, progress = self._typed, self.session.downloads.progress
+        rows = {one.model: _Row(one.model, text.size(one.bytes), describe_fit(one)) for one in self._local}
+        rows |= {model: _Row(model, "", "") for model in progress if model not in rows}
+        rows = {model: row for model, row in rows.items() if typed.lower() in model.lower()}
+        for one in self._found:
+            about = ("gated, " if one.gated else "") + f"Hub, {text.count(one.downloads or 0)} downloads"
+            rows.setdefault(one.id, _Row(one.id, text.count(one.parameters) if one.parameters else "", about))
+        if typed:  # A whole id or path comes first, so that Enter takes it and not a longer one that begins alike.
+            exact = rows.pop(typed, _Row(typed, "", "as typed"))
+            rows = {typed: exact} | rows if "/" in typed else rows | {typed: exact}
+        return [
+            row._replace(about=progress.get(row.model, row.about).removeprefix("Downloading ")) for row in rows.values()
+        ]
+
+    def _draw(self) -> None:
+        chosen = self._current if self.options.highlighted else ""
+        self._rows, loaded = self._gather(), self.session.settings.engine.model
+        widths = (2, min(self.app.size.width - 41, 70), 10, 26 + max(self.app.size.width - 111, 0))
+        self.options.set_options(
+            columns(
+                (
+                    "●" if row.model == loaded else "",
+                    _ending(row.model, widths[1] - 1),
+                    row.size,
+                    plain(row.about, "dim"),
+                ),
+                widths,
+            )
+            for row in self._rows
+        )
+        self.options.highlighted = next((place for place, row in enumerate(self._rows) if row.model == chosen), 0)
+
+
+def _ending(name: str, width: int) -> str:
+    return name if len(name) <= width else "…" + name[1 - width :]

@@ -1,0 +1,181 @@
+from typing import Literal
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.content import Content
+from textual.widgets import OptionList, Static
+
+from tpuchat import files, text
+from tpuchat.config import rules
+from tpuchat.errors import Failure
+from tpuchat.protocol.queries import Replan, Replanned
+from tpuchat.protocol.records import Plan
+from tpuchat.tui.paint import MUTED, bar, columns, plain, short_model, stack
+from tpuchat.tui.screens.dialogs import AskText, Choose
+from tpuchat.tui.screens.page import Page
+
+_STYLES = [
+    "colwise",
+    "rowwise",
+    "colwise_gather_output",
+    "rowwise_split_input",
+    "unit_colwise",
+    "packed_colwise",
+    "embedding_rowwise",
+    "replicate",
+]
+_SOURCES = {"default": MUTED, "auto": "$text-secondary", "user": "bold $text-warning"}
+
+
+class ShardingScreen(Page):
+    """The loaded plan, and a draft over it that is planned again at each change."""
+
+    HEADING = "Sharding"
+    BINDINGS = [
+        Binding("left,minus", "chips(-1)", "Chips", key_display="←→", priority=True),
+        Binding("right,plus", "chips(1)", show=False, priority=True),
+        Binding("enter", "restyle", "Style", priority=True),
+        Binding("n", "add", "New rule"),
+        Binding("r", "reset", "Reset"),
+        Binding("f", "cure", show=False),
+        Binding("a", "apply", "Apply"),
+        Binding("x", "export", "Export"),
+    ]
+
+    def body(self) -> ComposeResult:
+        self._plan: Plan | None = None
+        self._tp: int | Literal["auto"] = "auto"
+        self._rules: dict[str, str] = {}
+        self._verdict = Replanned()
+        self._list = OptionList()
+        yield from (Static(id="memory", classes="legend"), Static(id="columns", classes="legend"), self._list)
+        yield Static(classes="detail")
+
+    def on_mount(self) -> None:
+        self._show_loaded()
+        self.set_interval(0.3, self._show_loaded)
+
+    def on_resize(self) -> None:
+        self._draw()
+
+    def on_option_list_option_highlighted(self) -> None:
+        rule = self._plan.rules.get(self._pattern) if self._plan else None
+        about = [plain(f"{self._pattern} = {rule.style}", "bold"), plain(f"{rule.reason}.")] if rule else []
+        self.query_one(".detail", Static).update(stack(about or ["One chip needs no rules. → plans for more."]))
+
+    def action_chips(self, by: int) -> None:
+        if (loaded := self.session.engine.loaded) and self._plan:
+            sizes = loaded.hardware.tp_sizes
+            place = sizes.index(self._plan.tp_size if self._tp == "auto" else self._tp) + by
+            self._tp = sizes[max(0, min(place, len(sizes) - 1))]
+            self.attempt(self._replan)
+
+    def action_restyle(self) -> None:
+        async def choose(pattern: str, now: str) -> None:
+            if style := await self.app.push_screen_wait(Choose(pattern, list(dict.fromkeys([*_STYLES, now])), now)):
+                self._rules[pattern] = style
+                await self._replan()
+
+        if self._plan and (pattern := self._pattern):
+            now = self._rules.get(pattern) or self._plan.rules[pattern].style
+            self.attempt(lambda: choose(pattern, now))
+
+    def action_add(self) -> None:
+        async def add() -> None:
+            if typed := await self.app.push_screen_wait(AskText("PATTERN=STYLE, as in layers.*.mlp.up_proj=colwise")):
+                self._rules |= rules.from_flags([typed])
+                await self._replan()
+
+        self.attempt(add)
+
+    def action_reset(self) -> None:
+        """Drop every override."""
+        self._rules = {}
+        self.attempt(self._replan)
+
+    def action_cure(self) -> None:
+        self._rules |= self._verdict.nearest_rules
+        self.attempt(self._replan)
+
+    def action_apply(self) -> None:
+        async def apply() -> None:
+            try:
+                await self.session.change({"tp": self._tp, "tp_rules": dict(self._rules)})
+            finally:
+                self._plan = None  # Whatever is loaded next is shown, the previous plan included.
+
+        if self._plan and not self._verdict.problem:
+            self.remark("Relaunching…")
+            self.chat_app.attempt(apply)  # The app's work, since a relaunch may outlast this screen.
+
+    def action_export(self) -> None:
+        async def export(snippet: str) -> None:
+            self.app.copy_to_clipboard(snippet)
+            question = "The snippet went to the clipboard by OSC 52. Save it too, as"
+            if name := await self.app.push_screen_wait(AskText(question, "load_sharded.py")):
+                self.remark(f"Saved {files.write_new(files.typed_path(name), snippet)}")
+
+        if plan := self._plan:
+            self.attempt(lambda: export(plan.snippet))
+
+    @property
+    def _pattern(self) -> str:
+        patterns = list(self._plan.rules) if self._plan else []
+        return patterns[min(self._list.highlighted or 0, len(patterns) - 1)] if patterns else ""
+
+    def _show_loaded(self) -> None:
+        engine = self.session.engine
+        if engine.loaded is None:
+            self.remark(str(engine.problem or engine.activity))
+        elif self._plan is None:
+            self._plan, self._verdict = engine.loaded.plan, Replanned()
+            self._tp, self._rules = engine.loaded.options.tp, dict(engine.loaded.options.tp_rules)
+            self.retitle(short_model(self._plan.model))
+            self.remark()
+            self._draw()
+
+    async def _replan(self) -> None:
+        self._verdict = await self.session.link.ask(Replan(self._tp, self._rules), Replanned)
+        if problem := self._verdict.problem:
+            if cure := self._verdict.nearest_rules:
+                changes = ", ".join(f"{pattern.rpartition('.')[2]}={style}" for pattern, style in cure.items())
+                raise Failure(problem.cause, f"`f` takes the nearest valid choice: {changes}")
+            raise Failure(problem.cause, f"{problem.fix} `r` drops your overrides.")
+        self._plan = self._verdict.plan
+        self.remark(self._plan.advice if self._plan else "", "$text-warning")
+        self._draw()
+
+    def _draw(self) -> None:
+        if not (plan := self._plan):
+            return
+        self.query_one("#memory", Static).update(_memory(plan, predicted=self._verdict.plan is not None))
+        widths = (max(self.size.width - 53, 12), 22, 8, 11, 9)
+        self.query_one("#columns", Static).update(
+            columns(("rule", "style", "source", "shard", "a chip"), widths).stylize(MUTED)
+        )
+        place = self._list.highlighted or 0
+        self._list.set_options(
+            columns(
+                (
+                    pattern.rpartition(".*.")[2].removeprefix("model."),
+                    rule.style,
+                    plain(rule.source, _SOURCES[rule.source]),
+                    text.shape(rule.shard_shape),
+                    text.size(rule.bytes_per_rank),
+                ),
+                widths,
+            )
+            for pattern, rule in plan.rules.items()
+        )
+        self._list.highlighted = place
+        self.on_option_list_option_highlighted()
+
+
+def _memory(plan: Plan, predicted: bool) -> Content:
+    state = (
+        plain("predicted; `a` applies it", "bold $text-warning") if predicted else plain("as loaded", "$text-success")
+    )
+    parts = f"weights {text.size(max(plan.weight_bytes_per_rank))}, cache {text.size(max(plan.cache_bytes_per_rank))}"
+    share = bar(plan.needed_bytes / plan.memory_bytes, 16, "$text-primary" if plan.fits else "$text-error")
+    verdict = f" {'fits' if plan.fits else 'does not fit'} in {text.size(plan.memory_bytes)}: {parts}"
+    return stack([plain(f"{plan.tp_size} × {plan.hardware}, ", "bold") + state, share + plain(verdict), ""])

@@ -1,0 +1,33 @@
+from textual.app import ComposeResult
+from textual.widgets import Static, TabbedContent, TabPane
+
+from tpuchat.tui.paint import MUTED, plain
+from tpuchat.tui.screens.page import TabbedPage
+from tpuchat.tui.widgets.odds import OddsView
+from tpuchat.tui.widgets.pieces import Playground, PromptView
+
+
+class TokensScreen(TabbedPage):
+    HEADING = "Tokens"
+
+    def body(self) -> ComposeResult:
+        """Of the selected reply, or else of the last."""
+        conversation = self.session.conversation
+        candidates = (self.chat_app.chat.transcript.selected, *reversed(conversation.branch))
+        message = next((one for one in candidates if one and one.role == "assistant"), None)
+        reply = conversation.reply(message) if message else None
+        with TabbedContent(initial="reply" if reply else "tokenizer"):
+            with TabPane("Reply", id="reply"):
+                if message and reply and reply.logprobs:
+                    yield OddsView(self, message, reply)
+                else:
+                    why = "This reply has no probabilities on record. Regenerate it to get them."
+                    yield Static(plain(why if message else "There is no reply yet.", MUTED), classes="legend")
+            with TabPane("Prompt", id="prompt"):
+                yield (
+                    PromptView(self, message)
+                    if message
+                    else Static(plain("There is no reply yet.", MUTED), classes="legend")
+                )
+            with TabPane("Tokenizer", id="tokenizer"):
+                yield Playground(self)

@@ -1,0 +1,59 @@
+from collections.abc import Sequence
+
+from rich.cells import cell_len, chop_cells
+from textual.content import Content
+from textual.geometry import Region
+
+from tpuchat.text import visible
+from tpuchat.tui.widgets.lines import Lines
+
+
+class TokenFlow(Lines):
+    """Styled tokens as running text, with a cursor on one of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cursor = 0
+        self.tokens: Sequence[tuple[str, str]] = ()
+        self._spots: list[tuple[int, int, int]] = []  # Each token's line, and its first and last character there.
+
+    def on_mount(self) -> None:
+        self.call_after_refresh(self._reveal)
+
+    def show(self, tokens: Sequence[tuple[str, str]]) -> None:
+        """Each token is its text and its style."""
+        self.tokens = tokens
+        self.redraw()
+        self.move_to(self.cursor)
+
+    def move_to(self, place: int) -> None:
+        self.cursor = max(0, min(place, len(self.tokens) - 1))
+        self.refresh()
+        self.call_after_refresh(self._reveal)
+
+    def lay_out(self, width: int) -> list[Content]:
+        lines: list[list[tuple[str, str]]] = [[]]
+        self._spots, cells, characters = [], 0, 0
+        for text, style in self.tokens:
+            shown = visible(text.replace("\n", "↵").replace("\t", "→")) or "◌"  # A part of a character has no text.
+            for number, part in enumerate(chop_cells(shown, width)):
+                if cells + cell_len(part) > width:
+                    lines.append([])
+                    cells = characters = 0
+                if number == 0:
+                    self._spots.append((len(lines) - 1, characters, characters + len(part)))
+                lines[-1].append((part, style))
+                cells, characters = cells + cell_len(part), characters + len(part)
+            if text.endswith("\n"):
+                cells = width + 1
+        return [Content.assemble(*line) for line in lines]
+
+    def line_at(self, y: int) -> Content:
+        line = super().line_at(y)
+        if self.cursor < len(self._spots) and (spot := self._spots[self.cursor])[0] == y:
+            return line.stylize("reverse", *spot[1:])
+        return line
+
+    def _reveal(self) -> None:
+        if self.cursor < len(self._spots) and (around := self.parent):
+            around.scroll_to_region(Region(0, self._spots[self.cursor][0], 1, 1), animate=False)  # type: ignore[attr-defined]

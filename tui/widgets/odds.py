@@ -1,0 +1,127 @@
+"""A reply by the probability of each token, with the alternatives to the one under the cursor."""
+
+import math
+from typing import TYPE_CHECKING
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Vertical, VerticalScroll
+from textual.content import Content
+from textual.widgets import Static
+
+from tpuchat.protocol.records import Reply
+from tpuchat.session import detection
+from tpuchat.session.wording import describe_detection
+from tpuchat.store.history import Message
+from tpuchat.tui.paint import MUTED, bar, plain, stack, token
+from tpuchat.tui.screens.lens import LensScreen
+from tpuchat.tui.widgets.flow import TokenFlow
+
+if TYPE_CHECKING:
+    from tpuchat.tui.screens.page import Page
+
+# Each band has a style of its own besides its colour.
+_BANDS = (
+    (0.9, "90%+", "$text-success"),
+    (0.5, "50–90%", "italic $text-secondary"),
+    (0.1, "10–50%", "underline $text-warning"),
+    (0.0, "under 10%", "bold underline $text-error"),
+)
+_MARKED, _UNMARKED = "bold underline $text-success", "$text"
+_ROWS = 5
+
+
+class OddsView(Vertical, can_focus=True):
+    BINDINGS = [
+        Binding("left", "move(-1)", "Token", key_display="←→"),
+        Binding("right", "move(1)", show=False),
+        Binding("pageup", "move(-50)", show=False),
+        Binding("pagedown", "move(50)", show=False),
+        Binding("up", "pick(-1)", "Pick", key_display="↑↓"),
+        Binding("down", "pick(1)", show=False),
+        Binding("enter", "branch", "Go on"),
+        Binding("n", "next_doubt", "Doubt"),
+        Binding("l", "lens", "Lens"),
+        Binding("w", "watermark", "Mark"),
+    ]
+
+    def __init__(self, page: "Page", message: Message, reply: Reply) -> None:
+        super().__init__()
+        self._page, self._message, self._reply = page, message, reply
+        self._odds = list(reply.logprobs)
+        self._flow, self._legend, self._detail = TokenFlow(), Static(classes="legend"), Static(classes="detail")
+        self._picked = 0
+        self._by_mark = False
+
+    def compose(self) -> ComposeResult:
+        yield from (VerticalScroll(self._flow, can_focus=False), self._legend, self._detail)
+
+    def on_mount(self) -> None:
+        self._colour_by_probability()
+        self.action_move(0)
+
+    def action_move(self, by: int) -> None:
+        self._flow.move_to(self._flow.cursor + by)
+        odds = self._odds[self._flow.cursor]
+        self._picked = next((place for place, other in enumerate(odds.top) if other.id == odds.id), 0)
+        self._describe()
+
+    def action_next_doubt(self) -> None:
+        """To the next token that the model gave less than an even chance."""
+        here, count = self._flow.cursor, len(self._odds)
+        places = ((here + step) % count for step in range(1, count + 1))
+        self.action_move(next((place for place in places if self._odds[place].logprob < math.log(0.5)), here) - here)
+
+    def action_pick(self, by: int) -> None:
+        self._picked = (self._picked + by) % max(len(self._odds[self._flow.cursor].top), 1)
+        self._describe()
+
+    def action_branch(self) -> None:
+        async def branch() -> None:
+            self._page.session.branch_at(self._message, place, self._odds[place].top[self._picked])
+            self._page.leave()
+
+        if self._odds[place := self._flow.cursor].top:
+            self._page.attempt(branch)
+
+    def action_lens(self) -> None:
+        self.app.push_screen(LensScreen(self._message, self._flow.cursor))
+
+    def action_watermark(self) -> None:
+        self._by_mark = not self._by_mark
+        if self._by_mark:
+            self._page.attempt(self._colour_by_mark)
+        else:
+            self._colour_by_probability()
+
+    def _colour_by_probability(self) -> None:
+        def style(logprob: float) -> str:
+            return next(style for least, _, style in _BANDS if math.exp(logprob) >= least)
+
+        self._page.remark()
+        self._flow.show([(odds.text, style(odds.logprob)) for odds in self._odds])
+        self._legend.update(Content("  ").join(plain(label, style) for _, label, style in _BANDS))
+
+    async def _colour_by_mark(self) -> None:
+        found = max(await detection.of_reply(self._page.session, self._message), key=lambda one: one.z)
+        styles = [MUTED if mark is None else _MARKED if mark > 0.5 else _UNMARKED for mark in found.marks]
+        self._flow.show([(odds.text, style) for odds, style in zip(self._odds, styles, strict=False)])
+        key = (("favoured by the mark", _MARKED), ("not favoured", _UNMARKED), ("not scored", MUTED))
+        self._legend.update(Content("  ").join(plain(*entry) for entry in key))
+        self._page.remark(describe_detection(found))
+
+    def _describe(self) -> None:
+        odds = self._odds[self._flow.cursor]
+        about = f"  {math.exp(odds.logprob):.1%} · id {odds.id} · entropy {odds.entropy:.2f} nats"
+        lines = [
+            plain(token(odds.text), "bold") + plain(f"{about} · {self._flow.cursor + 1} of {len(self._odds)}", MUTED)
+        ]
+        first = max(0, self._picked - _ROWS + 1)
+        for place, other in enumerate(odds.top[first : first + _ROWS], first):
+            name = plain(
+                f"{'›' if place == self._picked else ' '} {token(other.text)}", "bold" if place == self._picked else ""
+            )
+            share = math.exp(other.logprob)
+            chosen = plain("  chosen" if other.id == odds.id else "", MUTED)
+            lines.append(name.truncate(22, ellipsis=True, pad=True) + bar(share, 30) + plain(f" {share:6.1%}") + chosen)
+        self._detail.update(stack(lines))

@@ -1,0 +1,98 @@
+"""Token ids with their text and bytes: a reply's prompt, and whatever the user types."""
+
+from typing import TYPE_CHECKING
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Vertical, VerticalScroll
+from textual.content import Content
+from textual.widgets import Input, Static
+
+from tpuchat.protocol.queries import ExplainPrompt, Piece, Tokenize
+from tpuchat.store.history import Message
+from tpuchat.text import plural
+from tpuchat.tui.paint import MUTED, plain, stack, token
+from tpuchat.tui.widgets.flow import TokenFlow
+
+if TYPE_CHECKING:
+    from tpuchat.tui.screens.page import Page
+
+_SPECIAL, _INJECTED, _CACHED = "bold $text-accent", f"italic {MUTED}", "underline"
+_ALTERNATING = ("$text-primary", "underline $text-warning", "$text-success", "underline $text-accent")
+_MOST_ROWS = 300
+
+
+class PromptView(Vertical, can_focus=True):
+    BINDINGS = [
+        Binding("left", "move(-1)", "Token", key_display="←→"),
+        Binding("right", "move(1)", show=False),
+        Binding("up,pageup", "move(-20)", "Jump", key_display="↑↓"),
+        Binding("down,pagedown", "move(20)", show=False),
+    ]
+
+    def __init__(self, page: "Page", message: Message) -> None:
+        super().__init__()
+        self._page, self._message = page, message
+        self._pieces: list[Piece] = []
+        self._cached, self._ends = 0, ""
+        self._flow, self._detail = TokenFlow(), Static(classes="detail")
+
+    def compose(self) -> ComposeResult:
+        key = (("yours", ""), ("from the template", _INJECTED), ("special", _SPECIAL), ("from the cache", _CACHED))
+        yield VerticalScroll(self._flow, can_focus=False)
+        yield Static(Content("  ").join(plain(*entry) for entry in key), classes="legend")
+        yield self._detail
+
+    def on_focus(self) -> None:
+        if not self._pieces:
+            self._page.attempt(self._load)
+
+    def action_move(self, by: int) -> None:
+        if not self._pieces:
+            return
+        self._flow.move_to(self._flow.cursor + by)
+        piece = self._pieces[place := self._flow.cursor]
+        kinds = [("special", piece.special), ("from the template", piece.injected), ("cached", place < self._cached)]
+        about = " · ".join([f"id {piece.id}", piece.hex[:36], *(kind for kind, holds in kinds if holds)])
+        whole = f"Token {place + 1} of {len(self._pieces)}; {self._cached} came from the cache. Ends on {self._ends}"
+        self._detail.update(stack([plain(token(piece.text), "bold") + plain(f"  {about}"), plain(whole, MUTED)]))
+
+    async def _load(self) -> None:
+        session = self._page.session
+        reply, turns = session.own_reply(self._message), session.conversation.turns_before(self._message)
+        pieces = await session.link.ask(ExplainPrompt(reply.prompt_token_ids, turns), list[Piece])
+        eos_ids = session.engine.loaded.eos_ids if session.engine.loaded else []
+        ends = await session.link.ask(ExplainPrompt(eos_ids, []), list[Piece])
+        self._pieces, self._cached = pieces, reply.cached_tokens
+        self._ends = ", ".join(f"{token(piece.text)} ({piece.id})" for piece in ends) or "no token"
+        self._flow.show([(piece.text, self._style(place, piece)) for place, piece in enumerate(pieces)])
+        self.action_move(0)
+
+    def _style(self, place: int, piece: Piece) -> str:
+        kind = _SPECIAL if piece.special else _INJECTED if piece.injected else ""
+        return f"{kind} {_CACHED}".strip() if place < self._cached else kind
+
+
+class Playground(Vertical):
+    def __init__(self, page: "Page") -> None:
+        super().__init__()
+        self._page = page
+        self._coloured, self._table = Static(classes="legend"), Static()
+
+    def compose(self) -> ComposeResult:
+        yield Input(placeholder="Type to see the model's tokens")
+        yield VerticalScroll(self._coloured, self._table, can_focus=False)
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        self._page.attempt(lambda: self._show(event.value))
+
+    async def _show(self, text: str) -> None:
+        pieces = await self._page.session.link.ask(Tokenize(text), list[Piece])
+        shown = [plain(token(piece.text) or "◌", _ALTERNATING[place % 4]) for place, piece in enumerate(pieces)]
+        self._coloured.update(Content("").join(shown))
+        rows = [
+            plain(f"{piece.id:>7}  ") + text.truncate(22, ellipsis=True, pad=True) + plain(piece.hex, MUTED)
+            for piece, text in zip(pieces[:_MOST_ROWS], shown, strict=False)
+        ]
+        self._table.update(stack(["", plain(f"{'id':>7}  {'text':<22}bytes", MUTED), *rows] if rows else []))
+        self._page.remark(f"{plural(len(pieces), 'token')}, {plural(len(text), 'character')}")
