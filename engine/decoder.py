@@ -60,15 +60,14 @@ class StaticDecoder:
         verify = [Shape("verify", 1 + self._policy.draft_tokens, self._context)] if can_draft else []
         return [*prefill[:1], *decode[:1], *decode[1:], *prefill[1:], *verify]
 
-    def step(self, packed: Tensor, span: int, every_token: bool) -> tuple[Tensor, ...]:
+    def step(self, packed: Tensor, span: int, every_token: bool, embedded: Tensor | None = None) -> tuple[Tensor, ...]:
         """packed: [position, index of the last real token, *ids]. Returns logits, each [vocabulary]."""
         for offset in self.cache.offsets:
             offset.copy_(packed[0])
         self.cache.for_model.span = span
         keep = 0 if every_token else packed[1:2]
-        output = self._model(
-            input_ids=packed[None, 2:], cache=self.cache.for_model, use_cache=True, logits_to_keep=keep
-        )
+        tokens = {"input_ids": packed[None, 2:]} if embedded is None else {"inputs_embeds": embedded}
+        output = self._model(**tokens, cache=self.cache.for_model, use_cache=True, logits_to_keep=keep)
         logits: Tensor = output.logits[0].float()
         if not every_token and logits.shape[0] > 1:  # Some models ignore logits_to_keep.
             logits = logits.index_select(0, packed[1:2])
@@ -85,10 +84,10 @@ class StaticDecoder:
         self._steps[shape] = step
         return logits
 
-    def run(self, prompt: list[int], settled: int, driver: Driver) -> Drafts:
+    def run(self, prompt: list[int], settled: int, driver: Driver, drafting: bool = True) -> Drafts:
         logits = self._prefill(prompt, settled, driver)
         token = None if logits is None else driver.choose(logits)
-        verify = next((shape for shape in self._steps if shape.kind == "verify"), None)
+        verify = next((shape for shape in self._steps if drafting and shape.kind == "verify"), None)
         drafter = Drafter(prompt, verify.tokens - 1) if verify else None
         while token is not None:
             if drafter and verify and len(self.cache.tokens) + verify.tokens <= self._context:

@@ -3,14 +3,11 @@
 import logging
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
-from tpuchat import paths, text
+from tpuchat import paths
+from tpuchat.engine import compile_cache
 from tpuchat.protocol.options import EngineOptions
-
-CACHE_VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "graphs", "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT": "xla"}
-_LEAST_FREE_BYTES = 200 * 1024**2
 
 
 def start_logging() -> None:
@@ -26,13 +23,7 @@ def prepare(options: EngineOptions) -> list[str]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     shutil.rmtree(scratch_folder())
-    notices = []
-    for variable, name in CACHE_VARIABLES.items():
-        folder = Path(os.environ.setdefault(variable, str(paths.compile_cache_folder() / name)))
-        if trouble := _trouble_with(folder):  # torch_tpu would abort the process.
-            os.environ[variable] = str(scratch_folder() / name)
-            notices.append(f"The compile cache {folder} {trouble}, so this run's compiles will not be kept.")
-    return notices
+    return list(compile_cache.turn_on(scratch_folder()))
 
 
 def scratch_folder() -> Path:
@@ -42,13 +33,3 @@ def scratch_folder() -> Path:
 
 def kernel_folder() -> Path:
     return Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]) / "tpuchat"
-
-
-def _trouble_with(folder: Path) -> str:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        free = shutil.disk_usage(folder).free
-    except OSError as error:
-        return f"cannot be written ({error.strerror})"
-    return f"is on a disk with only {text.size(free)} free" if free < _LEAST_FREE_BYTES else ""

@@ -107,7 +107,7 @@ class LeadingDriver:
         return TokenOdds(token, odds.logprob, text_of(token), odds.entropy, top)
 
     def _timings(self, drafts: Drafts, compiles: list[Compile]) -> Timings:
-        request, plan = self._live.request, self._loaded.plan
+        request = self._live.request
         timings = Timings(
             sum(one.seconds for one in compiles), drafted_tokens=drafts.drafted, accepted_tokens=drafts.accepted
         )
@@ -118,10 +118,7 @@ class LeadingDriver:
         if decoding := sum(seconds[1:]):
             timings.decode_tokens_per_s = round((len(seconds) - 1) / decoding, 2)
             if bandwidth := self._loaded.hardware.bytes_per_second:
-                in_use = (self._prompt_length + len(seconds) / 2) / plan.context
-                step_bytes = (
-                    plan.weight_bytes_per_rank[0] * self._loaded.active_share + plan.cache_bytes_per_rank[0] * in_use
-                )
+                step_bytes = self._loaded.bytes_read_by_a_step(self._prompt_length + len(seconds) / 2)
                 steps = len(seconds) - 1 - drafts.accepted
                 timings.bandwidth_share = round(steps * step_bytes / decoding / bandwidth, 4)
         return timings

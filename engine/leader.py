@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from tpuchat.engine import beams, explore, loader, recipe, watermark
+from tpuchat.engine import beams, compile_cache, explore, loader, recipe, watermark
 from tpuchat.engine.generate import LeadingDriver
 from tpuchat.engine.opening import Opening, open_reply
 from tpuchat.engine.rank import CompileNext, Decode, Job, Rank
@@ -32,6 +32,7 @@ class Leader:
 
     def serve(self) -> NoReturn:
         self._server.pids = self._rank.pids
+        compile_cache.take_inventory()
         self._emit(Ready(self._loaded))
         threading.Thread(target=self._answer_quick_questions, daemon=True).start()
         while True:
@@ -40,6 +41,7 @@ class Leader:
                 job = self._server.jobs.get(timeout=_IDLE_SECONDS if self._rank.runner.pending else None)
             except queue.Empty:
                 self._on_every_rank(CompileNext())
+                compile_cache.take_inventory()
                 continue
             if isinstance(job, Question):
                 alone = self._rank.group.size == 1 or isinstance(job.ask.query, queries.Preflight)
@@ -62,8 +64,9 @@ class Leader:
             live.refuse(failure.problem)
             return
         driver = LeadingDriver(live, opening, self._loaded, self._sampler(opening), rank.group, self._emit)
-        job: Decode = rank.group.share(Decode(opening.ids, opening.prompt.settled), Job)
-        drafts = rank.runner.run(job.ids, job.settled, driver)
+        job = Decode(opening.ids, opening.prompt.settled, opening.reply.sampling.drafting == "on")
+        rank.group.share(job, Job)
+        drafts = rank.runner.run(job.ids, job.settled, driver, job.drafting)
         live.finish(driver.finish(drafts, rank.compiles.since(live.request.sent_at)))
 
     def _sampler(self, opening: Opening) -> Sampler:

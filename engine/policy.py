@@ -20,6 +20,7 @@ class Policy:
     cache_copies: int  # torch_tpu does not donate the cache to a compiled step, so it lives twice.
     collectives: str
     draft_tokens: int = 0
+    splits_at_collectives: bool = False
     decode_options: dict[str, Any] = field(default_factory=dict)
 
     def decode_spans(self, context: int) -> list[int]:
@@ -43,6 +44,7 @@ POLICIES = {
         samples_on_chip=True,
         cache_copies=2,
         collectives="tpu_dist",
+        splits_at_collectives=True,
     ),
     "cuda": Policy(
         backend="inductor",

@@ -29,6 +29,7 @@ from tpuchat.protocol.records import Loaded, Setup
 class Decode(msgspec.Struct, tag=True):
     ids: list[int]
     settled: int
+    drafting: bool
 
 
 class CompileNext(msgspec.Struct, tag=True):
@@ -72,7 +73,7 @@ class Rank:
             job: Job = self.group.share(None, Job)
             if isinstance(job, Decode):
                 self.emit(Progress("Writing"))
-                self.runner.run(job.ids, job.settled, FollowingDriver(self.group))
+                self.runner.run(job.ids, job.settled, FollowingDriver(self.group), job.drafting)
             else:
                 self.perform(job)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from tpuchat.engine import fallback, suitability
+from tpuchat.engine import fallback, fusing, suitability
 from tpuchat.engine.cache import ChatCache, Unservable, copy_states, empty_layers
 from tpuchat.engine.compiles import CompileLog, Emit
 from tpuchat.engine.cpu import kernels, layerwise
@@ -53,6 +53,7 @@ class Runner:
         self._compiles = compiles
         self._emit = emit
         self._declared = 0
+        self._may_fuse = policy.splits_at_collectives and group.size > 1
         self._choose_on_chip: ChipProgram = choose_on_chip
         self._example_logits = torch.empty(0)
 
@@ -72,12 +73,12 @@ class Runner:
         while mode == "always" and self.pending:
             self.compile_next()
 
-    def run(self, prompt: list[int], settled: int, driver: Driver) -> Drafts:
+    def run(self, prompt: list[int], settled: int, driver: Driver, drafting: bool = True) -> Drafts:
         if self.decoder is None:
             with self._compiles.expected("eager", "generate()", "generate() meets new shapes", only_if_any=True):
                 return fallback.generate(self.model, prompt, self._context, driver)
         with self._compiles.none_expected("reply"):
-            return self.decoder.run(prompt, settled, driver)
+            return self.decoder.run(prompt, settled, driver, drafting)
 
     def sampler(self, sampling: Sampling, prompt: list[int], alternatives: int | None) -> Sampler:
         if self._policy.samples_on_chip:
@@ -161,6 +162,14 @@ class Runner:
         self._emit(WarmUp(0, self._declared))
 
     def _rehearse_step(self, decoder: StaticDecoder, shape: Shape) -> None:
+        if self._may_fuse and shape.kind == "decode":
+            if (logits := fusing.rehearse_fused(decoder, shape, self.model, self._policy, self._group)) is not None:
+                self._example_logits = logits.cpu()
+                return
+            self._may_fuse = False
+            self._emit(
+                Notice("The ranks' programs differ, so each collective of a decode step is a launch of its own.")
+            )
         if self._policy.layer_by_layer:
             step = layerwise.compiled(decoder.step, self.model, self._policy)
         else:

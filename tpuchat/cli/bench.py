@@ -1,6 +1,65 @@
+import asyncio
+import os
+import platform
+from contextlib import suppress
+from typing import Any
+
 import click
+from msgspec.structs import asdict, replace
+
+from tpuchat.cli import flags, output
+from tpuchat.session.bench import Result, compare_with_transformers
+
+_BAR_CELLS = 24
 
 
 @click.command("bench")
-def command() -> None:
-    """x"""
+@click.argument("model")
+@click.option("--prompt-tokens", type=click.IntRange(2), default=256, show_default=True)
+@click.option("--new-tokens", type=click.IntRange(4), default=64, show_default=True)
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@output.json_flag
+@flags.for_settings(*flags.ENGINE, *flags.SLICE)
+def command(prompt_tokens: int, new_tokens: int, rounds: int, as_json: bool, **given: Any) -> None:
+    """Time this machine's prefill and decode, beside plain transformers."""
+    options = flags.to_settings(given).engine
+    options = replace(options, compile="always") if options.compile == "auto" else options
+    result = asyncio.run(compare_with_transformers(options, prompt_tokens, new_tokens, rounds, _show_progress))
+    output.passing("")
+    for notice in result.notices:
+        output.note(notice)
+    if as_json:
+        output.print_json(asdict(result) | {"host": host_processor()})
+    else:
+        _print(result)
+
+
+def host_processor() -> str:
+    name = platform.machine()
+    with suppress(OSError, StopIteration), open("/proc/cpuinfo") as about:
+        name = next(line for line in about if line.startswith("model name")).partition(":")[2].strip()
+    return f"{name}, {os.cpu_count()} logical cores"
+
+
+def _show_progress(activity: str, share: float) -> None:
+    output.passing(f"{('█' * round(share * _BAR_CELLS)).ljust(_BAR_CELLS, '·')} {activity}")
+
+
+def _print(result: Result) -> None:
+    setup, share = result.setup, result.bandwidth_share
+    order = "alternating rounds" if result.alternated else "rounds"
+    output.print_table(
+        [
+            ("Model", f"{setup.model} in {setup.dtype}, context {setup.context:,}"),
+            ("Hardware", f"{setup.tp_size} × {setup.chip}; host: {host_processor()}"),
+            ("Versions", ", ".join(f"{name} {version}" for name, version in setup.versions.items())),
+            ("Method", f"{result.new_tokens} tokens after {result.prompt_tokens}; median of {result.rounds} {order}"),
+            ("Bandwidth", "not available" if share is None else f"decoding uses {share:.0%} of the memory's"),
+        ]
+    )
+    output.report()
+    rows = [("TOKENS A SECOND", "TPUCHAT", "TRANSFORMERS", "RATIO")]
+    for stage in ("prefill", "decode"):
+        ours, theirs = (getattr(side, f"{stage}_tokens_per_s", None) for side in (result.tpuchat, result.transformers))
+        rows.append((stage.title(), str(ours), str(theirs or "-"), f"{ours / theirs:.2f}×" if ours and theirs else "-"))
+    output.print_table(rows)

@@ -1,6 +1,4 @@
 import os
-import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -8,7 +6,7 @@ import click
 from tpuchat import paths, text
 from tpuchat.cli import output
 from tpuchat.client import process
-from tpuchat.engine.environment import CACHE_VARIABLES
+from tpuchat.engine import compile_cache
 from tpuchat.errors import Failure
 
 
@@ -22,13 +20,15 @@ def command() -> None:
 def size(as_json: bool) -> None:
     """Say where they are and how much room they take."""
     folder = paths.compile_cache_folder()
-    own = {name: os.environ[name] for name in CACHE_VARIABLES if name in os.environ}
+    own = {name: os.environ[name] for name in compile_cache.VARIABLES if name in os.environ}
     if as_json:
-        output.print_json({"path": str(folder), "bytes": _bytes_in(folder), "set_by_you": own})
+        output.print_json({"path": str(folder), "bytes": compile_cache.bytes_in(folder), "set_by_you": own})
         return
-    output.report(f"{text.size(_bytes_in(folder))} in {folder}")
+    output.report(f"{text.size(compile_cache.bytes_in(folder))} in {folder}")
     for name, path in own.items():
-        output.report(f"{text.size(_bytes_in(Path(path)))} in {path}, set by {name}; `clear` leaves it alone")
+        output.report(
+            f"{text.size(compile_cache.bytes_in(Path(path)))} in {path}, set by {name}; `clear` leaves it alone"
+        )
 
 
 @command.command()
@@ -38,21 +38,12 @@ def clear(as_json: bool) -> None:
     if process.running_pid():
         raise Failure("The engine is running, and may be using the cache.", "Run `tpuchat engine stop` first.")
     folder = paths.compile_cache_folder()
-    freed = _bytes_in(folder)
+    freed = compile_cache.bytes_in(folder)
     try:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(folder)
+        compile_cache.clear()
     except OSError as error:
         raise Failure(f"Cannot clear {folder}: {error.strerror}.", "Check its permissions.") from error
     if as_json:
         output.print_json({"path": str(folder), "freed_bytes": freed})
     else:
         output.report(f"Freed {text.size(freed)}.")
-
-
-def _bytes_in(folder: Path) -> int:
-    total = 0
-    for path in folder.rglob("*"):
-        with suppress(OSError):  # A running engine renames files as it compiles.
-            total += path.stat().st_size if path.is_file() else 0
-    return total

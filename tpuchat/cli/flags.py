@@ -27,7 +27,7 @@ ENGINE = (
 )
 SLICE = ("hosts", "port", "join_timeout")
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "max_new_tokens", "stop")
-DECODING = ("beams", "watermark")
+DECODING = ("drafting", "beams", "watermark")
 OTHER = ("system", "raw", "logprobs", "theme", "keep_warm_minutes")
 FILE = click.Path(path_type=Path)
 

@@ -137,6 +137,11 @@ class Loaded(Struct, frozen=True, kw_only=True):
     active_share: float  # Of the weights, how much one token reads. Below 1 for a mixture of experts.
     swapped_layers: dict[str, int] | None = None  # With `kernels`: how many of each class.
 
+    def bytes_read_by_a_step(self, cached_tokens: float) -> float:
+        """On one chip."""
+        weights, cache = self.plan.weight_bytes_per_rank[0], self.plan.cache_bytes_per_rank[0]
+        return weights * self.active_share + cache * cached_tokens / self.plan.context
+
 
 class Beam(Struct, frozen=True, kw_only=True):
     text: str
@@ -185,3 +190,16 @@ class RankReading(Struct, frozen=True, kw_only=True):
     total_bytes: int | None = None
     duty_cycle: float | None = None
     trouble: str = ""
+
+
+class Trial(Struct, frozen=True):
+    """One round of a benchmark."""
+
+    ids: list[int]
+    new_tokens: int
+
+
+class Speed(Struct, frozen=True, omit_defaults=True):
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float
+    host_bytes_per_s: float | None = None  # How fast the host's memory could be read just then.

@@ -1,23 +1,22 @@
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.widgets import OptionList
 
 from tpuchat.doctor.findings import MARKS, Finding, Report
 from tpuchat.session import errands
 from tpuchat.tui.paint import plain, stack
-from tpuchat.tui.screens.page import Page
+from tpuchat.tui.screens.page import ListPage
 
 _STYLES = {"ok": "bold $text-success", "warning": "bold $text-warning", "error": "bold $text-error"}
 
 
-class DoctorScreen(Page):
+class DoctorScreen(ListPage):
     HEADING = "Doctor"
     BINDINGS = [Binding("c", "copy", "Copy the fix"), Binding("r", "examine", "Check again")]
 
     def body(self) -> ComposeResult:
         self._findings: list[Finding] = []
-        self._list = OptionList(classes="wrapping")
-        yield self._list
+        self.options.add_class("wrapping")
+        yield self.options
 
     def on_mount(self) -> None:
         self.action_examine()
@@ -27,13 +26,13 @@ class DoctorScreen(Page):
         self.attempt(self._examine)
 
     def action_copy(self) -> None:
-        if self._findings and (fix := self._findings[self._list.highlighted or 0].fix):
+        if self._findings and (fix := self._findings[self.options.highlighted or 0].fix):
             self.app.copy_to_clipboard(fix)
             self.remark("Sent to the clipboard by OSC 52.")
 
     async def _examine(self) -> None:
         self._findings = (await errands.run(["doctor"], None, Report)).findings
-        self._list.set_options(
+        self.options.set_options(
             stack(
                 [
                     plain(f"{MARKS[one.level]} {one.subject}  ", _STYLES[one.level]) + plain(one.message),
@@ -42,5 +41,5 @@ class DoctorScreen(Page):
             )
             for one in self._findings
         )
-        self._list.highlighted = 0
+        self.options.highlighted = 0
         self.remark()

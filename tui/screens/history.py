@@ -2,13 +2,14 @@ import time
 
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.widgets import Input, OptionList
+from textual.widgets import Input
 
 from tpuchat.store.search import Hit, search
 from tpuchat.text import one_line
 from tpuchat.tui.paint import MUTED, plain, short_model, stack
 from tpuchat.tui.screens.dialogs import AskText, Confirm
 from tpuchat.tui.screens.page import ListPage
+from tpuchat.tui.widgets.picker import FilterBox
 
 _LIMIT = 100
 
@@ -16,16 +17,14 @@ _LIMIT = 100
 class HistoryScreen(ListPage):
     HEADING = "History"
     BINDINGS = [
-        Binding("enter", "open", "Open", priority=True),
-        Binding("ctrl+r", "rename", "Rename", priority=True),
-        Binding("ctrl+x", "delete", "Delete", priority=True),
+        Binding("enter", "open", "Open"),
+        Binding("ctrl+r", "rename", "Rename"),
+        Binding("ctrl+x", "delete", "Delete"),
     ]
 
     def body(self) -> ComposeResult:
         self._hits: list[Hit] = []
-        self.options = OptionList()
-        self.options.can_focus = False
-        yield Input(self.argument, "Search every message")
+        yield FilterBox(self.argument, "Search every message")
         yield self.options
 
     def on_mount(self) -> None:

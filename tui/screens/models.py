@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.widgets import Input, OptionList
+from textual.widgets import Input
 
 from tpuchat import text
 from tpuchat.catalog import hub, local
@@ -15,6 +15,7 @@ from tpuchat.tui import actions
 from tpuchat.tui.paint import columns, plain
 from tpuchat.tui.screens.dialogs import Confirm
 from tpuchat.tui.screens.page import ListPage
+from tpuchat.tui.widgets.picker import FilterBox
 
 _TYPING_PAUSE_SECONDS = 0.4
 
@@ -28,10 +29,10 @@ class _Row(NamedTuple):
 class ModelsScreen(ListPage):
     HEADING = "Models"
     BINDINGS = [
-        Binding("enter", "load", "Load", priority=True),
-        Binding("ctrl+o", "inspect", "Inspect", priority=True),
-        Binding("ctrl+d", "download", "Download or cancel", priority=True),
-        Binding("ctrl+x", "delete", "Delete", priority=True),
+        Binding("enter", "load", "Load"),
+        Binding("ctrl+o", "inspect", "Inspect"),
+        Binding("ctrl+d", "download", "Download or cancel"),
+        Binding("ctrl+x", "delete", "Delete"),
     ]
 
     def body(self) -> ComposeResult:
@@ -39,9 +40,7 @@ class ModelsScreen(ListPage):
         self._found: list[hub.Listing] = []
         self._rows: list[_Row] = []
         self._downloading: set[str] = set()
-        self.options = OptionList()
-        self.options.can_focus = False
-        yield from (Input(placeholder="Search the Hub, or type an id or a path"), self.options)
+        yield from (FilterBox(placeholder="Search the Hub, or type an id or a path"), self.options)
 
     def on_mount(self) -> None:
         self.attempt(self._list_local, group="local")
@@ -56,6 +55,7 @@ class ModelsScreen(ListPage):
         self.action_load()
 
     def action_load(self) -> None:
+        self._draw()  # Enter can arrive before the news of the last letters.
         if model := self._current:
             self.leave()
             self.chat_app.action_command("model", model)

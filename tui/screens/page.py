@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, cast
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.screen import Screen
-from textual.widgets import Footer, OptionList, Static, TabbedContent, TabPane
+from textual.widgets import Footer, Static, TabbedContent, TabPane
 
 from tpuchat.errors import Failure
 from tpuchat.session.session import Session
 from tpuchat.tui.paint import MUTED, plain
+from tpuchat.tui.widgets.picker import STEERING, Picker
 
 if TYPE_CHECKING:
     from tpuchat.tui.app import ChatApp
@@ -71,17 +72,13 @@ class Page(Screen[None]):
 
 
 class ListPage(Page):
-    """The user types in a box while the arrows move in a list."""
+    BINDINGS = [*STEERING]
 
-    BINDINGS = [
-        Binding("up", "move('cursor_up')", show=False),
-        Binding("down", "move('cursor_down')", show=False),
-        Binding("pageup", "move('page_up')", show=False),
-        Binding("pagedown", "move('page_down')", show=False),
-    ]
-    options: OptionList
+    def __init__(self, argument: str = "") -> None:
+        super().__init__(argument)
+        self.options = Picker()
 
-    async def action_move(self, action: str) -> None:
+    async def action_steer(self, action: str) -> None:
         await self.options.run_action(action)
 
 

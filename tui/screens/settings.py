@@ -1,6 +1,6 @@
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.widgets import OptionList, Static
+from textual.widgets import Static
 
 from tpuchat.config.fields import FIELDS, Field
 from tpuchat.protocol.options import EngineOptions
@@ -8,18 +8,17 @@ from tpuchat.text import one_line
 from tpuchat.tui import actions
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.screens.dialogs import AskText, Choose
-from tpuchat.tui.screens.page import Page
+from tpuchat.tui.screens.page import ListPage
 
 _SHOWN = [field for field in FIELDS.values() if field.name != "tp_rules"]  # Those have the Sharding screen.
 
 
-class SettingsScreen(Page):
+class SettingsScreen(ListPage):
     HEADING = "Settings"
-    BINDINGS = [Binding("enter", "edit", "Change", priority=True), Binding("delete,backspace", "reset", "Reset")]
+    BINDINGS = [Binding("enter", "edit", "Change"), Binding("delete,backspace", "reset", "Reset")]
 
     def body(self) -> ComposeResult:
-        self._list = OptionList()
-        yield self._list
+        yield self.options
         yield Static(classes="detail")
 
     def on_mount(self) -> None:
@@ -38,7 +37,7 @@ class SettingsScreen(Page):
 
     @property
     def _field(self) -> Field:
-        return _SHOWN[self._list.highlighted or 0]
+        return _SHOWN[self.options.highlighted or 0]
 
     async def _edit(self) -> None:
         field, now = self._field, self._value(self._field)[0]
@@ -62,18 +61,19 @@ class SettingsScreen(Page):
         self.set_timer(0.5, self._fill)
 
     def _fill(self) -> None:
-        place = self._list.highlighted or 0
+        place = self.options.highlighted or 0
         rows = [(field.name, *self._value(field)) for field in _SHOWN]
-        self._list.set_options(
+        self.options.set_options(
             plain(f"{name:<20}{one_line(value, 40):<42}") + plain(source, MUTED) for name, value, source in rows
         )
-        self._list.highlighted = place
+        self.options.highlighted = place
 
     def _value(self, field: Field) -> tuple[str, str]:
         """As it would be typed, and where it comes from."""
         settings, loaded = self.session.settings, self.session.engine.loaded
         value = settings.values.get(field.name, field.default)
-        source = "set here" if field.name in settings.chosen else "" if value == field.default else "saved"
+        saved = settings.general | settings.by_model.get(settings.engine.model or "", {})
+        source = "set here" if field.name in settings.chosen else "saved" if field.name in saved else ""
         if field.name in ("theme", "system"):
             value = self.app.theme if field.name == "theme" else self.session.conversation.chat.system
         elif value is None and loaded:

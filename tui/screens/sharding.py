@@ -3,7 +3,7 @@ from typing import Literal
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.content import Content
-from textual.widgets import OptionList, Static
+from textual.widgets import Static
 
 from tpuchat import files, text
 from tpuchat.config import rules
@@ -12,7 +12,7 @@ from tpuchat.protocol.queries import Replan, Replanned
 from tpuchat.protocol.records import Plan
 from tpuchat.tui.paint import MUTED, bar, columns, plain, short_model, stack
 from tpuchat.tui.screens.dialogs import AskText, Choose
-from tpuchat.tui.screens.page import Page
+from tpuchat.tui.screens.page import ListPage
 
 _STYLES = [
     "colwise",
@@ -27,14 +27,14 @@ _STYLES = [
 _SOURCES = {"default": MUTED, "auto": "$text-secondary", "user": "bold $text-warning"}
 
 
-class ShardingScreen(Page):
+class ShardingScreen(ListPage):
     """The loaded plan, and a draft over it that is planned again at each change."""
 
     HEADING = "Sharding"
     BINDINGS = [
-        Binding("left,minus", "chips(-1)", "Chips", key_display="←→", priority=True),
-        Binding("right,plus", "chips(1)", show=False, priority=True),
-        Binding("enter", "restyle", "Style", priority=True),
+        Binding("left,minus", "chips(-1)", "Chips", key_display="←→"),
+        Binding("right,plus", "chips(1)", show=False),
+        Binding("enter", "restyle", "Style"),
         Binding("n", "add", "New rule"),
         Binding("r", "reset", "Reset"),
         Binding("f", "cure", show=False),
@@ -47,8 +47,7 @@ class ShardingScreen(Page):
         self._tp: int | Literal["auto"] = "auto"
         self._rules: dict[str, str] = {}
         self._verdict = Replanned()
-        self._list = OptionList()
-        yield from (Static(id="memory", classes="legend"), Static(id="columns", classes="legend"), self._list)
+        yield from (Static(id="memory", classes="legend"), Static(id="columns", classes="legend"), self.options)
         yield Static(classes="detail")
 
     def on_mount(self) -> None:
@@ -121,7 +120,7 @@ class ShardingScreen(Page):
     @property
     def _pattern(self) -> str:
         patterns = list(self._plan.rules) if self._plan else []
-        return patterns[min(self._list.highlighted or 0, len(patterns) - 1)] if patterns else ""
+        return patterns[min(self.options.highlighted or 0, len(patterns) - 1)] if patterns else ""
 
     def _show_loaded(self) -> None:
         engine = self.session.engine
@@ -153,21 +152,21 @@ class ShardingScreen(Page):
         self.query_one("#columns", Static).update(
             columns(("rule", "style", "source", "shard", "a chip"), widths).stylize(MUTED)
         )
-        place = self._list.highlighted or 0
-        self._list.set_options(
+        place = self.options.highlighted or 0
+        self.options.set_options(
             columns(
                 (
                     pattern.rpartition(".*.")[2].removeprefix("model."),
                     rule.style,
                     plain(rule.source, _SOURCES[rule.source]),
                     text.shape(rule.shard_shape),
-                    text.size(rule.bytes_per_rank),
+                    text.size(rule.bytes_per_rank) if rule.bytes_per_rank else "-",
                 ),
                 widths,
             )
             for pattern, rule in plan.rules.items()
         )
-        self._list.highlighted = place
+        self.options.highlighted = place
         self.on_option_list_option_highlighted()
 
 

@@ -36,7 +36,8 @@ class TokenFlow(Lines):
         self._spots, cells, characters = [], 0, 0
         for text, style in self.tokens:
             shown = visible(text.replace("\n", "↵").replace("\t", "→")) or "◌"  # A part of a character has no text.
-            for number, part in enumerate(chop_cells(shown, width)):
+            parts = [part for row in shown.replace("↵", "↵\n").split("\n") for part in chop_cells(row, width) if part]
+            for number, part in enumerate(parts):
                 if cells + cell_len(part) > width:
                     lines.append([])
                     cells = characters = 0
@@ -44,8 +45,8 @@ class TokenFlow(Lines):
                     self._spots.append((len(lines) - 1, characters, characters + len(part)))
                 lines[-1].append((part, style))
                 cells, characters = cells + cell_len(part), characters + len(part)
-            if text.endswith("\n"):
-                cells = width + 1
+                if part.endswith("↵"):
+                    cells = width + 1
         return [Content.assemble(*line) for line in lines]
 
     def line_at(self, y: int) -> Content:

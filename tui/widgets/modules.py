@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
 from textual.content import Content
-from textual.widgets import Input, OptionList, Static
+from textual.widgets import Static
 
 from tpuchat import text
 from tpuchat.errors import Failure
@@ -16,6 +16,7 @@ from tpuchat.protocol.description import Description, Module
 from tpuchat.protocol.queries import MeasureTensor, TensorStats
 from tpuchat.tui.paint import MUTED, bar, columns, plain, sparkline, stack
 from tpuchat.tui.screens.dialogs import AskText
+from tpuchat.tui.widgets.picker import STEERING, FilterBox, Picker
 
 if TYPE_CHECKING:
     from tpuchat.tui.screens.page import Page
@@ -24,13 +25,7 @@ MOST_ROWS = 400
 
 
 class ModuleTree(Vertical):
-    BINDINGS = [
-        Binding("enter", "open", "Fold, or show values", priority=True),
-        Binding("up", "move('cursor_up')", show=False),
-        Binding("down", "move('cursor_down')", show=False),
-        Binding("pageup", "move('page_up')", show=False),
-        Binding("pagedown", "move('page_down')", show=False),
-    ]
+    BINDINGS = [Binding("enter", "open", "Fold, or show values"), *STEERING]
 
     def __init__(self, page: "Page") -> None:
         super().__init__()
@@ -39,8 +34,7 @@ class ModuleTree(Vertical):
         self._total = 1
         self._rows: list[Module] = []
         self._folded: set[str] = set()
-        self._filter, self._list = Input(placeholder="Filter by name", compact=True), OptionList()
-        self._list.can_focus = False
+        self._filter, self._list = FilterBox(placeholder="Filter by name", compact=True), Picker()
         self._detail = Static(classes="detail")
 
     def compose(self) -> ComposeResult:
@@ -63,7 +57,7 @@ class ModuleTree(Vertical):
             about += f" · on {text.plural(self._model.tp_size, 'chip')}: {one.style or 'whole'}{shard}"
         self._detail.update(stack([plain(one.path, "bold"), about]))
 
-    async def action_move(self, action: str) -> None:
+    async def action_steer(self, action: str) -> None:
         await self._list.run_action(action)
 
     def action_open(self) -> None:
@@ -112,7 +106,7 @@ class ModuleTree(Vertical):
             name + (f" ×{one.repeats}" if "*" in one.label and not flat else ""),
             text.shape(one.shape or []),
             one.dtype,
-            bar(share, 6) + plain(f"{share:6.1%}"),
+            bar(share, 5) + plain(f"{share:7.1%}"),
             one.style,
             text.shape(one.shard_shape or []) if one.style else "",
         )

@@ -15,6 +15,7 @@ from tpuchat.tui.widgets.status import NEARLY_FULL, context_used, latest_reply
 UNKNOWN = "not available"
 _MOST_COMPILES = 60
 _BAR_WIDTH = 40
+_MEMORY = (("█", "weights", "$text-primary"), ("▓", "cache", "$text-accent"), ("░", "other", "$text-warning"))
 
 
 class Panel(Lines):
@@ -42,31 +43,30 @@ def _chips(engine: EngineState, width: int) -> Iterator[Content]:
             yield Content.assemble(("■" * used, "$text-success"), ("□" * (total - used), MUTED), f" {used} in use")
     else:
         yield plain(engine.activity, MUTED)
-    for reading in engine.ranks if not engine.problem else ():
-        yield from _rank(reading, width)
+    if engine.ranks and not engine.problem:
+        yield Content("  ").join(plain(mark, style) + plain(f" {label}", MUTED) for mark, label, style in _MEMORY)
+        for reading in engine.ranks:
+            yield from _rank(reading, width)
 
 
 def _rank(reading: RankReading, width: int) -> Iterator[Content]:
     state = plain(f"{reading.state} {reading.trouble}".strip(), "bold $text-error" if reading.trouble else "")
-    yield plain(f"rank {reading.rank} ", "bold") + plain(f"{text.one_line(reading.host, 16)} ", MUTED) + state
-    weights, cache = reading.weight_bytes or 0, reading.cache_bytes or 0
-    other = None if reading.used_bytes is None else max(reading.used_bytes - weights - cache, 0)
-    parts = [
-        ("█", "weights", reading.weight_bytes, "$text-primary"),
-        ("▓", "cache", reading.cache_bytes, "$text-accent"),
-    ]
-    parts.append(("░", "other", other, "$text-warning"))
+    duty = plain(f", duty {'n/a' if reading.duty_cycle is None else f'{reading.duty_cycle:.0%}'}", MUTED)
+    yield plain(f"rank {reading.rank} ", "bold") + plain(f"{text.one_line(reading.host, 12)} ", MUTED) + state + duty
+    known = (reading.weight_bytes or 0) + (reading.cache_bytes or 0)
+    other = None if reading.used_bytes is None else max(reading.used_bytes - known, 0)
+    parts = list(zip(_MEMORY, (reading.weight_bytes, reading.cache_bytes, other), strict=True))
     if total := reading.total_bytes:
-        filled = Content.assemble(
-            *((mark * max(1, round(size / total * width)), style) for mark, _, size, style in parts if size)
-        )
-        yield (filled + plain("·" * width, MUTED))[:width]
-    for mark, label, size, style in parts:
-        yield (
-            plain(f"{mark} ", style) + plain(f"{label:<9}", MUTED) + plain(UNKNOWN if size is None else text.size(size))
-        )
-    duty = UNKNOWN if reading.duty_cycle is None else f"{reading.duty_cycle:.0%}"
-    yield from facts([("  of     ", text.size(total) if total else UNKNOWN), ("  duty", duty)])
+        cells = width - 12
+        runs = ((mark * max(1, round(size / total * cells)), style) for (mark, _, style), size in parts if size)
+        yield (Content.assemble(*runs) + plain("·" * cells, MUTED))[:cells] + plain(f" {text.size(total)}")
+    else:
+        yield plain(f"Memory readings are {UNKNOWN}", MUTED)
+    sizes = (
+        plain(mark, style) + plain(" n/a" if size is None else f" {text.size(size)}")
+        for (mark, _, style), size in parts
+    )
+    yield Content("  ").join(sizes)
 
 
 def _reply(engine: EngineState, reply: Reply | None, width: int) -> Iterator[Content]:

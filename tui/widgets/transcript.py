@@ -1,16 +1,26 @@
 from textual import events
+from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import VerticalScroll
 from textual.widget import Widget
+from textual.widgets import Static
 
 from tpuchat.session.session import Session
 from tpuchat.store.history import Message
 from tpuchat.tui import markdown
+from tpuchat.tui.paint import facts, heading, stack
 from tpuchat.tui.widgets.message import MessageView, Note
 
 WINDOW = 20  # Messages mounted at once, however long the chat.
 _MOST_NOTES = 20
 SELECTION_HINTS = "↑↓ ←→ branch · c copy · s save · e edit · r retry · t tokens · Esc"
+_TOUR = [
+    ("F2", "What the chips and the compiler are doing"),
+    ("F3 F4", "Find a model; look inside it"),
+    ("F5", "Why it said each token"),
+    ("F6", "Spread it over several chips"),
+    ("Ctrl+F", "Search your chats"),
+]
 
 
 class Transcript(VerticalScroll):
@@ -38,6 +48,7 @@ class Transcript(VerticalScroll):
         self._session = session
         self._views: dict[str, MessageView] = {}
         self._notes: list[Note] = []
+        self._welcome = Static(stack([heading("tpuchat"), *facts(_TOUR)]), id="welcome")
         self._chat_id = session.conversation.chat.id
         self._last: str | None = None  # The window's last message, or None while it follows the end.
 
@@ -46,6 +57,9 @@ class Transcript(VerticalScroll):
         if self.selected is None or self._block is None:
             return None
         return markdown.code_blocks(self.selected.content)[self._block]
+
+    def compose(self) -> ComposeResult:
+        yield self._welcome
 
     def on_mount(self) -> None:
         self.sync()
@@ -62,6 +76,7 @@ class Transcript(VerticalScroll):
             self._drop_notes(keep=0)
         branch = conversation.branch
         end = next((place + 1 for place, message in enumerate(branch) if message.id == self._last), len(branch))
+        self._welcome.display = not branch
         window = branch[max(0, end - WINDOW) : end]
         for message_id in self._views.keys() - {message.id for message in window}:
             self._views.pop(message_id).remove()

@@ -1,0 +1,99 @@
+"""Keeping compiles from one start to the next. A folder that the user has set is theirs, and is never emptied."""
+
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from tpuchat import paths, text
+
+VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "graphs", "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT": "xla"}
+_LEAST_FREE_BYTES = 200 * 1024**2
+_Inventory = dict[str, tuple[int, int, int]]  # Each file's size, time and checksum.
+
+
+def turn_on(scratch: Path) -> Iterator[str]:
+    """Before torch is imported. Yields notices."""
+    ours = paths.compile_cache_folder()
+    # A cut file makes Inductor fail at every start, or crash as it maps a library.
+    if damaged := next(_damaged_files(), None):
+        with suppress(OSError):
+            clear()
+        yield f"The compile cache was damaged ({damaged}), so it was emptied. This start compiles again."
+    # torch_tpu would share one copy in memory among all programs, where it would outlive `tpuchat cache clear`.
+    os.environ.setdefault("TORCH_TPU_TIER2_COMPILATION_CACHE", memory_copy().name)
+    shutil.rmtree(memory_copy(), ignore_errors=True)
+    for variable, name in VARIABLES.items():
+        folder = Path(os.environ.setdefault(variable, str(ours / name)))
+        if trouble := _trouble_with(folder):  # torch_tpu would abort the process.
+            os.environ[variable] = str(scratch / name)
+            yield f"The compile cache {folder} {trouble}, so this run's compiles will not be kept."
+
+
+def take_inventory() -> None:
+    """After compiling, so that the next start can tell what has been damaged since."""
+    folder, known, inventory = paths.compile_cache_folder(), _inventory(), {}
+    for path in folder.glob("*/**/*"):
+        with suppress(OSError):
+            name, about = str(path.relative_to(folder)), path.stat()
+            unchanged = known.get(name, ())[:2] == (about.st_size, about.st_mtime_ns)
+            inventory[name] = (
+                known[name] if unchanged else (about.st_size, about.st_mtime_ns, zlib.crc32(path.read_bytes()))
+            )
+    with suppress(OSError):
+        paths.write_atomically(_inventory_file(), msgspec.json.encode(inventory))
+
+
+def bytes_in(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # A running engine renames files as it compiles.
+            total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+def clear() -> None:
+    shutil.rmtree(memory_copy(), ignore_errors=True)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(paths.compile_cache_folder())
+
+
+def memory_copy() -> Path:
+    return Path(f"/dev/shm/torch_tpu_cache/tpuchat_{zlib.crc32(bytes(paths.compile_cache_folder())):08x}")
+
+
+def _inventory_file() -> Path:
+    return paths.compile_cache_folder() / "inventory.json"
+
+
+def _inventory() -> _Inventory:
+    try:
+        return msgspec.json.decode(_inventory_file().read_bytes(), type=_Inventory)
+    except OSError:
+        return {}
+    except msgspec.DecodeError:
+        return {_inventory_file().name: (-1, 0, 0)}  # Which makes it a damaged file itself.
+
+
+def _damaged_files() -> Iterator[str]:
+    for name, (size, modified, checksum) in _inventory().items():
+        path = paths.compile_cache_folder() / name
+        with suppress(OSError):  # A file that is gone is only a miss.
+            about = path.stat()
+            if about.st_size != size or (about.st_mtime_ns != modified and zlib.crc32(path.read_bytes()) != checksum):
+                yield name
+
+
+def _trouble_with(folder: Path) -> str:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        return f"cannot be written ({error.strerror})"
+    return f"is on a disk with only {text.size(free)} free" if free < _LEAST_FREE_BYTES else ""

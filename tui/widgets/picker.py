@@ -1,0 +1,24 @@
+"""A list that is steered from outside, so that a box above it can keep the focus."""
+
+from textual.binding import Binding
+from textual.widgets import Input, OptionList
+
+STEERING = [
+    Binding("up", "steer('cursor_up')", show=False),
+    Binding("down", "steer('cursor_down')", show=False),
+    Binding("pageup", "steer('page_up')", show=False),
+    Binding("pagedown", "steer('page_down')", show=False),
+]
+
+
+class Picker(OptionList, can_focus=False):
+    pass
+
+
+class FilterBox(Input):
+    """Leaves Enter, Ctrl+D and Ctrl+X to its screen. Priority bindings would overtake the keys typed before them."""
+
+    BINDINGS = [Binding("ctrl+d", "submit", show=False)]
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action not in ("submit", "cut")
