@@ -38,7 +38,10 @@ def rehearse_fused(decoder: StaticDecoder, shape: Shape, model: Any, policy: Pol
     tables = [module for module in model.get_decoder().modules() if isinstance(module, nn.Embedding)]
     # A sharded embedding bakes each rank's share of the vocabulary into its program, so it runs apart.
     apart = hasattr(embedding.weight, "to_local") and tables == [embedding]
-    embed = policy.compile(lambda packed: embedding(packed[None, 2:]).clone())
+
+    @policy.compile
+    def embed(packed: Tensor) -> Any:
+        return embedding(packed[None, 2:]).clone()
 
     def step(packed: Tensor, span: int, every_token: bool) -> tuple[Tensor, ...]:
         logits: tuple[Tensor, ...] = fused(packed, span, every_token, embed(packed) if apart else None)

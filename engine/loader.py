@@ -1,5 +1,6 @@
 """Loading the weights and the tokenizer that a recipe names."""
 
+import copy
 import gc
 import importlib.util
 import time
@@ -65,7 +66,7 @@ def load_tokenizer(recipe: Recipe) -> Any:
     for name in ("tokenizer_config.json", "generation_config.json"):
         source.table(name)
     try:
-        in_file = {"gguf_file": source.gguf} if source.gguf else {}
+        in_file = {"gguf_file": source.gguf, "config": recipe.config} if source.gguf else {}
         trusted = recipe.options.trust_remote_code
         return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trusted, **in_file)
     except Exception as error:
@@ -104,6 +105,7 @@ def _load(recipe: Recipe, folder: Path, emit: Emit, **placement: Any) -> Any:
     plan, source = recipe.plan, recipe.source
     if source.gguf:  # Always expanded: to stay packed it would fetch kernels, which are code, from the Hub.
         placement |= {"gguf_file": source.gguf, "quantization_config": GgufConfig(dequantize=True)}
+        placement["config"] = copy.deepcopy(recipe.config)  # Reading it from the file again would take seconds.
     _report_loading(_Throttle(emit, "Loading weights"))
     try:
         model, report = architecture.auto_class(recipe.config, source.name).from_pretrained(

@@ -47,6 +47,7 @@ def weigh(ordered: Tensor, settings: Tensor) -> Tensor:
 
 
 def draw(weights: Tensor, uniform: Tensor) -> Tensor:
+    """A place among weights in falling order."""
     running = weights.cumsum(0)
     return torch.minimum((running <= uniform * running[-1]).sum(), (weights > 0).sum() - 1).clamp(min=0)[None]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -40,7 +41,8 @@ class MarkingSampler(Sampler):
         if self._sampling.temperature:
             settings = self._next_settings()
             scores = torch.full_like(scores, -math.inf).index_put((ids,), weigh(ordered, settings).log())
-            token = draw(self._processor(self._recent[None], scores[None])[0].softmax(0), settings[5])
+            shares, ids = self._processor(self._recent[None], scores[None])[0].softmax(0).sort(descending=True)
+            token = ids[draw(shares, settings[5])]
         else:
             token = self._processor(self._recent[None], scores[None]).argmax(1)
         self._recent = torch.cat([self._recent, token])[-_NGRAM:]
@@ -54,7 +56,9 @@ def detect(method: str, keys: Sequence[int], ids: list[int], model_config: Any) 
     config, tokens = configure(method, keys), torch.tensor([ids])
     text_config = model_config.get_text_config()
     if method == "green":
-        detector = WatermarkDetector(text_config, "cpu", config, ignore_repeated_ngrams=True)
+        # The detector drops a leading BOS, which these ids never have, and fails for a model that has none.
+        without_bos = SimpleNamespace(vocab_size=text_config.vocab_size, bos_token_id=-1, is_encoder_decoder=False)
+        detector = WatermarkDetector(without_bos, "cpu", config, ignore_repeated_ngrams=True)
         found = detector(tokens, return_dict=True)
         blank = torch.zeros(1, text_config.vocab_size)
         marks = [float(detector.processor(tokens[:, :place], blank)[0, ids[place]] > 0) for place in range(1, len(ids))]

@@ -1,5 +1,7 @@
 import asyncio
 import os
+import shutil
+import subprocess
 
 import pytest
 from hypothesis import settings
@@ -22,14 +24,56 @@ def shared_compile_cache(tmp_path_factory):
 def home(tmp_path, monkeypatch, shared_compile_cache):
     """Each test has its own engine, history and config, and leaves no engine behind."""
     from tpuchat.client import process
+    from tpuchat.engine import compile_cache
 
     monkeypatch.setenv("TPUCHAT_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(shared_compile_cache))
     (tmp_path / "home").mkdir()
     yield tmp_path / "home"
     monkeypatch.setenv("TPUCHAT_HOME", str(tmp_path / "home"))
-    if members := process.family():
-        asyncio.run(process.kill(members))
+    if not (tmp_path / "home/state").is_symlink():
+        asyncio.run(process.kill(process.family()))
+    shutil.rmtree(compile_cache.memory_copy(), ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def shared_engine(saved, tmp_path_factory, shared_compile_cache):
+    from tests.support.driving import SHARED, TPUCHAT
+
+    folder, settings = tmp_path_factory.mktemp("shared"), {"model": saved("llama"), **SHARED}
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    env = os.environ | {"TPUCHAT_HOME": str(folder), "TORCHINDUCTOR_CACHE_DIR": str(shared_compile_cache)}
+    start = [*TPUCHAT, "ask", "w9", "--keep", "--max-new-tokens=1", *flags]
+    subprocess.run(start, env=env, stdin=subprocess.DEVNULL, check=True)
+    yield folder, settings
+    subprocess.run([*TPUCHAT, "engine", "stop"], env=env, check=True)
+
+
+@pytest.fixture
+def warm(shared_engine, home):
+    """The settings of a running engine with the tiny Llama. It saves seconds, and must be left running."""
+    folder, settings = shared_engine
+    (home / "state").symlink_to(folder / "state")
+    return settings
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A Hub of our own and an empty cache, for this process and those it starts."""
+    from huggingface_hub import constants
+
+    from tests.support.hub import Hub
+
+    with Hub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -50,7 +50,8 @@ def test_eager_tokens_are_transformers_and_only_new_tokens_are_prefilled(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", tiny.REQUIRED_KINDS)
 def test_inductor_tokens_are_transformers(kind):
-    loop = Loop(tiny.model(kind), CPU)
+    drafts = CPU.draft_tokens if kind == "qwen3_moe" else 0  # The second shape doubles the time.
+    loop = Loop(tiny.model(kind), dataclasses.replace(CPU, draft_tokens=drafts))
     assert_tokens_are_transformers(play_without_compiling(loop), tiny.model(kind))
     assert loop.compiles[0].kind == "decode"
     assert loop.compiles[0].graphs >= 1
@@ -157,7 +158,7 @@ def model_that_counts_its_own_positions():
         (long_rope_model, "positions are rescaled past 40"),
         (banning_model, "no_repeat_ngram_size"),
         (model_that_counts_its_own_positions, "away from a plain forward pass"),
-        (lambda: tiny.model("openai-gpt"), "standard cache"),
+        (lambda: tiny.model("openai-gpt", max_position_embeddings=512), "standard cache"),
     ],
 )
 def test_a_model_that_the_loop_cannot_serve_falls_back_with_a_notice(make, why):

@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from transformers import WatermarkingConfig
 
 from tests.support import tiny
 from tests.support.driving import ROOT, chatting, play_models, tpuchat, tpuchat_json
 from tests.support.loop import assert_tokens_are_transformers
+from tests.support.tiny import assert_greedy
 from tpuchat import chips
 from tpuchat.protocol.queries import LayerGuess, Lens, MeasureTensor, TensorStats
 
@@ -17,12 +19,8 @@ pytestmark = pytest.mark.slow
 ON_TPU = {"device": "auto", "dtype": "float32", "compile": "always", "context": 512, "max_new_tokens": 12}
 
 
-def assert_greedy(reply, folder):
-    assert reply.token_ids == tiny.greedy(tiny.reference(folder)[0], reply.prompt_token_ids, len(reply.token_ids))
-
-
-@pytest.mark.parametrize("kinds", [tiny.REQUIRED_KINDS[:5], tiny.REQUIRED_KINDS[5:]])
-def test_every_kind_of_model_gives_transformers_tokens_with_no_late_compile(tpu, saved, tmp_path, kinds):
+def test_every_kind_of_model_gives_transformers_tokens_with_no_late_compile(tpu, saved, tmp_path):
+    kinds = ["gemma3", "phi3", "qwen3_5", "gpt2"]  # The tests below run Llama, Qwen3, Glm4 and Qwen3Moe.
     results = play_models(tmp_path, "tpu", "always", [(saved(kind), {}) for kind in kinds])
     for kind, result in zip(kinds, results, strict=True):
         assert (kind, result["notices"], result["unexpected"]) == (kind, [], [])
@@ -96,24 +94,68 @@ def test_a_busy_chip_names_its_holder_and_nothing_moves_to_the_cpu(tpu, saved):
     assert failed.stdout == ""
 
 
+async def launches_a_token(chat, tpu):
+    """On rank 0, sampling included."""
+    counts = []
+    for length in (2, 4):
+        await chat.change({"max_new_tokens": length})
+        await chat.finished(chat.regenerate())
+        counts.append(tpu.take_counts(rank=0)["launch"])
+    return (counts[1] - counts[0]) / 2
+
+
+async def test_tied_experts_with_an_adapter_on_two_chips_have_a_fused_decode_step(tpu, tmp_path):
+    base = tiny.save(tmp_path / "base", "qwen3_moe", tie_word_embeddings=True)
+    adapter, reference = tiny.save_adapter(tmp_path / "lora", base)
+    async with chatting(model=adapter, tp=2, **ON_TPU | {"context": 32}) as chat:
+        reply = await chat.say(tiny.words(9))
+        assert reply.token_ids == tiny.greedy(reference, reply.prompt_token_ids, 12)
+        stats = await chat.link.ask(MeasureTensor("lm_head.weight"), TensorStats)
+        assert stats.mean == pytest.approx(float(reference.lm_head.weight.mean()), abs=1e-6)
+        layers = await chat.link.ask(Lens(reply.prompt_token_ids, reply.token_ids[0]), list[LayerGuess])
+        assert layers[-1].top[0].id == reply.token_ids[0]
+        tpu.take_counts()
+        assert await launches_a_token(chat, tpu) == 4  # Two for the embedding, the step, and sampling.
+        assert not any(one.unexpected for one in chat.engine.compiles)
+
+
+async def test_an_adapter_a_watermark_and_beams_on_one_chip(tpu, saved, tmp_path):
+    adapter, reference = tiny.save_adapter(tmp_path / "lora", saved("llama"))
+    async with chatting(model=saved("llama"), adapter=adapter, **ON_TPU | {"context": 32}) as chat:
+        assert (await chat.ready()).loop == "static"
+        tpu.take_counts()
+        reply = await chat.say(tiny.words(9))
+        prompt = reply.prompt_token_ids
+        assert reply.token_ids == tiny.greedy(reference, prompt, 12)
+        await chat.change({"watermark": "green"})
+        marked = await chat.finished(chat.regenerate())
+        assert marked.token_ids == tiny.greedy(reference, prompt, 12, watermarking_config=WatermarkingConfig())
+        assert tpu.take_counts()["compile"] == 0
+        await chat.change({"watermark": "off", "beams": 2, "max_new_tokens": 2})
+        searched = await chat.finished(chat.regenerate())
+        assert searched.token_ids == tiny.greedy(reference, prompt, 2, num_beams=2)
+        assert "on a TPU it compiles" in searched.notices[0]
+
+
+def test_the_doctor_counts_the_chips_without_starting_the_runtime(tpu, hub):
+    report = tpuchat_json("doctor", env={"TPU_SIM_REFUSE": "A claim would fail."})
+    assert (report["device"], report["chips"]) == ("tpu", 4)
+    assert tpu.take_counts() == {}
+
+
 async def test_two_kv_heads_on_four_chips(tpu, saved):
-    async with chatting(model=saved("glm4"), tp=4, **ON_TPU) as chat:
+    async with chatting(model=saved("glm4"), tp=4, **ON_TPU | {"context": 32, "max_new_tokens": 4}) as chat:
         loaded = await chat.ready()
         assert loaded.plan.rules["model.layers.*.self_attn.k_proj"].shard_shape == [16, 48]
         tpu.take_counts()
-        for length in (5, 70):
+        for length in (3, 6):
             assert_greedy(await chat.say(tiny.words(length)), saved("glm4"))
         assert_greedy(await chat.finished(chat.regenerate()), saved("glm4"))
         assert tpu.take_counts()["compile"] == 0
+        # 250 tokens do not divide among four ranks, so the last one's program is of another size.
+        assert any("programs differ" in notice for notice in chat.observer.notices)
+        assert await launches_a_token(chat, tpu) == 19
         assert {one.rank for one in chat.engine.compiles} == {0, 1, 2, 3}
-
-
-def test_tied_and_expert_models_on_two_chips(tpu, saved, tmp_path):
-    kinds = ["qwen3", "qwen3_moe"]
-    results = play_models(tmp_path, "tpu", "auto", [(saved(kind), {}) for kind in kinds], ranks=2)
-    for kind, result in zip(kinds, results, strict=True):
-        assert (result["notices"], result["unexpected"], result["real"]) == ([], [], result["predicted"])
-        assert_tokens_are_transformers(result["turns"], tiny.reference(saved(kind))[0])
 
 
 def lower(tpu, folder, *arguments):

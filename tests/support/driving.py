@@ -9,13 +9,19 @@ import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import psutil
+import pytest
+
+from tpuchat import paths
 from tpuchat.config.settings import Settings
+from tpuchat.errors import Failure
 from tpuchat.session.session import Observer, Session
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
 TPUCHAT = [sys.executable, "-m", "tpuchat"]
-PATIENCE = 300  # Seconds. Only a hang gets near it.
+SHARED = {"device": "cpu", "compile": "never", "context": 16384}  # So long that a reply is still going when stopped.
+PATIENCE = int(os.environ.get("TMP_P", 300))  # Seconds. Only a hang gets near it.
 
 
 def tpuchat(*arguments, stdin=b"", status=0, env=None):
@@ -36,6 +42,17 @@ def tpuchat_json(*arguments, **options):
     return json.loads(tpuchat(*arguments, "--json", **options).stdout)
 
 
+def flags_for(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
+def refusal(work, *arguments, **options):
+    """The message of the Failure that `work` raises."""
+    with pytest.raises(Failure) as caught:
+        work(*arguments, **options)
+    return str(caught.value)
+
+
 def play_models(folder, device, mode, cases, ranks=1):
     """`cases` pairs a model's folder with tp_plan overrides."""
     result = folder / "played.json"
@@ -54,6 +71,14 @@ def wait_for(condition):
         assert time.monotonic() < deadline, "It never happened"
         time.sleep(0.05)
     return result
+
+
+def has_ended(pid):
+    """Whoever should reap it may be slow to."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Recorder(Observer):
@@ -106,4 +131,4 @@ async def chatting(keep=False, **settings):
     try:
         yield session
     finally:
-        await session.close(keep)
+        await session.close(keep or paths.run_folder().parent.is_symlink())

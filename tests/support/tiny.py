@@ -21,7 +21,7 @@ COMMON = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 16,
-    "max_position_embeddings": 4096,
+    "max_position_embeddings": 16384,
     "initializer_range": 0.3,
     "pad_token_id": 0,
     "bos_token_id": None,
@@ -44,7 +44,7 @@ KINDS = {
     "phi3": ("phi3", {"head_dim": 12}),
     "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}),
     "qwen3_5": ("qwen3_5_text", GATED_DELTA),
-    "gpt2": ("gpt2", {"num_key_value_heads": None, "head_dim": None}),
+    "gpt2": ("gpt2", {"max_position_embeddings": 1024, "num_key_value_heads": None, "head_dim": None}),
     "dividing": ("llama", {"num_attention_heads": 12, "num_key_value_heads": 12}),
     "gemma2": ("gemma2", WINDOW),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
@@ -97,5 +97,25 @@ def greedy(model, prompt, count, **options):
     """What plain generate() says."""
     prompt = torch.tensor([prompt])
     mask = torch.ones_like(prompt)
-    output = model.generate(prompt, attention_mask=mask, max_new_tokens=count, do_sample=False, **options)
+    output = model.generate(input_ids=prompt, attention_mask=mask, max_new_tokens=count, do_sample=False, **options)
     return output[0, prompt.shape[1] :].tolist()
+
+
+def assert_greedy(reply, folder):
+    assert reply.token_ids == greedy(reference(folder)[0], reply.prompt_token_ids, len(reply.token_ids))
+
+
+def save_adapter(folder, base, seed=0):
+    """A LoRA that changes the model. Returns its folder and peft's own model."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(seed)
+    config = LoraConfig(r=4, target_modules=["q_proj", "v_proj", "o_proj"], init_lora_weights=False, lora_alpha=32)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval()
+    adapted.save_pretrained(folder)
+    return str(folder), adapted
+
+
+def logprobs(model, ids):
+    """Of the token after `ids`."""
+    return model(torch.tensor([ids])).logits[0, -1].detach().log_softmax(0)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch_tpu._internal import execution_mode
 from torch_tpu._internal.compile import tpu_torch_compile
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, masking_utils
 
 from tpuchat.engine.cache import ChatCache, empty_layers
 from tpuchat.engine.decoder import StaticDecoder
@@ -66,6 +66,7 @@ def lower_sampler(vocabulary, path):
 
 def main(folder, model, context, which):
     torch.set_grad_enabled(False)
+    masking_utils._ignore_causal_mask_sdpa = lambda *_, **__: False  # As under Dynamo: it would read a tensor.
     config, context = AutoConfig.from_pretrained(model), int(context)
     shapes = weightless_decoder(config, context)[1].shapes()
     with execution_mode.set_eager_mode(execution_mode.EagerMode._INTERNAL_COMPILE_FX_GRAPH):

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlencode
 
 from msgspec import Struct
 
@@ -57,23 +58,27 @@ def explained(model: str) -> Iterator[None]:
 
 
 def search(text: str, limit: int = 40) -> list[Listing]:
-    from huggingface_hub import HfApi
+    """Not through list_models, which meets a dead network or a rate limit with half a minute of silent retries."""
+    from huggingface_hub import ModelInfo, constants, get_session
+    from huggingface_hub.utils._headers import build_hf_headers
+    from huggingface_hub.utils._http import hf_raise_for_status
 
+    query = {"search": text, "pipeline_tag": "text-generation", "sort": "downloads", "limit": limit}
+    url = f"{constants.ENDPOINT}/api/models?{urlencode(query)}&expand=downloads&expand=gated&expand=safetensors"
+    found: list[ModelInfo] = []
     try:
         with explained(text):
-            found = HfApi().list_models(
-                search=text,
-                pipeline_tag="text-generation",
-                sort="downloads",
-                limit=limit,
-                expand=["downloads", "gated", "safetensors"],
-            )
-            return [
-                Listing(one.id, one.downloads, one.safetensors.total if one.safetensors else None, bool(one.gated))
-                for one in found
-            ]
-    except (BadInput, ValueError) as error:
+            while url and len(found) < limit:
+                response = get_session().get(url, headers=build_hf_headers(), timeout=TIMEOUT_SECONDS)
+                hf_raise_for_status(response)
+                found += [ModelInfo(**entry) for entry in response.json()]
+                url = response.links.get("next", {}).get("url", "")
+    except (BadInput, ValueError, TypeError, KeyError) as error:
         raise Failure("This Hub endpoint offers no search.", "Type a model's whole id instead.") from error
+    return [
+        Listing(one.id, one.downloads, one.safetensors.total if one.safetensors else None, bool(one.gated))
+        for one in found[:limit]
+    ]
 
 
 def read_range(model: str, commit: str | None, name: str, start: int, length: int) -> bytes:

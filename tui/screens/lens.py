@@ -45,7 +45,9 @@ def _row(layer: LayerGuess, chosen_id: int) -> Content:
     share = math.exp(layer.chosen_logprob)
     guesses = (
         plain(f"{math.exp(one.logprob):4.0%} ", MUTED)
-        + plain(token(one.text), "bold $text-success" if one.id == chosen_id else "").truncate(12, True, pad=True)
+        + plain(token(one.text), "bold $text-success" if one.id == chosen_id else "").truncate(
+            12, ellipsis=True, pad=True
+        )
         for one in layer.top[:3]
     )
     return plain(f"{layer.layer:>5}  ") + bar(share, 10) + plain(f" {share:6.1%}  ") + Content("").join(guesses)

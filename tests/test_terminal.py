@@ -1,0 +1,98 @@
+"""The installed app in a real terminal, with real signals."""
+
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+
+import pytest
+
+from tests.support.driving import SMOL, TPUCHAT, flags_for, has_ended, tpuchat_json, wait_for
+from tpuchat.client import process
+from tpuchat.store.history import History
+
+pytestmark = pytest.mark.slow
+
+
+class Terminal:
+    def __init__(self, folder):
+        self._tmux = ["tmux", "-u", "-f", "/dev/null", "-S", f"{folder}/socket"]
+
+    def __call__(self, *arguments, check=True):
+        return subprocess.run([*self._tmux, *arguments], capture_output=True, text=True, check=check).stdout
+
+    def open(self, *arguments):
+        """Returns the app's pid."""
+        self("start-server", ";", "set", "-s", "exit-empty", "off", ";", "set", "-s", "set-clipboard", "on")
+        command = f"exec {shlex.join([*TPUCHAT, *arguments])}"
+        pid = int(self("new-session", "-d", "-x80", "-y24", "-P", "-F", "#{pane_pid}", command))
+        self.sees("Ask anything")
+        return pid
+
+    def type(self, *keys):
+        self("send-keys", *keys)
+
+    def sees(self, text):
+        wait_for(lambda: text in self("capture-pane", "-p"))
+
+
+@pytest.fixture
+def terminal():
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        yield (tmux := Terminal(folder))
+        tmux("kill-server", check=False)
+
+
+def saved_messages():
+    history = History()
+    return [message.content for chat in history.chats() for message in history.messages(chat.id)]
+
+
+def test_a_real_model_answers_and_quitting_frees_it(terminal):
+    app = terminal.open(SMOL, "--device", "cpu", "--compile", "never", "--max-new-tokens", "12")
+    terminal.type("Quick question:", "C-j", "What is the capital of France?", "Enter")
+    terminal.sees("tokens ·")
+    prompt, reply = saved_messages()
+    assert prompt == "Quick question:\nWhat is the capital of France?"
+    assert "Paris" in reply
+    terminal.type("/copy", "Enter")
+    wait_for(lambda: terminal("show-buffer", check=False) == reply)
+    terminal.type("C-q")
+    wait_for(lambda: has_ended(app))
+    assert process.running_pid() is None
+
+
+@pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGKILL])
+def test_after_a_dropped_connection_continue_shows_the_reply_still_streaming(terminal, warm, ending):
+    engine = tpuchat_json("engine", "status")["pids"]
+    app = terminal.open("--keep", warm["model"], *flags_for({name: warm[name] for name in warm if name != "model"}))
+    terminal.type("w9", "Enter")
+    wait_for(lambda: saved_messages()[1:] and saved_messages()[1])
+    os.kill(app, ending)
+    wait_for(lambda: has_ended(app))
+    prompt, so_far = saved_messages()
+    assert (prompt, tpuchat_json("engine", "status")["busy"]) == ("w9", True)
+
+    app = terminal.open("--continue")
+    terminal.sees("Writing")
+    terminal.type("Escape")
+    terminal.sees("■ stopped")
+    whole = saved_messages()[1]
+    assert whole.startswith(so_far)
+    assert len(whole) > len(so_far)
+    terminal.type("/detach", "Enter")
+    wait_for(lambda: has_ended(app))
+    assert tpuchat_json("engine", "status")["pids"] == engine
+
+
+def test_the_prompt_is_written_in_the_users_editor(terminal, warm, monkeypatch):
+    monkeypatch.setenv("VISUAL", "sed -i s/draft/edited/")
+    app = terminal.open("--keep")
+    terminal.type("my draft")
+    terminal.sees("my draft")
+    terminal.type("C-g")
+    terminal.sees("my edited")
+    terminal.type("C-q")
+    wait_for(lambda: has_ended(app))
+    assert saved_messages() == []
