@@ -171,7 +171,8 @@ class Runner:
                 Notice("The ranks' programs differ, so each collective of a decode step is a launch of its own.")
             )
         if self._policy.layer_by_layer:
-            step = layerwise.compiled(decoder.step, self.model, self._policy)
+            may_replay = self._group.size == 1 and not decoder.cache.is_recurrent
+            step = layerwise.compiled(decoder.step, self.model, self._policy, may_replay)
         else:
             step = self._policy.compile(decoder.step, **(self._policy.decode_options if shape.tokens == 1 else {}))
         # A CUDA graph is recorded on its second run.

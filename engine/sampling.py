@@ -18,6 +18,8 @@ from tpuchat.protocol.options import MAX_ALTERNATIVES, Sampling
 
 _LOWEST = -1e4  # Stands for a log-probability of minus infinity, which JSON cannot hold.
 
+_LANES = 32
+
 
 class Odds(NamedTuple):
     logprob: float
@@ -108,8 +110,10 @@ class Sampler:
         temperature, top_k = self._sampling.temperature, self._sampling.top_k
         if not temperature:
             return logits[best : best + 1], torch.tensor([best])
-        if top_k and top_k < len(scores):
-            floor = np.partition(scores, -top_k)[-top_k]
+        if top_k and top_k * _LANES < len(scores):
+            # The k-th largest of some scores is no larger than the k-th largest of all, and far quicker to find.
+            peaks = scores[: len(scores) // _LANES * _LANES].reshape(_LANES, -1).max(0)
+            floor = np.partition(peaks, -top_k)[-top_k]
         else:
             floor = scores[best] - temperature * math.log(len(scores) * 2**24)  # The rest cannot add up to one ulp.
         ids = torch.from_numpy(np.flatnonzero(scores >= floor))

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support import tiny
 from tests.support.loop import Loop, assert_tokens_are_transformers
 from tpuchat.engine.cpu import kernels
+from tpuchat.engine.cpu.tape import Tape
 from tpuchat.engine.cpu.widening import widen
 from tpuchat.engine.policy import POLICIES
 
@@ -187,3 +190,27 @@ def test_a_compile_after_warm_up_is_flagged_with_the_guard_that_failed():
     assert late.unexpected
     assert "variance_epsilon" in late.reason
     assert late.seconds > 0
+
+
+@pytest.mark.slow
+def test_compiled_layers_are_replayed_without_dynamo_unless_the_replay_is_wrong(monkeypatch):
+    plays = []
+    monkeypatch.setattr(Tape, "play", lambda tape, play=Tape.play: plays.append(play(tape)))
+    expected = tiny.greedy(tiny.model("gemma3"), [9, 10], 12)
+    loop = Loop(tiny.model("gemma3"), dataclasses.replace(CPU, draft_tokens=0))
+    plays.clear()
+    assert loop.reply([9, 10], 12).tokens == expected
+    assert len(plays) == 2 * 11
+
+    monkeypatch.setattr("tpuchat.engine.cpu.tape._inductor_kernels", list)  # As if an upgrade had moved them.
+    loop = Loop(tiny.model("gemma3"), dataclasses.replace(CPU, draft_tokens=0))
+    plays.clear()
+    assert loop.reply([9, 10], 12).tokens == expected
+    assert plays == []
+
+
+@given(st.integers(1, 80), st.integers(1, 100), st.integers(1, 40))
+def test_the_linear_kernel_at_any_size(tokens, inputs, outputs):
+    torch.manual_seed(0)
+    x, weight = torch.randn(tokens, inputs), torch.randn(outputs, inputs).bfloat16()
+    torch.testing.assert_close(torch.ops.tpuchat.linear(x, weight), x @ weight.float().T, atol=1e-4, rtol=1e-4)

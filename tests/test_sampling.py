@@ -51,7 +51,7 @@ def transformers_distribution(logits, sampling):
     ),
 )
 def test_each_draw_lands_where_transformers_distribution_puts_it(make, seed, uniform, sampling):
-    logits, sampler = random_logits(seed), make(sampling, PROMPT, None)
+    logits, sampler = random_logits(seed, 203), make(sampling, PROMPT, None)
     sampler._random.random = lambda: uniform
     shares, ids = transformers_distribution(logits, sampling).sort(descending=True)
     place = ids.tolist().index(sampler.choose(logits).token)

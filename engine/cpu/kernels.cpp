@@ -1,4 +1,4 @@
-// The two operations that bound decoding on a CPU, for a few tokens at a time. Both read memory once, in order.
+// The two operations that bound a CPU's speed. For a few tokens at a time, both read memory once, in order.
 // Written with the compiler's vector types, so that -march=native picks the instructions.
 #include <omp.h>
 
@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <vector>
 
 namespace {
@@ -49,6 +50,11 @@ inline Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : series * (Floats)((n + 127) << 23);
 }
 
+inline float widen(uint16_t narrow) {
+  const uint32_t bits = uint32_t{narrow} << 16;
+  return load<float>(&bits);
+}
+
 constexpr int kBlock = 2 * kLanes;  // The bfloat16 values in one vector.
 
 // A bfloat16 is the top half of a float, so a shift and a mask widen the even and the odd values of a block.
@@ -77,8 +83,7 @@ inline void dot_tile(const float* x, const uint16_t* weight, float* out, int64_t
     for (int token = 0; token < Tokens; token++) out[token * outputs + row] = sum(sums[row][token]);
   for (int64_t i = whole; i < inputs; i++)
     for (int row = 0; row < Rows; row++) {
-      const uint32_t bits = uint32_t{weight[row * inputs + i]} << 16;
-      const float value = load<float>(&bits);
+      const float value = widen(weight[row * inputs + i]);
       for (int token = 0; token < Tokens; token++) out[token * outputs + row] += value * x[token * inputs + i];
     }
 }
@@ -89,6 +94,51 @@ inline void dot_rows(const float* x, const uint16_t* weight, float* out, int64_t
   for (; token + 3 <= tokens; token += 3) dot_tile<Rows, 3>(x + token * inputs, weight, out + token * outputs, inputs, outputs);
   if (tokens - token == 2) dot_tile<Rows, 2>(x + token * inputs, weight, out + token * outputs, inputs, outputs);
   if (tokens - token == 1) dot_tile<Rows, 1>(x + token * inputs, weight, out + token * outputs, inputs, outputs);
+}
+
+// With many tokens, arithmetic outweighs memory. A panel of tokens lies along the lanes, and each weight is spread
+// across them, so that no sum has to be gathered from a vector.
+constexpr int kPanel = 2 * kLanes, kPanelRows = 6, kPanelsAtOnce = 64 / kPanel, kManyTokens = 12;
+
+inline void panel_tile(const float* panel, const float* rows, int64_t inputs, float (&tile)[kPanelRows][kPanel]) {
+  Floats sums[kPanelRows][2] = {};
+  for (int64_t i = 0; i < inputs; i++) {
+    const Floats low = load(panel + i * kPanel), high = load(panel + i * kPanel + kLanes);
+#pragma GCC unroll 6
+    for (int row = 0; row < kPanelRows; row++) {
+      sums[row][0] += rows[row * inputs + i] * low;
+      sums[row][1] += rows[row * inputs + i] * high;
+    }
+  }
+#pragma GCC unroll 6
+  for (int row = 0; row < kPanelRows; row++) store(tile[row], sums[row][0]), store(tile[row] + kLanes, sums[row][1]);
+}
+
+void linear_by_panels(const float* x, const uint16_t* weight, float* out, int64_t tokens, int64_t inputs, int64_t outputs) {
+  const int64_t count = (tokens + kPanel - 1) / kPanel;
+  const std::unique_ptr<Floats[]> aligned(new Floats[2 * count * inputs]);
+  float* const panels = reinterpret_cast<float*>(aligned.get());
+#pragma omp parallel
+  {
+#pragma omp for schedule(static)
+    for (int64_t panel = 0; panel < count; panel++)
+      for (int64_t lane = 0, token = panel * kPanel; lane < kPanel; lane++, token++)
+        for (int64_t i = 0; i < inputs; i++)
+          panels[(panel * inputs + i) * kPanel + lane] = token < tokens ? x[token * inputs + i] : 0;
+    std::vector<float> rows(kPanelRows * inputs);
+    for (int64_t first = 0; first < count; first += kPanelsAtOnce)  // As many as the second-level cache holds.
+#pragma omp for schedule(dynamic, 8) nowait
+      for (int64_t row = 0; row < outputs; row += kPanelRows) {
+        const int64_t height = std::min<int64_t>(kPanelRows, outputs - row);
+        for (int64_t i = 0; i < height * inputs; i++) rows[i] = widen(weight[row * inputs + i]);
+        for (int64_t panel = first; panel < std::min(count, first + kPanelsAtOnce); panel++) {
+          float tile[kPanelRows][kPanel];
+          panel_tile(panels + panel * inputs * kPanel, rows.data(), inputs, tile);
+          for (int64_t lane = 0, token = panel * kPanel; lane < kPanel && token < tokens; lane++, token++)
+            for (int64_t i = 0; i < height; i++) out[token * outputs + row + i] = tile[i][lane];
+        }
+      }
+  }
 }
 
 // One query's softmax over a stretch of the cache, kept so that stretches can be merged.
@@ -139,6 +189,7 @@ extern "C" {
 
 // out[tokens, outputs] = x[tokens, inputs] @ weight[outputs, inputs]^T, with bfloat16 weights and float32 sums.
 void linear(const float* x, const uint16_t* weight, float* out, int64_t tokens, int64_t inputs, int64_t outputs) {
+  if (tokens >= kManyTokens) return linear_by_panels(x, weight, out, tokens, inputs, outputs);
   std::vector<float> split(x, x + tokens * inputs);
   for (int64_t token = 0; token < tokens; token++)
     for (int64_t i = token * inputs; i + kBlock <= (token + 1) * inputs; i += kBlock)

@@ -8,9 +8,11 @@ import platform
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +20,8 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 _SOURCE = Path(__file__).with_name("kernels.cpp")
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_int64
+_POINTER = ctypes.c_void_p
+_SCALARS: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
 
 _library: ctypes.CDLL
 loaded = False
@@ -47,8 +50,6 @@ def load(folder: Path) -> bool:
     except (OSError, subprocess.CalledProcessError):
         log.warning("The CPU kernels could not be built", exc_info=True)
         return False
-    _library.linear.argtypes = [_POINTER] * 3 + [_SIZE] * 3
-    _library.attention.argtypes = [_POINTER] * 5 + [_SIZE] * 6 + [ctypes.c_float]
     loaded = True
     return True
 
@@ -61,32 +62,56 @@ def _fingerprint() -> str:
     return hashlib.sha256(_SOURCE.read_bytes() + features.encode()).hexdigest()[:16]
 
 
-def _linear(x: Tensor, weight: Tensor) -> Tensor:
-    x, weight = x.contiguous(), weight.contiguous()
+class _Call:
+    """A kernel bound to its arguments, which it keeps alive."""
+
+    def __init__(self, kernel: Any, *arguments: Tensor | int | float) -> None:
+        self._kernel, self._kept = kernel, arguments
+        self._raw = [
+            _POINTER(one.data_ptr()) if isinstance(one, Tensor) else _SCALARS[type(one)](one) for one in arguments
+        ]
+
+    def __call__(self) -> None:
+        self._kernel(*self._raw)
+
+
+def _bind_linear(x: Tensor, weight: Tensor) -> tuple[Tensor, _Call]:
     outputs, inputs = weight.shape
+    assert x.is_contiguous() and weight.is_contiguous()  # noqa: PT018
     out = torch.empty(*x.shape[:-1], outputs, dtype=torch.float32)
-    _library.linear(x.data_ptr(), weight.data_ptr(), out.data_ptr(), x.numel() // inputs, inputs, outputs)
-    return out
+    return out, _Call(_library.linear, x, weight, out, x.numel() // inputs, inputs, outputs)
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor, scale: float) -> Tensor:
+def _bind_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, allowed: Tensor, scale: float
+) -> tuple[Tensor, _Call]:
     """queries and the result: [1, tokens, heads, size]. keys and values: [1, kv_heads, span, size]."""
-    queries, allowed = queries.contiguous(), allowed.contiguous()
     _, tokens, heads, size = queries.shape
     _, kv_heads, span, _ = keys.shape
-    if keys.stride() != values.stride() or keys.stride()[2:] != (size, 1):
-        keys, values = keys.contiguous(), values.contiguous()
-    out = torch.empty_like(queries)
-    pointers = (queries.data_ptr(), keys.data_ptr(), values.data_ptr(), allowed.data_ptr(), out.data_ptr())
-    _library.attention(*pointers, tokens, heads, kv_heads, span, size, keys.stride(1), scale)
+    assert queries.is_contiguous() and allowed.is_contiguous() and rows_are_dense(keys, values)  # noqa: PT018
+    out, sizes = torch.empty_like(queries), (tokens, heads, kv_heads, span, size, keys.stride(1))
+    return out, _Call(_library.attention, queries, keys, values, allowed, out, *sizes, float(scale))
+
+
+def rows_are_dense(keys: Tensor, values: Tensor) -> bool:
+    return keys.stride()[1:] == values.stride()[1:] and keys.stride()[2:] == (keys.shape[3], 1)
+
+
+def _run(bind: Callable[..., tuple[Tensor, _Call]], *arguments: object) -> Tensor:
+    out, call = bind(*arguments)
+    call()
     return out
 
 
 # Not torch.library.custom_op, whose checks cost more for each call than a small layer's arithmetic.
 _operators = torch.library.Library("tpuchat", "DEF")
 _operators.define("linear(Tensor x, Tensor weight) -> Tensor")
-_operators.impl("linear", _linear, "CPU")
+_operators.impl("linear", partial(_run, _bind_linear), "CPU")
 _operators.impl("linear", lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[0]), "Meta")
 _operators.define("attention(Tensor queries, Tensor keys, Tensor values, Tensor allowed, float scale) -> Tensor")
-_operators.impl("attention", _attention, "CPU")
+_operators.impl("attention", partial(_run, _bind_attention), "CPU")
 _operators.impl("attention", lambda queries, *_: queries.new_empty(queries.shape), "Meta")
+BINDERS: dict[Any, Callable[..., tuple[Tensor, _Call]]] = {
+    torch.ops.tpuchat.linear.default: _bind_linear,
+    torch.ops.tpuchat.attention.default: _bind_attention,
+}

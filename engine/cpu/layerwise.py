@@ -1,6 +1,7 @@
 """Compiling one decoder layer and running it for all, which takes a fraction of compiling the whole model."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from tpuchat.engine.cache import ChatCache
-from tpuchat.engine.cpu import kernels
+from tpuchat.engine.cpu import kernels, replay
 from tpuchat.engine.decoder import Step
 from tpuchat.engine.policy import Policy
 
@@ -23,9 +24,10 @@ def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor 
     plain = kwargs.get("softcap") is None and kwargs.get("position_bias") is None and k.shape == v.shape
     fits = kernels.loaded and batch == 1 and tokens <= _KERNEL_TOKENS and size % 16 == 0
     masked = mask is not None and mask.dtype == torch.bool and mask.shape == (1, 1, tokens, k.shape[2])
-    if plain and fits and masked and q.dtype == k.dtype == v.dtype == torch.float32:
+    if plain and fits and masked and kernels.rows_are_dense(k, v) and q.dtype == k.dtype == v.dtype == torch.float32:
         scale = kwargs.get("scaling") or size**-0.5
-        return torch.ops.tpuchat.attention.default(q.transpose(1, 2), k, v, mask, scale), None
+        assert mask is not None
+        return torch.ops.tpuchat.attention.default(q.transpose(1, 2).contiguous(), k, v, mask.contiguous(), scale), None
     return sdpa_attention_forward(module, q, k, v, mask, **kwargs)
 
 
@@ -128,17 +130,18 @@ def uninstall(model: Any) -> None:
             del layer.forward
 
 
-def compiled(step: Step, model: Any, policy: Policy) -> Step:
+def compiled(step: Step, model: Any, policy: Policy, may_replay: bool) -> Step:
+    """`may_replay`: whether a step can be run again without harm, as recording and checking a replay take."""
     router: _Router | None = getattr(model, "tpuchat_router", None)
     if router is None:
         return policy.compile(step)
-    run_compiled = policy.compile(_run_layer)
+    run_compiled = torch.compile(_run_layer, backend=replay.recordable(policy.backend), fullgraph=True, dynamic=False)
 
-    def compiled_step(packed: Tensor, span: int, every_token: bool) -> tuple[Tensor, ...]:
-        router.run = run_compiled
+    def through(run: Callable[..., Any], *arguments: Any) -> tuple[Tensor, ...]:
+        router.run = run
         try:
-            return step(packed, span, every_token)
+            return step(*arguments)
         finally:
             router.run = _run_layer
 
-    return compiled_step
+    return replay.Replayed(through, run_compiled) if may_replay else partial(through, run_compiled)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from tpuchat.engine.cpu import kernels
 
-_KERNEL_TOKENS = 96  # Past this, arithmetic outweighs memory, and torch's matrix product wins.
 _ROWS_AT_ONCE = 8192  # Bounds the float32 copy of an output layer.
 _MOST_WIDENED = 0.25
 
@@ -16,8 +15,8 @@ _MOST_WIDENED = 0.25
 class WideningLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         x = input.float()
-        if kernels.loaded and x.numel() <= _KERNEL_TOKENS * self.in_features:
-            out: Tensor = torch.ops.tpuchat.linear.default(x, self.weight)
+        if kernels.loaded:
+            out: Tensor = torch.ops.tpuchat.linear.default(x.contiguous(), self.weight.contiguous())
         else:
             parts = [F.linear(x, rows.float()) for rows in self.weight.split(_ROWS_AT_ONCE)]
             out = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
