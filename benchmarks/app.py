@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -51,17 +51,21 @@ class Terminal:
             time.sleep(pause)
 
     def stream_a_reply(self) -> float:
-        """The app's CPU seconds for it."""
+        """The share of a core that the app takes while the reply is written."""
         self.wait_for("● Ready", 0.1)
-        before = sum(self.app.cpu_times()[:2])
         self("send-keys", PROMPT, "Enter")
-        self.wait_for("◐", 0.1)
+        self.wait_for("◐ Writing", 0.2)
+        self.app.cpu_percent()
+        time.sleep(1.5)
+        share = self.app.cpu_percent() / 100
         self.wait_for("● Ready", 1)
-        return sum(self.app.cpu_times()[:2]) - before
+        return share
 
     def close(self) -> None:
         self("send-keys", "C-q")
-        self.app.wait()
+        with suppress(psutil.NoSuchProcess):
+            while self.app.status() != psutil.STATUS_ZOMBIE:  # tmux may be slow to reap it.
+                time.sleep(0.05)
 
 
 def save_chat(history: History, texts: list[str]) -> None:
@@ -93,10 +97,8 @@ def in_the_terminal(terminal: Terminal, history: History) -> None:
         for length in (1000, 20):
             save_chat(history, ["Go on.", REPLY] * (length // 2))
             openings.append(terminal.open(*TPUCHAT, SMOL, *ENGINE, "--continue"))
-            cpu_seconds = terminal.stream_a_reply()
+            streams.append(terminal.stream_a_reply())
             terminal.close()
-            timings = (reply := history.reply(history.chats(1)[0].leaf_id)).timings
-            streams.append(cpu_seconds / (timings.prefill_s + len(reply.token_ids) / timings.decode_tokens_per_s))
     report("seconds to open a chat of 1,000 messages, against one of 20", openings[::2], openings[1::2])
     report("the app's share of a core during a reply in it", streams[::2], streams[1::2])
 

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import time
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer
@@ -28,7 +29,7 @@ TOKENS = 2000
 SAMPLING = Sampling(temperature=0.6, top_k=20, top_p=0.95, max_new_tokens=TOKENS)  # Qwen3's own.
 
 
-def milliseconds_a_token(tokenizer, on_chip: bool, alternatives: int | None) -> float:
+def milliseconds_a_token(tokenizer: Any, on_chip: bool, alternatives: int | None) -> float:
     logits = torch.randn(VOCABULARY)
     logits[1000:1020] += 10
     chosen = choose_on_chip(logits, torch.zeros(VOCABULARY, dtype=torch.bool), torch.tensor([0.6, 20, 0.95, 0, 1, 0.5]))

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from tpuchat import paths
 from tpuchat.catalog import tensors
 from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.source import Source, locate
 from tpuchat.config.settings import model_key
-from tpuchat.engine import environment
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
 from tpuchat.protocol.options import EngineOptions
 
@@ -94,4 +94,4 @@ def attach(model: Any, adapter: Source) -> Any:
 
 
 def merged_folder() -> Path:
-    return environment.scratch_folder() / "merged"
+    return paths.scratch_folder() / "merged"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from tpuchat.engine.compiles import CompileLog, Emit
-from tpuchat.engine.failures import is_out_of_memory
+from tpuchat.engine.failures import describe
 from tpuchat.engine.opening import Opening
 from tpuchat.engine.replies import LiveReply
 from tpuchat.errors import BadInput, Failure
@@ -60,10 +60,8 @@ def search(model: Any, opening: Opening, live: LiveReply, loaded: Loaded, compil
             sequences, indices, scores = (
                 output[name].cpu() for name in ("sequences", "beam_indices", "sequences_scores")
             )
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise Failure(f"{sampling.beams} beams do not fit in memory.", "Try fewer, or a shorter chat.") from error
-        raise
+    except Exception as error:  # The chat's own cache was never touched, so the engine can go on.
+        raise Failure.of(describe(error, "Beam search")) from error
     seconds = time.perf_counter() - started
     cut: FinishReason = (
         "cancelled" if live.cancelled else "context" if len(prompt) + limit == loaded.setup.context else "length"
@@ -72,10 +70,10 @@ def search(model: Any, opening: Opening, live: LiveReply, loaded: Loaded, compil
         _beam(opening, sequence[len(prompt) :][: int((steps >= 0).sum())].tolist(), float(score), cut)
         for sequence, steps, score in zip(sequences, indices, scores, strict=True)
     ]
-    done = compiles.since(live.request.sent_at)
-    timings = Timings(sum(one.seconds for one in done), first_token_s=round(time.time() - live.request.sent_at, 4))
+    sent_at = live.request.sent_at
+    timings = Timings(compiles.seconds_since(sent_at), first_token_s=round(time.time() - sent_at, 4))
     timings.decode_tokens_per_s = round(len(beams[0].token_ids) / seconds, 2)
-    return replace(reply.as_beam(beams[0]), beams=beams, compiles=done, timings=timings)
+    return replace(reply.as_beam(beams[0]), beams=beams, compiles=compiles.since(sent_at), timings=timings)
 
 
 def _beam(opening: Opening, tokens: list[int], score: float, cut: FinishReason) -> Beam:

@@ -56,6 +56,10 @@ class CompileLog:
     def since(self, moment: float) -> list[Compile]:
         return [compile for finished_at, compile in self._finished if finished_at >= moment]
 
+    def seconds_since(self, moment: float) -> float:
+        """A compile that was under way counts only from then."""
+        return round(sum(min(one.seconds, max(ended - moment, 0)) for ended, one in self._finished), 3)
+
     @contextmanager
     def expected(self, kind: str, shape: str, reason: str, only_if_any: bool = False) -> Iterator[None]:
         """Work that is meant to compile, as one event however many programs it takes."""

@@ -30,8 +30,8 @@ class Driver(Protocol):
     def prefilling(self, done: int, total: int) -> bool:
         """Called before each chunk, first with what the cache already held. False ends the reply."""
 
-    def choose(self, logits: Tensor) -> int | None:
-        """The next token, or None to end the reply."""
+    def choose(self, logits: Tensor, own: Tensor | None = None) -> int | None:
+        """The next token, or None to end the reply. `own`: the model's logits, where generate() has changed them."""
 
 
 @dataclass

@@ -22,13 +22,8 @@ def prepare(options: EngineOptions) -> list[str]:
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # Keeps torch_tpu, and its seconds of import, out.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    shutil.rmtree(scratch_folder())
-    return list(compile_cache.turn_on(scratch_folder()))
-
-
-def scratch_folder() -> Path:
-    """For this engine alone. The next one empties it."""
-    return paths.private(paths.run_folder() / "scratch")
+    shutil.rmtree(paths.scratch_folder())
+    return list(compile_cache.turn_on(paths.scratch_folder()))
 
 
 def kernel_folder() -> Path:

@@ -14,8 +14,13 @@ class _Ended(Exception):
 
 
 def generate(model: Any, prompt: list[int], context: int, driver: Driver) -> Drafts:
+    own: list[Tensor] = []
+
+    def keep_logits(_: Any, __: Any, output: Any) -> None:
+        own[:] = [output.logits[0, -1].clone()]
+
     def impose_choice(_: Tensor, scores: Tensor) -> Tensor:
-        token = driver.choose(scores[0])
+        token = driver.choose(scores[0], own[0])
         if token is None:
             raise _Ended
         certain = torch.full(scores.shape, -torch.inf)
@@ -24,7 +29,7 @@ def generate(model: Any, prompt: list[int], context: int, driver: Driver) -> Dra
 
     if driver.prefilling(0, len(prompt)):
         ids = torch.tensor([prompt])
-        with suppress(_Ended):
+        with suppress(_Ended), model.register_forward_hook(keep_logits):
             model.generate(
                 input_ids=ids.to(model.device),
                 attention_mask=torch.ones_like(ids).to(model.device),

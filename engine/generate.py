@@ -5,14 +5,15 @@ import time
 from msgspec.structs import replace
 from torch import Tensor
 
-from tpuchat.engine.compiles import Emit
+from tpuchat.engine.compiles import CompileLog, Emit
 from tpuchat.engine.decoder import Drafts
 from tpuchat.engine.group import Group
 from tpuchat.engine.opening import Opening
 from tpuchat.engine.replies import LiveReply
 from tpuchat.engine.sampling import Odds, Sampler
+from tpuchat.errors import Failure
 from tpuchat.protocol.messages import Progress, Token
-from tpuchat.protocol.records import Alternative, Compile, FinishReason, Loaded, Reply, Timings, TokenOdds
+from tpuchat.protocol.records import Alternative, FinishReason, Loaded, Reply, Timings, TokenOdds
 
 STOP = -1  # Shared with the other ranks in place of a token.
 
@@ -26,7 +27,7 @@ class FollowingDriver:
     def prefilling(self, done: int, total: int) -> bool:
         return self._group.share_number(0) != STOP
 
-    def choose(self, logits: Tensor) -> int | None:
+    def choose(self, logits: Tensor, own: Tensor | None = None) -> int | None:
         token = self._group.share_number(0)
         return None if token == STOP else token
 
@@ -40,6 +41,7 @@ class LeadingDriver:
         self._prompt_length = len(opening.ids)
         self._transcriber = opening.transcriber()
         self._finish_reason: FinishReason = "cancelled"
+        self.failure: Failure | None = None
         self._announced = False
         self._last_moment = time.perf_counter()
         self._first_token_at = 0.0
@@ -50,8 +52,13 @@ class LeadingDriver:
         self._emit(Progress("Reading the prompt", done, total))
         return self._group.share_number(STOP if self._live.cancelled else 0) != STOP
 
-    def choose(self, logits: Tensor) -> int | None:
-        token, odds = self._sampler.choose(logits)
+    def choose(self, logits: Tensor, own: Tensor | None = None) -> int | None:
+        try:
+            token, odds = self._sampler.choose(logits, own)
+        except Failure as failure:
+            self.failure = failure
+            self._group.share_number(STOP)
+            return None
         if not self._first_token_at:
             self._first_token_at = time.time()
             self._emit(Progress("Writing"))
@@ -65,16 +72,16 @@ class LeadingDriver:
             return None
         return token
 
-    def finish(self, drafts: Drafts, compiles: list[Compile]) -> Reply:
-        reply = self._reply
+    def finish(self, drafts: Drafts, compiles: CompileLog) -> Reply:
+        reply, sent_at = self._reply, self._live.request.sent_at
         parts = self._transcriber.finish(cancelled=self._finish_reason == "cancelled")
         return replace(
             reply,
             text=reply.text + parts.answer,
             reasoning=reply.reasoning + parts.reasoning,
             finish_reason="stop" if self._transcriber.met_stop_string else self._finish_reason,
-            compiles=compiles,
-            timings=self._timings(drafts, compiles),
+            compiles=compiles.since(sent_at),
+            timings=self._timings(drafts, compiles.seconds_since(sent_at)),
         )
 
     def _announce(self, cached_tokens: int) -> None:
@@ -82,8 +89,8 @@ class LeadingDriver:
         self._reply.cached_tokens = cached_tokens
         self._live.begin(self._reply)
         request = self._live.request
-        for place, token in enumerate(request.forced_ids):
-            self._append(token, 0.0, request.forced_odds[place] if request.forced_odds else None)
+        for place, token in enumerate(request.start.ids):
+            self._append(token, 0.0, request.start.odds[place] if request.start.odds else None)
 
     def _append(self, token: int, seconds: float, odds: TokenOdds | None) -> None:
         parts = self._transcriber.feed(token)
@@ -95,7 +102,7 @@ class LeadingDriver:
             return "eos"
         if self._transcriber.met_stop_string:
             return "stop"
-        if len(reply.token_ids) - len(self._live.request.forced_ids) == reply.sampling.max_new_tokens:
+        if len(reply.token_ids) - len(self._live.request.start.ids) == reply.sampling.max_new_tokens:
             return "length"
         if len(reply.prompt_token_ids) + len(reply.token_ids) >= self._loaded.setup.context:
             return "context"
@@ -106,12 +113,10 @@ class LeadingDriver:
         top = [Alternative(id, logprob, text_of(id)) for id, logprob in odds.top]
         return TokenOdds(token, odds.logprob, text_of(token), odds.entropy, top)
 
-    def _timings(self, drafts: Drafts, compiles: list[Compile]) -> Timings:
+    def _timings(self, drafts: Drafts, compile_s: float) -> Timings:
         request = self._live.request
-        timings = Timings(
-            sum(one.seconds for one in compiles), drafted_tokens=drafts.drafted, accepted_tokens=drafts.accepted
-        )
-        seconds = self._reply.token_seconds[len(request.forced_ids) :]
+        timings = Timings(compile_s, drafted_tokens=drafts.drafted, accepted_tokens=drafts.accepted)
+        seconds = self._reply.token_seconds[len(request.start.ids) :]
         if seconds:
             timings.prefill_s = seconds[0]
             timings.first_token_s = round(self._first_token_at - request.sent_at, 4)

@@ -56,7 +56,7 @@ class Leader:
         rank = self._rank
         try:
             opening = open_reply(live.request, self._loaded, self._vocabulary)
-            if opening.reply.sampling.beams > 1 and not live.request.forced_ids:
+            if opening.reply.sampling.beams > 1 and not live.request.start.ids:
                 beams.check(opening, self._loaded)
                 live.finish(beams.search(rank.model, opening, live, self._loaded, rank.compiles, self._emit))
                 return
@@ -67,7 +67,10 @@ class Leader:
         job = Decode(opening.ids, opening.prompt.settled, opening.reply.sampling.drafting == "on")
         rank.group.share(job, Job)
         drafts = rank.runner.run(job.ids, job.settled, driver, job.drafting)
-        live.finish(driver.finish(drafts, rank.compiles.since(live.request.sent_at)))
+        if driver.failure:
+            live.refuse(driver.failure.problem)
+        else:
+            live.finish(driver.finish(drafts, rank.compiles))
 
     def _sampler(self, opening: Opening) -> Sampler:
         sampling, request = opening.reply.sampling, opening.request

@@ -24,7 +24,7 @@ class Opening(NamedTuple):
 
     @property
     def ids(self) -> list[int]:
-        return self.prompt.ids + self.request.forced_ids
+        return self.prompt.ids + self.request.start.ids
 
     def transcriber(self) -> Transcriber:
         return Transcriber(self.vocabulary, self.prompt.text, self.request.raw, self.reply.sampling.stop)
@@ -37,6 +37,8 @@ def open_reply(request: Generate, loaded: Loaded, vocabulary: Vocabulary) -> Ope
         notices.append("The watermark uses keys that anyone can look up. Set your own watermark_keys in the config.")
     room = min(sampling.max_new_tokens or context, context // _LEAST_REPLY_SHARE)
     prompt = Prompter(vocabulary.tokenizer, context).build(request.turns, request.raw, room)
+    if request.start.odds and request.start.prompt_ids != prompt.ids:
+        notices.append("The prompt has changed. The tokens that were kept show their probabilities under the old one.")
     reply = Reply(
         prompt_token_ids=prompt.ids,
         dropped_messages=prompt.dropped_messages,

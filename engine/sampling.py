@@ -81,13 +81,13 @@ class Sampler:
         self._random = random.Random(sampling.seed)
         self._seen_ids = set(prompt)
 
-    def choose(self, logits: Tensor) -> Choice:
+    def choose(self, logits: Tensor, own: Tensor | None = None) -> Choice:
         logits = logits.float().cpu()
         token = self._pick(self._penalized(logits))
         self._seen_ids.add(int(token))
         if self._alternatives is None:
             return Choice(int(token), None)
-        return self._unpack(summarize(logits, token, self._alternatives))
+        return self._unpack(summarize(logits if own is None else own.float().cpu(), token, self._alternatives))
 
     def _penalized(self, logits: Tensor) -> Tensor:
         if self._sampling.repetition_penalty in (None, 1):
@@ -146,7 +146,9 @@ class ChipSampler(Sampler):
         self._program = program
         self._seen: Tensor | None = None
 
-    def choose(self, logits: Tensor) -> Choice:
+    def choose(self, logits: Tensor, own: Tensor | None = None) -> Choice:
+        if own is not None:
+            return super().choose(logits, own)
         if self._seen is None:
             seen = torch.zeros(logits.shape, dtype=torch.bool)
             seen[list(self._seen_ids)] = True
@@ -157,5 +159,5 @@ class ChipSampler(Sampler):
 
 def _require_finite(value: float) -> None:
     if not math.isfinite(value):
-        fix = "Try --dtype float32, or look for NaNs in its weights on the Inspect screen."
+        fix = "Look for NaNs in its weights on the Inspect screen, or try --dtype float32. /restart empties the cache."
         raise Failure("The model's output is not a number (NaN or infinity).", fix)

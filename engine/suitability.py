@@ -74,6 +74,6 @@ class Probe:
     def prefilling(self, done: int, total: int) -> bool:
         return True
 
-    def choose(self, logits: Tensor) -> int | None:
+    def choose(self, logits: Tensor, own: Tensor | None = None) -> int | None:
         self._seen.append(logits.cpu())
         return self._script.pop(0) if self._script else None

@@ -16,8 +16,8 @@ import psutil
 import torch
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from tpuchat import paths
 from tpuchat.client.process import exit_problem
-from tpuchat.engine import environment
 from tpuchat.engine.group import STORE_VARIABLE
 from tpuchat.engine.server import Server
 from tpuchat.errors import Failure, summarize
@@ -104,7 +104,7 @@ def run_agent(orders: Orders, host_index: int) -> Problem:
     else:
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     rendezvous = _across_hosts(orders, host_index) if orders.hosts else on_loopback()
-    logs = f"--log-dir={environment.scratch_folder() / 'torchrun'}"
+    logs = f"--log-dir={paths.scratch_folder() / 'torchrun'}"
     threading.Thread(target=_end_stubborn_ranks, daemon=True).start()
     try:
         run.main([*rendezvous, logs, f"--nproc-per-node={local_ranks}", "--module", "tpuchat.engine.member"])
@@ -140,7 +140,7 @@ def _end_stubborn_ranks() -> None:
 
 def on_loopback() -> list[str]:
     """A rendezvous through a file, because torchrun's TCP store listens on every interface."""
-    folder = environment.scratch_folder()
+    folder = paths.scratch_folder()
     os.environ[STORE_VARIABLE] = str(folder / "group")
     loopback = "lo" if sys.platform == "linux" else "lo0"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")

@@ -42,7 +42,7 @@ class MarkingSampler(Sampler):
             settings = self._next_settings()
             scores = torch.full_like(scores, -math.inf).index_put((ids,), weigh(ordered, settings).log())
             shares, ids = self._processor(self._recent[None], scores[None])[0].softmax(0).sort(descending=True)
-            token = ids[draw(shares, settings[5])]
+            token: Tensor = ids[draw(shares, settings[5])]
         else:
             token = self._processor(self._recent[None], scores[None]).argmax(1)
         self._recent = torch.cat([self._recent, token])[-_NGRAM:]

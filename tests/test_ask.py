@@ -14,6 +14,7 @@ from tests.support.driving import SMOL, TPUCHAT, chatting, flags_for, tpuchat, t
 from tpuchat.client import process
 from tpuchat.errors import Failure
 from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
+from tpuchat.protocol.queries import MeasureTensor, TensorStats
 
 ON_CPU = ("--device", "cpu", "--compile", "never")
 
@@ -82,6 +83,7 @@ def test_ctrl_c_exits_with_130_and_keeps_the_reply_so_far(warm):
         (["hi", "--device", "gpu"], b"", "one of auto, tpu, cuda, cpu"),
         (["hi", "--stop", ""], b"", "text that is not empty"),
         (["hi", "--messages", "missing.json"], b"", "Cannot read missing.json"),
+        (["hi", "--messages", "~nobody-at-all"], b"", "Cannot read ~nobody-at-all"),
         (["hi", "--continue"], b"", "no saved chat"),
         ([], b" \n", "There is no prompt"),
         ([], b"caf\xe9", "byte 0xe9, which is not UTF-8"),
@@ -204,3 +206,25 @@ def test_bench_times_both_sides_and_leaves_no_engine_or_chat(saved):
     assert (result["setup"]["device"], result["alternated"]) == ("cpu", True)
     assert min(*result["tpuchat"].values(), *result["transformers"].values(), result["bandwidth_share"]) > 0
     assert (process.running_pid(), tpuchat_json("history", "list")) == (None, [])
+
+
+async def test_a_refused_edit_leaves_the_rest_of_the_chat_in_view(warm):
+    async with chatting(**warm, max_new_tokens=2) as chat:
+        await chat.say("w9")
+        await chat.say("w10")
+        shown = chat.conversation.branch
+        chat.edit(shown[0], "w9 " * 17_000)
+        await chat.until(lambda: chat.observer.refusals)
+        assert chat.conversation.branch == shown
+
+
+@pytest.mark.slow
+async def test_nan_refuses_the_reply_and_leaves_the_engine_to_inspect(tmp_path):
+    model = tiny.model("llama")
+    model.model.embed_tokens.weight[66] = torch.nan
+    model.save_pretrained(tmp_path / "nan")
+    tiny.tokenizer().save_pretrained(tmp_path / "nan")
+    async with chatting(model=str(tmp_path / "nan")) as chat:
+        await chat.say("w66")
+        assert "not a number" in chat.observer.refusals[0].cause
+        assert (await chat.link.ask(MeasureTensor("model.embed_tokens.weight"), TensorStats)).nans == 48

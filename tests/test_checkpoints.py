@@ -15,6 +15,8 @@ from tests.support import tiny
 from tests.support.driving import SMOL, chatting, refusal
 from tests.support.loading import load, prepare
 from tests.support.loop import Loop, assert_tokens_are_transformers
+from tpuchat.catalog import local
+from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.source import locate
 from tpuchat.client import process
 from tpuchat.engine import loader
@@ -140,6 +142,10 @@ def test_a_gguf_repo_is_told_apart_by_file_and_a_cut_file_is_refused(hub, tmp_pa
     hub.add("team/packed", tmp_path / "empty", **{"q4.gguf": b"GGUF\3\0\0\0\7", "q8.gguf": b"GGUF"})
     assert "such as team/packed/q4.gguf" in refusal(locate, "team/packed")
     assert "not a whole GGUF file" in refusal(prepare, "team/packed/q4.gguf")
+    for name in ("q4", "q8"):
+        fetch_weights(locate(f"team/packed/{name}.gguf"), lambda *_: None)
+    assert local.delete("team/packed/q4.gguf") == 9
+    assert [one.model for one in local.find()] == ["team/packed/q8.gguf"]
 
 
 @pytest.mark.slow

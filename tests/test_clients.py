@@ -80,3 +80,18 @@ def test_an_engine_of_another_version_is_named_with_the_way_out():
     assert "is version 0.0.1/1" in failed.stderr
     assert "tpuchat engine stop" in failed.stderr
     assert tpuchat_json("engine", "status")["running"] is False  # Only a stale socket is left.
+
+
+async def test_a_client_that_only_follows_a_reply_does_not_end_it_by_leaving(warm):
+    async with chatting(**warm) as owner:
+        message = owner.send("w9")
+        await owner.until(lambda: owner.conversation.reply(message).token_ids)
+        async with chatting(**warm) as onlooker:
+            onlooker.continue_latest()
+            await onlooker.until(lambda: onlooker.conversation.branch[-1].content and onlooker.engine.loaded)
+            onlooker.new_chat()
+        length = len(owner.conversation.reply(message).token_ids)
+        await owner.until(lambda: len(owner.conversation.reply(message).token_ids) > length + 200 or not owner.replies)
+        assert message in owner.replies
+        owner.replies.cancel()
+        await owner.finished(message)

@@ -6,6 +6,7 @@ from tests.support.driving import refusal
 from tpuchat import paths, themes
 from tpuchat.config import rules
 from tpuchat.config.settings import Settings
+from tpuchat.protocol.options import EngineOptions
 
 AS_SAVED = {
     "clean": lambda text: text.encode(),
@@ -74,3 +75,11 @@ def test_a_users_theme_loads_and_a_bad_one_is_reported_and_skipped(save):
     assert sorted(loaded) == ["ansi", "dark", "high-contrast", "light", "mine"]
     assert "primary is 'bleu'" in complaints[0]
     assert "The nearest valid one is primary" in complaints[1]
+
+
+def test_a_running_engines_options_do_not_hide_another_models_section():
+    paths.config_file().write_text('[models."team/a"]\ncontext = 64\n[models."team/b"]\ntp = 4')
+    running = EngineOptions(model="team/a", context=64, device="cpu")
+    settings = Settings.load({}).adopting(running)
+    assert settings.engine == running
+    assert settings.changed({"model": "team/b"}).engine == EngineOptions(model="team/b", tp=4, device="cpu")

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tpuchat.engine.cpu import kernels
 from tpuchat.engine.cpu.tape import Tape
 from tpuchat.engine.cpu.widening import widen
 from tpuchat.engine.policy import POLICIES
+from tpuchat.protocol.options import Sampling
 
 CPU = POLICIES["cpu"]
 # The shapes and padding of a TPU and of a GPU, traced whole by Dynamo, but run here.
@@ -214,3 +216,11 @@ def test_the_linear_kernel_at_any_size(tokens, inputs, outputs):
     torch.manual_seed(0)
     x, weight = torch.randn(tokens, inputs), torch.randn(outputs, inputs).bfloat16()
     torch.testing.assert_close(torch.ops.tpuchat.linear(x, weight), x @ weight.float().T, atol=1e-4, rtol=1e-4)
+
+
+def test_in_the_fallback_odds_are_still_the_models_own():
+    loop, prompt, odds = Loop(banning_model(), CPU, "never"), tiny.ids(36), []
+    sampler = loop.runner.sampler(Sampling(), prompt, 1)
+    driver = SimpleNamespace(prefilling=lambda *_: True, choose=lambda *logits: odds.append(sampler.choose(*logits)))
+    loop.runner.run(prompt, 0, driver)
+    assert odds[0].odds.logprob == pytest.approx(float(tiny.logprobs(tiny.model("llama"), prompt)[odds[0].token]))

@@ -27,7 +27,7 @@ class Terminal:
         self("start-server", ";", "set", "-s", "exit-empty", "off", ";", "set", "-s", "set-clipboard", "on")
         command = f"exec {shlex.join([*TPUCHAT, *arguments])}"
         pid = int(self("new-session", "-d", "-x80", "-y24", "-P", "-F", "#{pane_pid}", command))
-        self.sees("Ask anything")
+        self.sees("╰─")
         return pid
 
     def type(self, *keys):
@@ -69,6 +69,8 @@ def test_after_a_dropped_connection_continue_shows_the_reply_still_streaming(ter
     app = terminal.open("--keep", warm["model"], *flags_for({name: warm[name] for name in warm if name != "model"}))
     terminal.type("w9", "Enter")
     wait_for(lambda: saved_messages()[1:] and saved_messages()[1])
+    terminal.type("half a thought")
+    terminal.sees("half a thought")
     os.kill(app, ending)
     wait_for(lambda: has_ended(app))
     prompt, so_far = saved_messages()
@@ -76,6 +78,9 @@ def test_after_a_dropped_connection_continue_shows_the_reply_still_streaming(ter
 
     app = terminal.open("--continue")
     terminal.sees("Writing")
+    if ending == signal.SIGHUP:
+        terminal.sees("half a thought")
+        terminal.type("C-u")
     terminal.type("Escape")
     terminal.sees("■ stopped")
     whole = saved_messages()[1]

@@ -1,5 +1,6 @@
 """A user's files as text, with errors that name what is wrong."""
 
+import os
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,7 +13,7 @@ MAX_MESSAGE_BYTES = 4 * MAX_MESSAGE_CHARACTERS
 
 def read_text(path: Path, limit: int = MAX_MESSAGE_BYTES) -> str:
     try:
-        with path.expanduser().open("rb") as file:
+        with _expanded(path).open("rb") as file:
             return read_stream(file, str(path), limit)
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from error
@@ -31,15 +32,20 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_MESSAGE_BYTES) -> 
 def write_new(path: Path, content: str) -> Path:
     """Never over a file that is there. Returns where it went."""
     try:
-        with path.expanduser().open("x", encoding="utf-8", newline="") as file:
+        with _expanded(path).open("x", encoding="utf-8", newline="") as file:
             file.write(content)
     except FileExistsError as error:
         raise BadInput(f"{path} exists, and was left as it is.", "Give another name.") from error
     except OSError as error:
         raise BadInput(f"Cannot write {path}: {error.strerror}.", "Check the folder and the disk.") from error
-    return path.expanduser().absolute()
+    return _expanded(path).absolute()
 
 
 def typed_path(name: str) -> Path:
     """People quote paths from habit."""
     return Path(name.strip(" \"'"))
+
+
+def _expanded(path: Path) -> Path:
+    """Path.expanduser raises for ~ before a name that is no user's."""
+    return Path(os.path.expanduser(path))

@@ -55,6 +55,15 @@ def run_folder() -> Path:
     return private(_folder("state", platformdirs.user_state_path) / f"run-{socket.gethostname()}")
 
 
+def scratch_folder() -> Path:
+    """For this engine alone. The next one empties it."""
+    return private(run_folder() / "scratch")
+
+
+def draft_file() -> Path:
+    return history_file().with_name("draft.txt")
+
+
 def log_file() -> Path:
     return run_folder() / "engine.log"
 

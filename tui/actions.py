@@ -34,7 +34,6 @@ def page(name: str) -> Callable[["ChatApp", str], Awaitable[None]]:
 
 
 async def new_chat(app: "ChatApp", _: str) -> None:
-    app.chat.editing = None
     app.session.new_chat()
     app.chat.back_to_prompt()
 

@@ -1,7 +1,9 @@
 import asyncio
+import gc
 import os
 import signal
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +11,7 @@ from textual.app import App, SystemCommand
 from textual.screen import Screen
 from textual.theme import BUILTIN_THEMES
 
-from tpuchat import themes
+from tpuchat import files, paths, themes
 from tpuchat.errors import Failure, nearest
 from tpuchat.session.session import Observer, Session
 from tpuchat.text import visible
@@ -36,8 +38,13 @@ class ChatApp(App[None]):
 
     def on_ready(self) -> None:
         """After the first paint."""
+        gc.freeze()
+        gc.enable()
         for complaint in self._complaints:
             self.chat.tell(complaint)
+        with suppress(OSError, Failure):  # What was being typed at a hangup.
+            self.chat.prompt.put(files.read_text(paths.draft_file()))
+            paths.draft_file().unlink()
         if not self.is_headless:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hang_up)
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.action_command, "detach")
@@ -99,6 +106,9 @@ class ChatApp(App[None]):
     def _hang_up(self) -> None:
         """There is no terminal left to restore. The engine finishes the reply, and waits."""
         self.session.conversation.save()
+        if draft := self.chat.prompt.whole_text:
+            with suppress(OSError):
+                paths.write_atomically(paths.draft_file(), draft.encode(errors="replace"))
         os._exit(128 + signal.SIGHUP)
 
     def _handle_exception(self, error: Exception) -> None:

@@ -1,15 +1,20 @@
 """Markdown to lines of a given width. Finished blocks are laid out once, so a long reply streams cheaply."""
 
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from __future__ import annotations
 
-from markdown_it import MarkdownIt
-from markdown_it.tree import SyntaxTreeNode
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING
+
 from textual.content import Content
-from textual.highlight import highlight
 
 from tpuchat.text import unix_newlines, visible
 from tpuchat.tui.paint import MUTED, plain
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
+    from markdown_it.token import Token
+    from markdown_it.tree import SyntaxTreeNode
 
 _FENCE_LINES_AT_ONCE = 80
 _INLINE_STYLES = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline"}
@@ -17,23 +22,26 @@ _FENCE_TOP = "╭─"
 _BLANK = Content("")
 
 
-class _Parser(MarkdownIt):
-    def validateLink(self, url: str) -> bool:
-        """So that code such as a[i](x) stays as it was written."""
-        return url.startswith(("http://", "https://", "mailto:"))
+@cache
+def _parser(with_inlines: bool = False) -> MarkdownIt:
+    """Inline text is parsed apart from blocks, behind a cache. The import waits until after the first paint."""
+    from markdown_it import MarkdownIt
 
-
-def _parser() -> MarkdownIt:
     # Without html, <T> is text. Without references, `[1]: note` is not swallowed.
-    return _Parser("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("reference")
+    parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("reference")
+    # So that code such as a[i](x) stays as it was written.
+    parser.validateLink = lambda url: url.startswith(("http://", "https://", "mailto:"))  # type: ignore[method-assign]
+    return parser if with_inlines else parser.disable("inline", ignoreInvalid=True)
 
 
-_inlines = _parser()
-_blocks = _parser().disable("inline", ignoreInvalid=True)  # Inline text is parsed apart, behind a cache.
+def _tree(tokens: list[Token]) -> SyntaxTreeNode:
+    from markdown_it.tree import SyntaxTreeNode
+
+    return SyntaxTreeNode(tokens)
 
 
 def code_blocks(source: str) -> list[str]:
-    return [token.content for token in _blocks.parse(source) if token.type in ("fence", "code_block")]
+    return [token.content for token in _parser().parse(source) if token.type in ("fence", "code_block")]
 
 
 def opens_code(line: Content) -> bool:
@@ -51,7 +59,7 @@ class Document:
         if not source.startswith(self._frozen_source):
             self._frozen_source, self._frozen = "", []
         tail = source[len(self._frozen_source) :]
-        blocks = SyntaxTreeNode(_blocks.parse(tail)).children
+        blocks = _tree(_parser().parse(tail)).children
         # More text can still merge the last block into the one before it, as a list's next item does.
         if len(blocks) > 2 and (place := blocks[-2].map):
             self._frozen += [*_spaced(blocks[:-2], self.width), _BLANK]
@@ -112,7 +120,7 @@ def _paragraph(source: str, width: int, style: str) -> Sequence[Content]:
 
 @lru_cache(maxsize=4096)
 def _inline(source: str) -> Content:
-    return _styled(SyntaxTreeNode(_inlines.parseInline(source)))
+    return _styled(_tree(_parser(with_inlines=True).parseInline(source)))
 
 
 def _styled(node: SyntaxTreeNode) -> Content:
@@ -133,6 +141,8 @@ def _styled(node: SyntaxTreeNode) -> Content:
 
 @lru_cache(maxsize=512)
 def _code(code: str, language: str, width: int) -> Sequence[Content]:
+    from textual.highlight import highlight
+
     code = visible(code).expandtabs(4)
     coloured = highlight(code + "\n", language=language or "text")
     edge, room = plain("│ ", MUTED), width - 2

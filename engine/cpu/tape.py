@@ -23,7 +23,7 @@ class Tape(TorchDispatchMode):
     """Its calls read and write the very tensors that they did while recording, which it keeps alive."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Callable[[], object]] = []
         self.repeatable = True
 

@@ -17,8 +17,10 @@ class Collector:
         self.cached = done if self.cached is None else self.cached
         return True
 
-    def choose(self, logits):
-        self.tokens.append(self.group.share_number(self.sampler.choose(logits).token if self.group.is_leader else 0))
+    def choose(self, logits, own=None):
+        self.tokens.append(
+            self.group.share_number(self.sampler.choose(logits, own).token if self.group.is_leader else 0)
+        )
         return self.tokens[-1] if len(self.tokens) < self.count else None
 
 

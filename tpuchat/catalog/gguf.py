@@ -5,6 +5,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from tpuchat import paths
 from tpuchat.catalog import hub
 from tpuchat.catalog.source import Source
 from tpuchat.errors import BadInput, install_hint
@@ -43,7 +44,7 @@ def _read_table(path: Path, _modified: int) -> list[tuple[str, list[int], str, i
 @cache
 def _stand_in(repo: str, commit: str | None, name: str, size: int) -> tempfile.TemporaryDirectory[str]:
     """A sparse file of the true length."""
-    folder = tempfile.TemporaryDirectory(prefix="tpuchat-")
+    folder = tempfile.TemporaryDirectory(dir=paths.scratch_folder(), ignore_cleanup_errors=True)
     path = Path(folder.name, name)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:

@@ -71,7 +71,7 @@ def search(text: str, limit: int = 40) -> list[Listing]:
             while url and len(found) < limit:
                 response = get_session().get(url, headers=build_hf_headers(), timeout=TIMEOUT_SECONDS)
                 hf_raise_for_status(response)
-                found += [ModelInfo(**entry) for entry in response.json()]
+                found += [ModelInfo(**entry) for entry in response.json()]  # type: ignore[no-untyped-call]
                 url = response.links.get("next", {}).get("url", "")
     except (BadInput, ValueError, TypeError, KeyError) as error:
         raise Failure("This Hub endpoint offers no search.", "Type a model's whole id instead.") from error

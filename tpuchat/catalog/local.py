@@ -29,7 +29,12 @@ def delete(model: str) -> int:
     if Path(model).is_absolute():
         raise BadInput(f"{model} is your own, and may be the only copy.", "Remove it yourself if you are sure.")
     repos = {repo.repo_id: repo for repo in _cached_repos()}
-    repo = repos.get("/".join(model.split("/")[:2]))
+    for file in (Path(one.path) for one in find() if one.model == model and model.endswith(".gguf")):
+        size = file.stat().st_size
+        file.resolve().unlink()
+        file.unlink(missing_ok=True)
+        return size
+    repo = repos.get(model)
     if repo is None:
         raise BadInput(f"{model} is not in the Hub's cache.", nearest(model, repos))
     deletion = scan_cache_dir().delete_revisions(*(revision.commit_hash for revision in repo.revisions))

@@ -1,3 +1,5 @@
+import dataclasses
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,16 +20,15 @@ _ALTERNATIVES = 5  # For the token view.
 @flags.for_chatting
 def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> int:
     """Open the app (the default). MODEL is a Hub id or a folder."""
-    settings = flags.to_settings(options)
+    settings = dataclasses.replace(flags.to_settings(options), fallback={"logprobs": _ALTERNATIVES})
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise BadInput("The app needs a terminal.", "Use `tpuchat ask` in scripts and pipes, or `ssh -t`.")
-    if settings.preferences.logprobs is None:
-        settings = settings.over({"logprobs": _ALTERNATIVES})
     session = Session(settings, Observer())
     if resume:
         session.continue_latest()
     if messages:
         session.add_turns(read_turns(messages))
+    gc.disable()  # Until the first paint. Nearly all that is made before it lives as long as the app.
     from tpuchat.tui.app import ChatApp
 
     app = ChatApp(session, keep)

@@ -24,6 +24,7 @@ class Settings:
     general: Values = field(default_factory=dict)
     by_model: dict[str, Values] = field(default_factory=dict)
     inherited: Values = field(default_factory=dict)  # From a running engine or a continued chat.
+    fallback: Values = field(default_factory=dict)  # A front end's own defaults.
 
     @classmethod
     def load(cls, chosen: Values) -> Self:
@@ -43,6 +44,18 @@ class Settings:
                 chosen[setting.name] = setting.parse(value)
         return replace(self, chosen=chosen, inherited=inherited)
 
+    def undoing(self, values: Values) -> Values:
+        """The values that lead back here from `changed(values)`."""
+        mine = self.inherited | self.chosen | {"model": self.engine.model}
+        return {name: mine.get(fields.find(name).name) for name in values}
+
+    def adopting(self, running: EngineOptions) -> Self:
+        """A copy that asks for the running engine, but for what was set in this run."""
+        with_model = self.over({"model": running.model})
+        own, theirs = map(msgspec.structs.asdict, (with_model.engine, running))
+        # Only what the config does not explain, so that another model's section still counts later.
+        return with_model.over({name: value for name, value in theirs.items() if value != own[name]})
+
     def over(self, values: Values) -> Self:
         """A copy in which `values` outrank the config file, but not what was set in this run."""
         return replace(self, inherited=self.inherited | values)
@@ -51,7 +64,7 @@ class Settings:
     def values(self) -> Values:
         model = (self.general | self.inherited | self.chosen).get("model")
         model = model and model_key(model)
-        values = self.general | self.by_model.get(model or "", {}) | self.inherited | self.chosen
+        values = self.fallback | self.general | self.by_model.get(model or "", {}) | self.inherited | self.chosen
         adapter = values.get("adapter")
         return values | {"model": model, "adapter": model_key(adapter) if adapter not in (None, "", "off") else None}
 

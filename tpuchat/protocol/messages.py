@@ -4,7 +4,7 @@ from msgspec import Raw, Struct
 
 from tpuchat.protocol.options import EngineOptions, Sampling
 from tpuchat.protocol.queries import Query
-from tpuchat.protocol.records import Compile, Loaded, Problem, RankReading, Reply, TokenOdds, Turn
+from tpuchat.protocol.records import NO_START, Compile, Loaded, Problem, RankReading, Reply, Start, TokenOdds, Turn
 
 
 class Tagged(Struct, tag=True):
@@ -41,8 +41,7 @@ class Generate(Tagged):
     sampling: Sampling = Sampling()
     raw: bool = False
     logprobs: int | None = None
-    forced_ids: list[int] = []  # The reply starts with these, to go on from a cut or another token.
-    forced_odds: list[TokenOdds] = []
+    start: Start = NO_START
     watermark_keys: tuple[int, ...] = ()
 
 

@@ -54,6 +54,17 @@ class TokenOdds(Struct, frozen=True):
     top: list[Alternative]
 
 
+class Start(Struct, frozen=True):
+    """Tokens that a reply begins with, to go on from a cut or from another token."""
+
+    ids: list[int] = []
+    odds: list[TokenOdds] = []
+    prompt_ids: list[int] = []  # What they first followed.
+
+
+NO_START = Start()
+
+
 class Timings(Struct):
     compile_s: float = 0.0
     prefill_s: float = 0.0

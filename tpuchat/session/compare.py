@@ -14,7 +14,7 @@ from tpuchat.store.history import Message
 @dataclass(frozen=True)
 class Side:
     label: str
-    settings: Settings
+    values: Values  # What leads to its set-up from the other's.
     message: Message
     reply: Reply
 
@@ -41,33 +41,39 @@ class Comparison:
         return side.reply.logprobs[place] if place is not None and place < len(side.reply.logprobs) else None
 
 
-async def compare(session: Session, changes: Values) -> Comparison:
-    """Answer the last message as things are, then with `changes`. Follow this with `keep`."""
+async def compare(session: Session, given: Values) -> Comparison:
+    """Answer the last message as things are, then with the `given` settings. Follow this with `keep`."""
     asked = next((message for message in reversed(session.conversation.branch) if message.role == "user"), None)
     if asked is None:
         raise BadInput("There is no message to compare replies to.", "Send one first.")
-    if "system" in changes:
+    if "system" in given:
         raise BadInput("The system prompt belongs to the chat, not to a set-up.", "Use /system, then regenerate.")
-    before, after = session.settings, session.settings_with(changes)
-    if before.values == after.values:
+    before, changes = session.settings, session.with_implied(given)
+    if before.values == before.changed(changes).values:
         raise BadInput("Those are the settings in force, so both sides would be the same.", "Give another value.")
     shared_seed = secrets.randbelow(2**32)  # So that chance is not among the differences.
-    conversation = session.conversation
+    conversation, count = session.conversation, len(session.conversation.messages)
 
-    async def answer(settings: Settings) -> Side:
-        seed = shared_seed if settings.sampling.seed is None else settings.sampling.seed
-        await session.adopt(settings.changed({"seed": seed, "logprobs": MAX_ALTERNATIVES}))
-        session.replies.cancel()
-        if session.conversation is conversation:
-            message = session.answer(asked.id)
-            if (reply := await session.replies.written(message)).finish_reason != "cancelled":
-                return Side(_label(settings, changes), settings, message, reply)
+    async def answer(values: Values) -> Side:
+        nonlocal count
+        seed = session.settings.sampling.seed
+        if session.conversation is conversation and len(conversation.messages) == count:  # The user has not moved on.
+            message = session.answer(
+                asked.id, just_now={"seed": shared_seed if seed is None else seed, "logprobs": MAX_ALTERNATIVES}
+            )
+            reply = await session.replies.written(message)
+            count += max(len(reply.beams), 1)
+            if reply.finish_reason != "cancelled":
+                return Side(_label(session.settings, given), values, message, reply)
         raise Failure("The comparison was stopped.")
 
+    session.replies.cancel()
+    first = await answer(before.undoing(changes))
+    await session.change(changes)
     try:
-        return Comparison(await answer(before), await answer(after))
+        return Comparison(first, await answer(changes))
     except Failure:
-        await session.adopt(before)
+        await session.change(first.values)
         raise
 
 
@@ -75,7 +81,9 @@ async def keep(session: Session, side: Side) -> None:
     """Go on from this side's reply, with its set-up."""
     session.conversation.show(side.message)
     session.observer.branch_changed()
-    await session.adopt(side.settings)
+    await session.change(side.values)
+    session.conversation.chat.model = session.settings.engine.model or ""
+    session.conversation.save()
 
 
 def _label(settings: Settings, changes: Values) -> str:

@@ -22,6 +22,7 @@ class Conversation:
         self._messages: dict[str, Message] = {}
         self._children: defaultdict[str | None, list[Message]] = defaultdict(list)
         self._replies: dict[str, Reply | None] = {}
+        self._displaced: dict[str, str | None] = {}  # For each new message, the leaf that was shown before it.
         self._forgotten = False
         self._unsaved_messages: list[Message] = []
         self._unsaved_replies: dict[str, Reply] = {}
@@ -30,6 +31,9 @@ class Conversation:
 
     def __getitem__(self, message_id: str) -> Message:
         return self._messages[message_id]
+
+    def __contains__(self, message_id: str) -> bool:
+        return message_id in self._messages
 
     @property
     def messages(self) -> list[Message]:
@@ -61,6 +65,7 @@ class Conversation:
         message = Message(role, content, parent_id)
         self._link(message)
         self._unsaved_messages.append(message)
+        self._displaced[message.id] = self.chat.leaf_id
         self.chat.leaf_id, self.chat.updated_at = message.id, time.time()
         if role == "user" and not self.chat.title:
             self.chat.title = one_line(content, TITLE_LENGTH)
@@ -85,6 +90,14 @@ class Conversation:
                 message = self._children[message.id][-1]
             self.chat.leaf_id = message.id
             self.save()
+
+    def withdraw(self, refused: Message) -> None:
+        """Show what was shown before this reply was asked for, and before its prompt if that was new too."""
+        leaf_id = self._displaced[refused.id]
+        if leaf_id and leaf_id == refused.parent_id:
+            leaf_id = self._displaced.get(leaf_id, self[leaf_id].parent_id)
+        self.chat.leaf_id = leaf_id
+        self.save()
 
     def forget(self) -> None:
         """Never save again: the end of a cancelled reply must not bring a deleted chat back."""

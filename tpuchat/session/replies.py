@@ -66,6 +66,14 @@ class ReplyQueue:
         if self._owed and not self._link.cancel(self._owed[0].message.id):
             self._end()
 
+    def walk_away(self) -> None:
+        """Cancel, but only stop following a reply that another client may have asked for."""
+        followed = [owed for owed in self._owed if isinstance(owed.command, m.Follow)]
+        for owed in followed:
+            self._link.forget(owed.message.id)
+        self._owed = deque(owed for owed in self._owed if isinstance(owed.command, m.Generate))
+        self.cancel()
+
     def handle(self, event: m.ReplyEvent) -> None:
         owed = self._owed[0]
         if isinstance(event, m.Refused):
@@ -102,6 +110,9 @@ class ReplyQueue:
         self._close(owed, problem)
 
     def _close(self, owed: Owed, problem: Problem | None = None) -> None:
+        if problem and isinstance(owed.command, m.Follow):  # It stays unfinished: its owner may yet send it.
+            self._on_end(owed, None)
+            return
         owed.reply.finish_reason = owed.reply.finish_reason or "cancelled"
         if problem:
             owed.reply.notices.append(problem.cause)

@@ -14,7 +14,7 @@ from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS, EngineOptions
 from tpuchat.protocol.queries import Preflight
-from tpuchat.protocol.records import Alternative, Problem, Reply, TokenOdds, Turn
+from tpuchat.protocol.records import NO_START, Alternative, Problem, Reply, Start, Turn
 from tpuchat.session.conversation import Conversation
 from tpuchat.session.downloads import Downloads
 from tpuchat.session.link import Link
@@ -72,12 +72,14 @@ class Session:
         if self._history_trouble:
             self._on_history_trouble(self._history_trouble)
         if "model" not in self.settings.chosen:
+            continued = self.conversation.chat.model
             with suppress(Unusable):
                 if connection := await connect():
                     connection.close()
-                    self.settings = self.settings.over(msgspec.structs.asdict(connection.status.options))
-            if self.conversation.chat.model:
-                self.settings = self.settings.over({"model": self.conversation.chat.model})
+                    if continued in ("", connection.status.options.model):
+                        self.settings = self.settings.adopting(connection.status.options)
+            if continued:
+                self.settings = self.settings.over({"model": continued})
         await self.link.start(self.settings.engine, self._keep_warm_s)
 
     async def restart(self, by_force: bool = False) -> None:
@@ -88,38 +90,34 @@ class Session:
 
     async def change(self, values: Values) -> None:
         """Set values. If the engine must load again for them and that fails, the old settings come back."""
-        await self.adopt(self.settings_with(values))
+        values = self.with_implied(values)
+        if (wanted := self.settings.changed(values).engine) != self.settings.engine:
+            await self._preflight(wanted)
+        before, self.settings = self.settings, self.settings.changed(values)
         if "system" in values:
             self.conversation.chat.system = self.settings.preferences.system
             self.conversation.save()
-
-    def settings_with(self, values: Values) -> Settings:
-        loaded = self.engine.loaded
-        if "model" in values:  # These belong to the model that is going.
-            values = dict.fromkeys(("revision", "tp_rules", "trust_remote_code", "adapter")) | values
-        elif "adapter" in values and loaded and loaded.setup.adapter == loaded.options.model:
-            values = {"model": loaded.setup.model, "revision": None} | values  # The adapter was given as the model.
-        return self.settings.changed(values)
-
-    async def adopt(self, after: Settings) -> None:
-        """Whatever can be refused without unloading the model is refused first."""
-        before = self.settings
-        if after.engine != before.engine:
-            await self._preflight(after.engine, before.engine)
-        self.settings = after
-        if after.engine == before.engine:
+        if (wanted := self.settings.engine) == before.engine:
             return
         worked = self.engine.loaded is not None
         await self.restart()
-        if (problem := (await self.link.settled()).problem) and worked and self.settings is after:
-            self.settings = before
+        if (problem := (await self.link.settled()).problem) and worked and self.settings.engine == wanted:
+            self.settings = self.settings.changed(before.undoing(values))
             await self.restart()
             raise Failure(f"{problem.cause}\nThe previous settings are being loaded again.", problem.fix)
+
+    def with_implied(self, values: Values) -> Values:
+        loaded = self.engine.loaded
+        if "model" in values:  # These belong to the model that is going.
+            return dict.fromkeys(("revision", "tp_rules", "trust_remote_code", "adapter")) | values
+        if "adapter" in values and loaded and loaded.setup.adapter == loaded.options.model:
+            return {"model": loaded.setup.model, "revision": None} | values  # The adapter was given as the model.
+        return values
 
     async def close(self, keep: bool) -> None:
         """A kept engine finishes the reply that it is writing."""
         if not keep:
-            self.replies.cancel()
+            self.replies.walk_away()
             self.replies.engine_lost()
         self.conversation.save()
         await self.downloads.cancel(*self.downloads.progress)
@@ -139,16 +137,18 @@ class Session:
         self.open_chat(latest[0])
 
     def open_chat(self, chat: Chat, showing: str | None = None) -> None:
-        if chat.id != self.conversation.chat.id:
-            self.replies.cancel()
+        if chat.id != self.conversation.chat.id or (showing and showing not in self.conversation):
+            self.replies.walk_away()
             self.conversation = self._converse(chat)
         conversation = self.conversation
-        if showing:
+        if showing and showing in conversation:
             conversation.show(conversation[showing])
         for message in conversation.branch[-4:]:  # The engine may still be writing one, or hold its end.
             reply = conversation.reply(message)
             if reply and not reply.finish_reason and message not in self.replies:
                 self.replies.add(Owed(conversation, message, m.Follow(message.id), reply))
+            elif reply and reply.beams and conversation.siblings(message)[-1] is message:
+                conversation.add_beams(message, reply)  # The engine finished it alone.
         self.observer.branch_changed()
 
     def rename_chat(self, chat_id: str, title: str) -> None:
@@ -206,19 +206,26 @@ class Session:
     def extend(self, message: Message | None = None) -> Message:
         """Go on from where a reply was cut, as a sibling."""
         message = message or self._last_message()
-        reply = self.own_reply(message)
+        reply = self.own_reply(message, same_weights=True)
+        if reply.finish_reason == "stop" and set(reply.sampling.stop) & set(self.settings.sampling.stop):
+            raise BadInput("That reply ended at a stop string, and would end there again.", "`/set stop` removes it.")
         if reply.finish_reason == "eos":
             raise BadInput("The model finished that reply itself.", "Regenerate it, or send a message.")
-        return self.answer(message.parent_id, list(reply.token_ids), list(reply.logprobs))
+        return self.answer(
+            message.parent_id, Start(list(reply.token_ids), list(reply.logprobs), reply.prompt_token_ids)
+        )
 
     def branch_at(self, message: Message, place: int, token: Alternative) -> Message:
         """Go on from another token than the one at `place`, as a sibling."""
-        reply = self.own_reply(message)
+        reply = self.own_reply(message, same_weights=True)
         if token.id in (self.engine.loaded.eos_ids if self.engine.loaded else ()):
             raise BadInput("That token ends the reply, so there is nothing to go on from.", "Pick another.")
         picked = msgspec.structs.replace(reply.logprobs[place], id=token.id, logprob=token.logprob, text=token.text)
         self.replies.cancel()
-        return self.answer(message.parent_id, [*reply.token_ids[:place], token.id], [*reply.logprobs[:place], picked])
+        return self.answer(
+            message.parent_id,
+            Start([*reply.token_ids[:place], token.id], [*reply.logprobs[:place], picked], reply.prompt_token_ids),
+        )
 
     def step_sibling(self, message: Message, by: int) -> Message:
         siblings = self.conversation.siblings(message)
@@ -226,33 +233,23 @@ class Session:
         self.observer.branch_changed()
         return sibling
 
-    def answer(
-        self, parent_id: str | None, ids: list[int] | None = None, odds: list[TokenOdds] | None = None
-    ) -> Message:
-        """Ask for a reply under a message, starting with `ids` if they are given."""
+    def answer(self, parent_id: str | None, start: Start = NO_START, just_now: Values | None = None) -> Message:
+        """Ask for a reply under a message. `just_now`: settings for this reply alone."""
         if parent_id is None:
             raise BadInput("There is no message to reply to.", "Send one first.")
-        conversation, preferences = self.conversation, self.settings.preferences
-        conversation.chat.model = self.settings.engine.model or ""
+        conversation, settings = self.conversation, self.settings.changed(just_now or {})
+        preferences = settings.preferences
+        conversation.chat.model = settings.engine.model or ""
         message = conversation.add("assistant", "", parent_id)
-        ids, odds = ids or [], odds or []
-        logprobs = preferences.logprobs if len(ids) == len(odds) else None  # Odds are for every token or for none.
-        command = m.Generate(
-            message.id,
-            [],
-            time.time(),
-            self.settings.sampling,
-            preferences.raw,
-            logprobs,
-            ids,
-            odds if logprobs is not None else [],
-            preferences.watermark_keys,
-        )
+        logprobs = preferences.logprobs if len(start.ids) == len(start.odds) else None  # For every token or for none.
+        start = start if logprobs is not None else msgspec.structs.replace(start, odds=[])
+        keys = preferences.watermark_keys
+        command = m.Generate(message.id, [], time.time(), settings.sampling, preferences.raw, logprobs, start, keys)
         self.replies.add(Owed(conversation, message, command, Reply()))
         self.observer.branch_changed()
         return message
 
-    def own_reply(self, message: Message) -> Reply:
+    def own_reply(self, message: Message, same_weights: bool = False) -> Reply:
         """Its tokens, if they are the loaded model's."""
         reply = self.conversation.reply(message)
         if reply is None or reply.setup is None:
@@ -262,10 +259,16 @@ class Session:
             raise BadInput(
                 f"That reply's tokens are those of {Path(reply.setup.model).name}.", f"/model {reply.setup.model}"
             )
+        if same_weights and loaded and reply.setup.adapter != loaded.setup.adapter:
+            raise BadInput("That reply was written with another adapter.", f"/adapter {reply.setup.adapter or 'off'}")
         return reply
 
-    async def _preflight(self, wanted: EngineOptions, now: EngineOptions) -> None:
+    async def _preflight(self, wanted: EngineOptions) -> None:
+        """Refuse whatever can be refused without unloading the model."""
+        now = self.settings.engine
         if self.engine.loaded and not self.engine.trouble and (wanted.device, wanted.hosts) == (now.device, now.hosts):
+            if self.replies:
+                self.observer.notice("The change waits for this reply to end. Esc ends it now.")
             await self.link.ask(Preflight(wanted), type(None))
         elif wanted.model and (wanted.model, wanted.revision) != (now.model, now.revision):
             await asyncio.to_thread(locate, wanted.model, wanted.revision)
@@ -312,13 +315,9 @@ class Session:
 
     def _on_reply_end(self, owed: Owed, refusal: Problem | None) -> None:
         conversation = owed.conversation
-        if refusal and isinstance(owed.command, m.Follow):
-            refusal = None
         if refusal and conversation.chat.leaf_id == owed.message.id:
             # Step back, or a message that cannot fit would push all before it out of every later prompt.
-            older = conversation.siblings(owed.message)[:-1]
-            conversation.chat.leaf_id = older[-1].id if older else conversation[owed.message.parent_id or ""].parent_id
-            conversation.save()
+            conversation.withdraw(owed.message)
             self.observer.branch_changed()
         if owed.reply.beams:
             conversation.add_beams(owed.message, owed.reply)

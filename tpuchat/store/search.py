@@ -10,7 +10,8 @@ _RECENT_MESSAGES = 2000
 _MATCHES = """SELECT chat_id, id, number FROM messages WHERE number IN
     (SELECT rowid FROM search WHERE search MATCH ?1 AND rowid < ?2 ORDER BY rowid DESC LIMIT ?3) ORDER BY number DESC"""
 _RECENT_MATCHES = """SELECT chat_id, id, number FROM messages
-    WHERE number > (SELECT max(number) FROM messages) - ? AND instr(lower(content), ?) ORDER BY number DESC"""
+    WHERE number > (SELECT max(number) FROM messages) - ?1 - ?2 AND number <= (SELECT max(number) FROM messages) - ?2
+    AND instr(lower(content), ?3) ORDER BY number DESC"""
 
 
 class Hit(Struct):
@@ -25,10 +26,15 @@ def search(history: History, text: str, limit: int = 50) -> list[Hit]:
     if not text:
         return [Hit(chat, None, "") for chat in history.chats(limit)]
     found: dict[str, str | None] = {}
-    if len(text) < _TRIGRAM:
-        # A common letter begins thousands of trigrams, but then the newest messages already fill the list.
-        for chat_id, message_id, _ in history.rows(_RECENT_MATCHES, _RECENT_MESSAGES, text.lower()):
+    # A common letter begins thousands of trigrams, but then reading the newest messages soon fills the list.
+    skipped = 0
+    while len(text) < _TRIGRAM and len(found) < limit:
+        rows = history.rows(_RECENT_MATCHES, _RECENT_MESSAGES, skipped, text.lower())
+        for chat_id, message_id, _ in rows:
             found.setdefault(chat_id, message_id)
+        if not rows:
+            break
+        skipped += _RECENT_MESSAGES
     query = _query(history, text) if len(found) < limit else ""
     before = 2**63 - 1
     while query and len(found) < limit and (rows := history.rows(_MATCHES, query, before, _RECENT_MESSAGES)):

@@ -24,7 +24,7 @@ from tpuchat.tui.widgets.status import StatusLine
 from tpuchat.tui.widgets.transcript import SELECTION_HINTS, Transcript
 
 WIDE = 120
-_FRAME_SECONDS = 0.1
+_FRAME_SECONDS = 0.16  # On two cores, whatever the app spends is taken from the model.
 _HINTS = "Enter sends · Ctrl+J new line · Tab selects · F2 chips · F1 help"
 _MOST_COMPLETIONS = 6
 
@@ -141,6 +141,7 @@ class ChatScreen(Screen[None]):
     def submit(self) -> None:
         text = self.prompt.whole_text
         try:
+            self.prompt.check_labels()
             if commands.is_command(self.prompt.text) and not self.editing:
                 command, argument = commands.parse(text)
                 self.prompt.shelve()
@@ -206,6 +207,8 @@ class _Bridge(Observer):
             self._screen.tell(describe_compile(event.compile))
 
     def branch_changed(self) -> None:
+        if self._screen.editing and self._screen.editing.id not in self._screen.session.conversation:
+            self._screen.editing = None
         self._screen.transcript.sync()
         self._screen.show_hints()
 

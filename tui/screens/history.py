@@ -37,14 +37,15 @@ class HistoryScreen(ListPage):
         self.action_open()
 
     def action_open(self) -> None:
-        if hit := self._current:
-            chat = self.chat_app.chat
-            chat.editing = None
+        async def open_chat(hit: Hit) -> None:
             self.session.open_chat(hit.chat, showing=hit.message_id)
             self.leave()
-            if hit.message_id:
-                chat.transcript.select(self.session.conversation[hit.message_id])
-                chat.transcript.focus()
+            if hit.message_id and hit.message_id in self.session.conversation:
+                self.chat_app.chat.transcript.select(self.session.conversation[hit.message_id])
+                self.chat_app.chat.transcript.focus()
+
+        if hit := self._current:
+            self.attempt(lambda: open_chat(hit), group="dialog")
 
     def action_rename(self) -> None:
         async def rename(hit: Hit) -> None:

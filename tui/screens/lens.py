@@ -25,7 +25,7 @@ class LensScreen(Page):
         self.attempt(self._look)
 
     async def _look(self) -> None:
-        reply = self.session.own_reply(self._message)
+        reply = self.session.own_reply(self._message, same_weights=True)
         chosen = reply.logprobs[self._place]
         self.retitle(f"what each layer would have said in place of {token(chosen.text)}")
         waiting = self.set_interval(0.3, lambda: self.remark(self.session.engine.activity))

@@ -41,6 +41,11 @@ def _chips(engine: EngineState, width: int) -> Iterator[Content]:
             topology = f" ({hardware.topology}{' a host' if hardware.hosts > 1 else ''})" if hardware.topology else ""
             yield plain(f"{total} × {hardware.name}{topology}, {loaded.setup.dtype}")
             yield Content.assemble(("■" * used, "$text-success"), ("□" * (total - used), MUTED), f" {used} in use")
+        if loaded.loop == "generate":
+            yield plain("Plain generate(), not the static loop", "$text-warning")
+        if loaded.swapped_layers is not None:
+            swapped = ", ".join(f"{count} × {name}" for name, count in loaded.swapped_layers.items())
+            yield plain(f"Hub kernels: {swapped or 'none'}")
     else:
         yield plain(engine.activity, MUTED)
     if engine.ranks and not engine.problem:

@@ -5,6 +5,7 @@ from textual import events
 from textual.binding import Binding
 from textual.widgets import TextArea
 
+from tpuchat.errors import BadInput
 from tpuchat.text import plural, unix_newlines, visible
 
 _LONG_PASTE = (8, 1000)  # Lines, characters.
@@ -36,6 +37,20 @@ class Prompt(TextArea):
     def whole_text(self) -> str:
         """With every folded paste put back."""
         return re.sub(r"\[#\d+ [^\]]+\]", lambda label: self._folded.get(label.group(), label.group()), self.text)
+
+    def check_labels(self) -> None:
+        """Half a label would be sent in place of the text that it stood for."""
+        for label in self._folded:
+            if label not in self.text and label.partition(",")[0] in self.text:
+                raise BadInput(f"The pasted text {label} is only partly deleted.", "Ctrl+Z brings it back.")
+
+    def action_delete_left(self) -> None:
+        row, column = self.cursor_location
+        label = next((label for label in self._folded if self.document[row][:column].endswith(label)), None)
+        if label and self.selection.is_empty:
+            self.delete((row, column - len(label)), (row, column))
+        else:
+            super().action_delete_left()
 
     def put(self, text: str) -> None:
         self.load_text(self._fold(text, _TOO_LONG_TO_EDIT))
