@@ -21,7 +21,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
 TPUCHAT = [sys.executable, "-m", "tpuchat"]
 SHARED = {"device": "cpu", "compile": "never", "context": 16384}  # So long that a reply is still going when stopped.
-PATIENCE = int(os.environ.get("TMP_P", 300))  # Seconds. Only a hang gets near it.
+PATIENCE = 300  # Seconds. Only a hang gets near it.
 
 
 def tpuchat(*arguments, stdin=b"", status=0, env=None):
