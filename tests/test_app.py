@@ -63,7 +63,7 @@ async def test_a_long_paste_folds_and_is_sent_whole_only_on_enter(warm):
         assert user.session.conversation.branch[0].content == "\n".join(lines)
         await user.press("up")
         assert user.chat.prompt.whole_text == "\n".join(lines)
-        await user.press("ctrl+u")
+        user.chat.prompt.clear()
         user.chat.prompt.paste("\n".join(lines))
         await user.press("backspace")
         assert user.chat.prompt.text == ""

@@ -47,6 +47,7 @@ def test_a_mistake_in_the_config_is_named(config, message):
     "source",
     [
         '{\n"layers.*.mlp.up_proj": "colwise",\n"lm_head": "replicate"\n}',
+        '```json\n{"layers.*.mlp.up_proj": "colwise", "lm_head": "replicate"}\n```',
         '[tp_plan]\n"layers.*.mlp.up_proj" = "colwise"\nlm_head = "replicate"',
         "tp_plan = {\n  'layers.*.mlp.up_proj': 'colwise',  # why\n  'lm_head': 'replicate',\n}",
         '    c = DistributedConfig(tp_size=4, tp_plan={"layers.*.mlp.up_proj": "colwise", "lm_head": "replicate"})',

@@ -190,3 +190,9 @@ async def test_branches_survive_an_export_which_holds_all_that_makes_a_reply_aga
     tpuchat("history", "rename", copy["id"], "Kept")
     tpuchat("history", "delete", chat.conversation.chat.id)
     assert [one["title"] for one in tpuchat_json("history", "search", "w10")] == ["Kept"]
+
+
+def test_an_ascii_locale_prints_any_text():
+    saved_chat(History(), "它很好用")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert tpuchat_json("history", "list", env=ascii_only)[0]["title"] == "它很好用"

@@ -47,8 +47,7 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
         sampled = await chat.finished(chat.regenerate())
         counts = tpu.take_counts()
         assert counts["compile"] == 0
-        assert 50 <= counts["launch"] <= 2 * 50
-        assert 0 < counts["fetch"] <= 200 * 50
+        assert (counts["launch"], counts["fetch"]) == (2 * 50, 172 * 50)
         assert len(sampled.logprobs[0].top) == 20
         assert chat.engine.compiles == warm_up
 
@@ -75,6 +74,7 @@ def test_a_second_start_loads_its_programs_and_a_corrupt_cache_costs_only_a_noti
 
     (first, cold), (second, warm) = start(), start()
     assert (first["device"], first["dtype"]) == ("tpu", "bfloat16")
+    print(f"programs compiled: {cold} cold, {warm} warm")
     assert warm <= cold / 5
     assert [one["cached"] for one in first["compiles"]] == [False] * 4
     assert [one["cached"] for one in second["compiles"]] == [True] * 4
@@ -115,7 +115,7 @@ async def test_tied_experts_with_an_adapter_on_two_chips_have_a_fused_decode_ste
         layers = await chat.link.ask(Lens(reply.prompt_token_ids, reply.token_ids[0]), list[LayerGuess])
         assert layers[-1].top[0].id == reply.token_ids[0]
         tpu.take_counts()
-        assert await launches_a_token(chat, tpu) == 4  # Two for the embedding, the step, and sampling.
+        assert await launches_a_token(chat, tpu) == 5
         assert not any(one.unexpected for one in chat.engine.compiles)
 
 

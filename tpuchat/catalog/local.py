@@ -24,7 +24,7 @@ def find(folders: Iterable[str] = ()) -> list[LocalModel]:
 
 def delete(model: str) -> int:
     """Returns the bytes freed. Only from the Hub's cache, from which it can be fetched again."""
-    from huggingface_hub import scan_cache_dir
+    from huggingface_hub import constants, scan_cache_dir
 
     if Path(model).is_absolute():
         raise BadInput(f"{model} is your own, and may be the only copy.", "Remove it yourself if you are sure.")
@@ -37,7 +37,9 @@ def delete(model: str) -> int:
     repo = repos.get(model)
     if repo is None:
         raise BadInput(f"{model} is not in the Hub's cache.", nearest(model, repos))
-    deletion = scan_cache_dir().delete_revisions(*(revision.commit_hash for revision in repo.revisions))
+    deletion = scan_cache_dir(constants.HF_HUB_CACHE).delete_revisions(
+        *(revision.commit_hash for revision in repo.revisions)
+    )
     deletion.execute()
     if repo.repo_path.exists():  # The library only logs what it cannot remove.
         raise Failure(f"Cannot delete all of {repo.repo_path}.", "Check its permissions.")
@@ -45,10 +47,14 @@ def delete(model: str) -> int:
 
 
 def _cached_repos() -> list[Any]:
-    from huggingface_hub import CacheNotFound, scan_cache_dir
+    from huggingface_hub import CacheNotFound, constants, scan_cache_dir
 
     try:
-        return [repo for repo in scan_cache_dir().repos if repo.repo_type == "model" and repo.revisions]
+        return [
+            repo
+            for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos
+            if repo.repo_type == "model" and repo.revisions
+        ]
     except CacheNotFound:
         return []
 

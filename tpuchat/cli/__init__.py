@@ -1,6 +1,7 @@
 """The `tpuchat` command. Each subcommand is a module, imported only when it is asked for."""
 
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -38,6 +39,8 @@ def cli() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A bare SSH session may have an ASCII locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         status = cli.main(prog_name="tpuchat", standalone_mode=False) or 0
         sys.stdout.flush()

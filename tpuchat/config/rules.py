@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import textwrap
 import tomllib
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from tpuchat.errors import BadInput
 from tpuchat.files import read_text
 
 _EXAMPLE = 'Write JSON, TOML or a Python dict, as in {"layers.*.mlp.up_proj": "colwise"}.'
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # Copied along from a page of Markdown.
 _WRAPPERS = ("tp_plan", "tp_rules", "base_model_tp_plan")
 
 
@@ -26,7 +28,7 @@ def from_flags(flags: Iterable[str]) -> dict[str, str]:
 
 
 def from_file(path: Path) -> dict[str, str]:
-    source = read_text(path).strip("\n")
+    source = _FENCE.sub("", read_text(path)).strip("\n")
     if not source.strip():
         raise BadInput(f"{path} is empty.", _EXAMPLE)
     complaints = []

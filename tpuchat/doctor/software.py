@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -75,8 +74,9 @@ def ask_torch(environ: Mapping[str, str]) -> TorchView:
     if _ANSWER in done.stdout:
         return TorchView(*json.loads(done.stdout.rpartition(_ANSWER)[2].splitlines()[0]))
     lines = done.stderr.strip().splitlines()
-    reason = next((line for line in lines if re.match(r"F\d{4}", line)), "".join(lines[-1:]))
-    how = f"aborts ({signal.strsignal(-done.returncode)})" if done.returncode < 0 else "fails"
+    fatal = [line.partition("] ")[2] for line in lines if re.match(r"F\d{4}", line)]
+    reason = "".join(fatal[:1] or lines[-1:])
+    how = "aborts" if fatal or done.returncode < 0 else "fails"
     fix = "unset TPU_LIBRARY_PATH" if "TPU_LIBRARY_PATH" in environ else by_hand
     return TorchView(None, None, f"{how}: {text.one_line(reason, 300)}", fix)
 

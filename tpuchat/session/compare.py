@@ -64,7 +64,7 @@ async def compare(session: Session, given: Values) -> Comparison:
             reply = await session.replies.written(message)
             count += max(len(reply.beams), 1)
             if reply.finish_reason != "cancelled":
-                return Side(_label(session.settings, given), values, message, reply)
+                return Side(_label(session.settings, reply, given), values, message, reply)
         raise Failure("The comparison was stopped.")
 
     session.replies.cancel()
@@ -86,10 +86,7 @@ async def keep(session: Session, side: Side) -> None:
     session.conversation.save()
 
 
-def _label(settings: Settings, changes: Values) -> str:
-    values = {name: settings.values.get(name.replace("-", "_")) for name in changes}
-    unset = {"adapter": "off"}
-    return " ".join(
-        f"{name}={unset.get(name, 'default') if value is None else str(value).rpartition('/')[2]}"
-        for name, value in values.items()
-    )
+def _label(settings: Settings, reply: Reply, given: Values) -> str:
+    values = settings.values | {"adapter": (reply.setup and reply.setup.adapter) or "off"}  # It may be the model.
+    shown = ((name, values.get(name.replace("-", "_"), "default")) for name in given)
+    return " ".join(f"{name}={str(value).rpartition('/')[2]}" for name, value in shown)
