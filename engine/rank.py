@@ -19,7 +19,7 @@ from tpuchat.engine.policy import POLICIES
 from tpuchat.engine.recipe import Recipe
 from tpuchat.engine.runner import Runner
 from tpuchat.engine.sharding.planner import styles_of
-from tpuchat.engine.sharding.readback import read_back
+from tpuchat.engine.sharding.readback import local, read_back
 from tpuchat.protocol.messages import Notice, Progress
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.queries import Lens, MeasureTensor
@@ -50,6 +50,7 @@ class Rank:
         vitals.device = device.claim(hardware)
         self.compiles = CompileLog(emit, hardware.device == "tpu", group.rank)
         self.model = loader.load_model(recipe, vitals.device, emit)
+        vitals.weight_bytes = sum(local(weight).nbytes for weight in self.model.parameters())
         self._swapped = loader.swap_in_kernels(self.model) if recipe.options.kernels else None
         if self._swapped is not None:
             swapped = ", ".join(f"{count} × {name}" for name, count in self._swapped.items())
@@ -64,7 +65,6 @@ class Rank:
         decoder = self.runner.decoder
         self.plan = read_back(plan, self.model, decoder.cache.bytes if decoder else 0, group)
         self.pids = [int(pid) for (pid,) in group.gather([os.getpid()])]
-        vitals.weight_bytes = self.plan.weight_bytes_per_rank[group.rank]
         vitals.cache_bytes = self.plan.cache_bytes_per_rank[group.rank] if decoder else None
 
     def follow(self) -> None:

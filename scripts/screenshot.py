@@ -28,5 +28,6 @@ async def chat() -> str:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as os.environ["TPUCHAT_HOME"]:
         picture = asyncio.run(chat())
+    picture = picture.replace("<svg ", '<svg xml:space="preserve" ', 1)
     # Without the web font, so that showing it fetches nothing.
     Path(__file__).parents[1].joinpath("docs/screenshot.svg").write_text(re.sub(r"@font-face {[^}]*}", "", picture))

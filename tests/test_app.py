@@ -10,7 +10,7 @@ from tests.support import tiny
 from tests.support.piloting import using
 from tpuchat.client import process
 from tpuchat.config.settings import Settings
-from tpuchat.protocol.records import Turn
+from tpuchat.protocol.records import Reply, Turn
 from tpuchat.tui import commands, markdown
 from tpuchat.tui.widgets.message import MessageView
 
@@ -167,3 +167,16 @@ async def test_a_chat_of_a_thousand_messages_mounts_only_a_window_and_esc_still_
         await user.sees("question 7.", "selected")
         assert len(user.chat.query(MessageView)) == 20
         assert len(user.chat.query("*")) < 60
+
+
+async def test_reasoning_is_folded_until_asked_for(warm):
+    async with using(**warm, turns=exchange("")) as user:
+        conversation = user.session.conversation
+        conversation.set_reply(
+            conversation.branch[-1], Reply(text="Four.", reasoning="two and two", finish_reason="eos")
+        )
+        user.chat.transcript.sync()
+        await user.sees("▸ Reasoning, 3 words", "Four.")
+        assert "two and two" not in user.screen
+        await user.press("ctrl+t")
+        await user.sees("two and two")

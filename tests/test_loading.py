@@ -143,3 +143,20 @@ def test_a_cancelled_download_resumes_and_is_then_listed_and_deleted(hub, tmp_pa
     assert tpuchat_json("models", "delete", "team/big", "--yes")["freed_bytes"] > 24 * 2**20
     assert local.find() == []
     assert "may be the only copy" in refusal(local.delete, str(tmp_path / "big"))
+
+
+@pytest.mark.slow
+def test_a_models_own_code_runs_only_when_it_is_trusted(folder, tmp_path):
+    ran = tmp_path / "ran"
+    (folder / "own.py").write_text(
+        f"import transformers\nopen({str(ran)!r}, 'w').close()\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    set_config(model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})(folder)
+    ask = ["ask", "w9", "-m", folder, "--device", "cpu", "--compile", "never", "--max-new-tokens", 4]
+    assert "--trust-remote-code" in refusal(load, folder)
+    assert not ran.exists()
+    reply = tpuchat_json(*ask, "--trust-remote-code", env={"HF_MODULES_CACHE": str(tmp_path / "modules")})
+    assert ran.exists()
+    assert reply["token_ids"] == tiny.greedy(tiny.model("llama"), reply["prompt_token_ids"], 4)

@@ -45,6 +45,9 @@ async def test_the_quick_screens_open_in_every_theme(warm, theme, monkeypatch):
             await user.press(key)
             await user.sees(text)
             await user.press("escape")
+        await user.press("f7")
+        cursor = user.app.screen.options.get_component_rich_style("option-list--option-highlighted")
+        assert (cursor.bold, bool(cursor.underline)) == (True, theme in ("ansi", "NO_COLOR"))
 
 
 async def test_a_setting_is_changed_and_a_bad_value_refused(warm):
@@ -155,3 +158,19 @@ async def test_a_plan_is_edited_predicted_applied_and_exported(saved, tmp_path, 
         reply = await user.say("w10")
         assert reply.setup.tp_size == 2
         tiny.assert_greedy(reply, saved("llama"))
+
+
+@pytest.mark.slow
+async def test_an_adapter_is_added_and_deleted_mid_chat(saved, tmp_path):
+    folder, adapted = tiny.save_adapter(tmp_path / "lora", saved("llama"))
+    async with using(model=saved("llama")) as user:
+        await user.enter(f"/adapter {folder}")
+        await user.sees("adapter is now")
+        reply = await user.say("w9")
+        assert reply.token_ids == tiny.greedy(adapted, reply.prompt_token_ids, 6)
+        await user.sees("llama + lora")
+        await user.enter("/adapter delete lora")
+        await user.sees("lora is off the list")
+        await user.enter("/continue")
+        await user.sees("written with another adapter")
+        tiny.assert_greedy(await user.say("w10"), saved("llama"))

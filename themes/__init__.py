@@ -1,5 +1,6 @@
 """Themes: ours, and the user's own in the same format."""
 
+import os
 from pathlib import Path
 from tomllib import loads
 
@@ -53,6 +54,7 @@ def _load(path: Path) -> Theme:
         except ColorParseError:
             raise ValueError(f"{name} is {colour!r}, which is not a colour such as #8ab4f8 or ansi_blue.") from None
     muted = colours.pop("muted")
+    few_colours = palette.ansi or "NO_COLOR" in os.environ
     on_primary = "ansi_black" if palette.ansi else palette.background
     # Text takes the palette's colours as they are. Textual would tint them, and lose their contrast.
     variables = {
@@ -65,6 +67,9 @@ def _load(path: Path) -> Theme:
         "border-blurred": muted,
         "block-cursor-background": palette.primary,
         "block-cursor-foreground": on_primary,
+        # A faint bar keeps a row's own colours legible, but 16 colours or none cannot draw one.
+        "cursor-row-background": "transparent" if few_colours else f"{palette.primary} 25%",
+        "cursor-row-style": "bold underline" if few_colours else "bold",
         "footer-key-foreground": palette.primary,
         "footer-background": palette.panel,
         "scrollbar": muted,

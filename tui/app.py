@@ -32,6 +32,10 @@ class ChatApp(App[None]):
         self.animation_level = "none"  # Each frame of one is a repaint over SSH.
         self._complaints = self._load_themes()
 
+    def get_theme_variable_defaults(self) -> dict[str, str]:
+        """The styles are first read under Textual's own theme."""
+        return {"cursor-row-background": "transparent", "cursor-row-style": "bold"}
+
     def get_default_screen(self) -> ChatScreen:
         self.chat = ChatScreen(self.session)
         return self.chat

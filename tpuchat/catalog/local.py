@@ -63,18 +63,18 @@ def _in_repo(repo: Any) -> Iterator[LocalModel]:
     revision = repo.refs.get("main") or max(repo.revisions, key=lambda one: one.last_modified)
     folder: Path = revision.snapshot_path
     if any((folder / name).is_file() for name in _MARKERS):
-        yield LocalModel(repo.repo_id, str(folder), repo.size_on_disk, True, bool(_weight_bytes(folder)))
+        yield LocalModel(repo.repo_id, str(folder), repo.size_on_disk, bool(_weight_bytes(folder)))
     for file in sorted(folder.rglob("*.gguf")):
-        yield LocalModel(f"{repo.repo_id}/{file.relative_to(folder)}", str(file), file.stat().st_size, True, True)
+        yield LocalModel(f"{repo.repo_id}/{file.relative_to(folder)}", str(file), file.stat().st_size, True)
 
 
 def _at(place: Path) -> LocalModel | None:
     with suppress(OSError):
         if place.suffix == ".gguf" and place.is_file():
-            return LocalModel(str(place), str(place), place.stat().st_size, False, True)
+            return LocalModel(str(place), str(place), place.stat().st_size, True)
         if any((place / name).is_file() for name in _MARKERS):
             size = _weight_bytes(place)
-            return LocalModel(str(place), str(place), size, False, bool(size))
+            return LocalModel(str(place), str(place), size, bool(size))
     return None
 
 

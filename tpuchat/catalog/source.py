@@ -123,7 +123,7 @@ def _as_gguf(source: Source, name: str | None) -> Source:
 
 def _in_folder(folder: Path) -> Source:
     if not folder.is_dir():
-        fix = "Give the folder that holds config.json, or a Hub id such as Qwen/Qwen3-0.6B."
+        fix = "Give the folder that save_pretrained wrote, or a Hub id such as Qwen/Qwen3-0.6B."
         raise BadInput(f"{folder} is not a folder." if folder.exists() else f"There is no folder {folder}.", fix)
     return Source(str(folder), folder)
 

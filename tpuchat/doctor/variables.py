@@ -40,11 +40,8 @@ def check(settings: list[Setting], on_tpu: bool) -> Iterator[Finding]:
         name, value, where = setting
         what = f"`unset {name}`" if value is None else f"{name}={one_line(value, 60)}"
         message = f"{what}{f' ({where})' if where else ''} is {verdict}: {why}."
-        fix = (
-            f"unset {name}"
-            if not where
-            else f"grep -n {shlex.quote(name)} {shlex.quote(where.rpartition(',')[0])}  # delete that setting"
-        )
+        file, _, line = where.rpartition(", line ")
+        fix = f"${{EDITOR:-vi}} +{line} {shlex.quote(file)}  # and delete it" if where else f"unset {name}"
         if verdict == "honoured":
             yield Finding("ok", name, message)
         else:

@@ -51,7 +51,6 @@ class LocalModel(Struct, frozen=True):
     model: str
     path: str
     bytes: int
-    in_hub_cache: bool
     complete: bool
     fits: bool | None = None  # None until it has been planned, or if it cannot be.
     tp_size: int | None = None
