@@ -16,10 +16,15 @@ def start_logging() -> None:
     logging.getLogger("tpuchat").setLevel(logging.INFO)
 
 
+def load_backend_only_for(device: str) -> None:
+    """Keeps torch_tpu, and its seconds of import, out of work that cannot be on a TPU."""
+    if device in ("cpu", "cuda"):
+        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+
+
 def prepare(options: EngineOptions) -> list[str]:
     """Returns notices."""
-    if options.device in ("cpu", "cuda"):
-        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # Keeps torch_tpu, and its seconds of import, out.
+    load_backend_only_for(options.device)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     shutil.rmtree(paths.scratch_folder())

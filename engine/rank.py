@@ -24,6 +24,7 @@ from tpuchat.protocol.messages import Notice, Progress
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.queries import Lens, MeasureTensor
 from tpuchat.protocol.records import Loaded, Setup
+from tpuchat.text import tally
 
 
 class Decode(msgspec.Struct, tag=True):
@@ -53,8 +54,7 @@ class Rank:
         vitals.weight_bytes = sum(local(weight).nbytes for weight in self.model.parameters())
         self._swapped = loader.swap_in_kernels(self.model) if recipe.options.kernels else None
         if self._swapped is not None:
-            swapped = ", ".join(f"{count} × {name}" for name, count in self._swapped.items())
-            emit(Notice(f"Layers swapped for Hub kernels: {swapped or 'none'}."))
+            emit(Notice(f"Layers swapped for Hub kernels: {tally(self._swapped)}."))
         if hardware.device == "cpu":
             kernels.load(environment.kernel_folder())
 

@@ -18,7 +18,7 @@ from tpuchat.protocol.options import MAX_ALTERNATIVES, Sampling
 
 _LOWEST = -1e4  # Stands for a log-probability of minus infinity, which JSON cannot hold.
 
-_LANES = 32
+_PER_PEAK = 32  # Scores of which only the largest is kept, in the search for the top k.
 
 
 class Odds(NamedTuple):
@@ -110,9 +110,9 @@ class Sampler:
         temperature, top_k = self._sampling.temperature, self._sampling.top_k
         if not temperature:
             return logits[best : best + 1], torch.tensor([best])
-        if top_k and top_k * _LANES < len(scores):
+        if top_k and top_k * _PER_PEAK < len(scores):
             # The k-th largest of some scores is no larger than the k-th largest of all, and far quicker to find.
-            peaks = scores[: len(scores) // _LANES * _LANES].reshape(_LANES, -1).max(0)
+            peaks = scores[: len(scores) // _PER_PEAK * _PER_PEAK].reshape(_PER_PEAK, -1).max(0)
             floor = np.partition(peaks, -top_k)[-top_k]
         else:
             floor = scores[best] - temperature * math.log(len(scores) * 2**24)  # The rest cannot add up to one ulp.

@@ -18,6 +18,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tpuchat import paths
 from tpuchat.client.process import exit_problem
+from tpuchat.engine.environment import load_backend_only_for
 from tpuchat.engine.group import STORE_VARIABLE
 from tpuchat.engine.server import Server
 from tpuchat.errors import Failure, summarize
@@ -101,8 +102,7 @@ def run_agent(orders: Orders, host_index: int) -> Problem:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // local_ranks, 1)))
     if orders.hardware.device == "tpu":
         _set_tpu_launch_env(orders, host_index, local_ranks)
-    else:
-        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    load_backend_only_for(orders.hardware.device)
     rendezvous = _across_hosts(orders, host_index) if orders.hosts else on_loopback()
     logs = f"--log-dir={paths.scratch_folder() / 'torchrun'}"
     threading.Thread(target=_end_stubborn_ranks, daemon=True).start()

@@ -38,12 +38,11 @@ def home(tmp_path, monkeypatch, shared_compile_cache):
 
 @pytest.fixture(scope="session")
 def shared_engine(saved, tmp_path_factory, shared_compile_cache):
-    from tests.support.driving import SHARED, TPUCHAT
+    from tests.support.driving import SHARED, TPUCHAT, flags_for
 
     folder, settings = tmp_path_factory.mktemp("shared"), {"model": saved("llama"), **SHARED}
-    flags = [f"--{name}={value}" for name, value in settings.items()]
     env = os.environ | {"TPUCHAT_HOME": str(folder), "TORCHINDUCTOR_CACHE_DIR": str(shared_compile_cache)}
-    start = [*TPUCHAT, "ask", "w9", "--keep", "--max-new-tokens=1", *flags]
+    start = [*TPUCHAT, "ask", "w9", "--keep", "--max-new-tokens=1", *flags_for(settings)]
     subprocess.run(start, env=env, stdin=subprocess.DEVNULL, check=True)
     yield folder, settings
     subprocess.run([*TPUCHAT, "engine", "stop"], env=env, check=True)

@@ -36,9 +36,18 @@ def summarize(error: BaseException, limit: int = 400) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
+def pip(*arguments: str) -> str:
+    """A command for the pip of this very Python."""
+    return shlex.join([sys.executable, "-m", "pip", *arguments])
+
+
 def install_hint(extra: str) -> str:
+    return f"Install it with: {install_command(extra)}"
+
+
+def install_command(extra: str) -> str:
     """By the packages' own names, which works however tpuchat itself was installed."""
     from importlib.metadata import requires
 
     needs = [need.partition(";")[0] for need in requires("tpuchat") or [] if need.endswith(f'extra == "{extra}"')]
-    return f"Install it with: {shlex.join([sys.executable, '-m', 'pip', 'install', *needs])}"
+    return pip("install", *needs)

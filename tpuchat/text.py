@@ -67,3 +67,7 @@ def plural(number: int, noun: str) -> str:
 
 def shape(sizes: Iterable[int]) -> str:
     return "×".join(map(str, sizes))
+
+
+def tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{number} × {name}" for name, number in counts.items()) or "none"

@@ -29,11 +29,11 @@ def delete(model: str) -> int:
     if Path(model).is_absolute():
         raise BadInput(f"{model} is your own, and may be the only copy.", "Remove it yourself if you are sure.")
     repos = {repo.repo_id: repo for repo in _cached_repos()}
-    for file in (Path(one.path) for one in find() if one.model == model and model.endswith(".gguf")):
-        size = file.stat().st_size
-        file.resolve().unlink()
-        file.unlink(missing_ok=True)
-        return size
+    cached = (one for repo in repos.values() for one in _in_repo(repo))
+    if model.endswith(".gguf") and (gguf := next((one for one in cached if one.model == model), None)):
+        Path(gguf.path).resolve().unlink()  # The blob, and then the link to it.
+        Path(gguf.path).unlink(missing_ok=True)
+        return gguf.bytes
     repo = repos.get(model)
     if repo is None:
         raise BadInput(f"{model} is not in the Hub's cache.", nearest(model, repos))

@@ -56,11 +56,11 @@ class Source:
             table = json.loads(self.text(name))
         except (ValueError, RecursionError) as error:
             raise BadInput(f"{name} of {self.name} is not valid JSON: {error}.", self.cure(name)) from error
-        if not (self.folder / name).read_bytes().lstrip().startswith(b"{") and isinstance(table, dict):
-            cause = f"{name} of {self.name} begins with a byte order mark, which transformers cannot read."
-            raise BadInput(cause, "Save it as plain UTF-8.")
         if not isinstance(table, dict):
             raise BadInput(f"{name} of {self.name} is not a JSON object.", self.cure(name))
+        if not (self.folder / name).read_bytes().lstrip().startswith(b"{"):
+            cause = f"{name} of {self.name} begins with a byte order mark, which transformers cannot read."
+            raise BadInput(cause, "Save it as plain UTF-8.")
         return table
 
     def weight_files(self) -> list[str]:

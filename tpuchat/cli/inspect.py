@@ -1,10 +1,10 @@
-import os
 from typing import Any
 
 import click
 from msgspec.structs import asdict
 
 from tpuchat.cli import flags, output
+from tpuchat.engine.environment import load_backend_only_for
 from tpuchat.protocol.description import Description
 from tpuchat.session.wording import describe_model
 from tpuchat.text import shape
@@ -17,7 +17,7 @@ from tpuchat.text import shape
 def command(as_json: bool, **options: Any) -> None:
     """Show architecture, tensors and tokenizer. Needs no weights."""
     engine_options = flags.to_settings(options).engine
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    load_backend_only_for("cpu")
     with output.library_noise_logged():
         from tpuchat.engine.describe import describe
 
@@ -33,7 +33,7 @@ def command(as_json: bool, **options: Any) -> None:
 def _print(description: Description) -> None:
     output.print_table(describe_model(description))
     output.report()
-    total = sum(module.elements for module in description.modules if module.depth == 0) or 1
+    total = description.stored_elements
     rows = [
         (
             "  " * one.depth + one.label + (f" ×{one.repeats}" if "*" in one.label else ""),

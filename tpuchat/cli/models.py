@@ -13,6 +13,7 @@ from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.source import locate
 from tpuchat.cli import flags, output
 from tpuchat.config.settings import Settings, model_key
+from tpuchat.engine.environment import load_backend_only_for
 from tpuchat.errors import Failure
 from tpuchat.protocol.description import LocalModel
 from tpuchat.protocol.options import EngineOptions
@@ -105,8 +106,7 @@ def _known_folders(settings: Settings) -> list[str]:
 
 
 def _planned(models: list[LocalModel], wanted: EngineOptions) -> list[LocalModel]:
-    if wanted.device in ("cpu", "cuda"):
-        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    load_backend_only_for(wanted.device)
     from tpuchat.engine import device, recipe
 
     general = EngineOptions(device=wanted.device, dtype=wanted.dtype, context=wanted.context, hosts=wanted.hosts)

@@ -1,10 +1,10 @@
-import os
 from typing import Any
 
 import click
 
 from tpuchat import chips, text
 from tpuchat.cli import flags, output
+from tpuchat.engine.environment import load_backend_only_for
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Plan
 
@@ -27,8 +27,7 @@ def command(chip: str | None, snippet: bool, as_json: bool, **options: Any) -> N
 
 
 def make_plan(options: EngineOptions, chip: str | None) -> Plan:
-    if chip or options.device in ("cpu", "cuda"):
-        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    load_backend_only_for("cpu" if chip else options.device)
     with output.library_noise_logged():
         from tpuchat.engine import device, recipe
 

@@ -14,9 +14,8 @@ from packaging.requirements import Requirement
 
 from tpuchat import chips, text
 from tpuchat.doctor.findings import Finding
-from tpuchat.errors import summarize
+from tpuchat.errors import install_command, pip, summarize
 
-_PIP = f"{shlex.quote(sys.executable)} -m pip install"
 _PATIENCE_SECONDS = 120
 _HUB_SECONDS = 5
 _ANSWER = "tpuchat-probe "
@@ -52,10 +51,10 @@ def versions(on_tpu: bool) -> Iterator[Finding]:
             state = f"{have} is installed" if have else "it is not installed"
             wanted = f"{need.name}{need.specifier}"
             level = "warning" if have and not need.name.startswith(("torch", "transformers", "libtpu")) else "error"
-            yield Finding(level, "versions", f"{needer} needs {wanted}, and {state}.", f"{_PIP} '{wanted}'")  # type: ignore[arg-type]
+            yield Finding(level, "versions", f"{needer} needs {wanted}, and {state}.", pip("install", wanted))  # type: ignore[arg-type]
     if _installed("torch_xla"):
         message = "torch_xla is installed beside torch. It pins another libtpu than torch_tpu does."
-        yield Finding("warning", "versions", message, f"{_PIP.removesuffix('install')}uninstall torch_xla")
+        yield Finding("warning", "versions", message, pip("uninstall", "torch_xla"))
     if main := [f"{name} {fine[name]}" for name in ("torch", "transformers", "torch_tpu", "libtpu") if name in fine]:
         yield Finding("ok", "versions", f"In range: {', '.join(main)}.")
 
@@ -89,7 +88,7 @@ def chips_seen(torch: TorchView, present: list[chips.Chip]) -> Finding:
     message = f"The PCI bus has {on_bus}, and torch sees {seen or 'none'}."
     if present and not seen:
         fix = "unset TORCH_DEVICE_BACKEND_AUTOLOAD TPU_VISIBLE_DEVICES TPU_VISIBLE_CHIPS"
-        return Finding("error", "chips", message, fix if _installed("torch_tpu") else f"{_PIP} torch_tpu==0.2.0")
+        return Finding("error", "chips", message, fix if _installed("torch_tpu") else install_command("tpu"))
     if seen and seen < len(present):
         return Finding("warning", "chips", message, "unset TPU_VISIBLE_DEVICES TPU_VISIBLE_CHIPS")
     used = {"tpu": "", "cuda": f" Models will run on {text.plural(torch.chips or 0, 'GPU')}."}

@@ -46,6 +46,11 @@ class Description(Struct, frozen=True, kw_only=True):
     chat_template: str
     model_card: str
 
+    @property
+    def stored_elements(self) -> int:
+        """What a module's share is of. Never zero."""
+        return sum(module.elements for module in self.modules if module.depth == 0) or 1
+
 
 class LocalModel(Struct, frozen=True):
     model: str

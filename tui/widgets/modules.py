@@ -41,7 +41,7 @@ class ModuleTree(Vertical):
         yield from (self._filter, self._list, self._detail)
 
     def show(self, model: Description) -> None:
-        self._model, self._total = model, sum(one.elements for one in model.modules if one.depth == 0) or 1
+        self._model, self._total = model, model.stored_elements
         self._draw(0)
 
     def on_input_changed(self) -> None:

@@ -44,8 +44,7 @@ def _chips(engine: EngineState, width: int) -> Iterator[Content]:
         if loaded.loop == "generate":
             yield plain("Plain generate(), not the static loop", "$text-warning")
         if loaded.swapped_layers is not None:
-            swapped = ", ".join(f"{count} × {name}" for name, count in loaded.swapped_layers.items())
-            yield plain(f"Hub kernels: {swapped or 'none'}")
+            yield plain(f"Hub kernels: {text.tally(loaded.swapped_layers)}")
     else:
         yield plain(engine.activity, MUTED)
     if engine.ranks and not engine.problem:
