@@ -11,15 +11,15 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.common import SMOL
-from tpuchat.engine.decoder import Shape, StaticDecoder
-from tpuchat.engine.generate import LeadingDriver
-from tpuchat.engine.group import Group
-from tpuchat.engine.opening import open_reply
-from tpuchat.engine.peer import Peer
-from tpuchat.engine.policy import POLICIES
-from tpuchat.engine.replies import LiveReply
-from tpuchat.engine.sampling import ChipSampler, Sampler, choose_on_chip
-from tpuchat.engine.vocabulary import Vocabulary
+from tpuchat.engine.backends.base import POLICIES
+from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.generation.request import open_reply
+from tpuchat.engine.generation.sampling import ChipSampler, Sampler, choose_on_chip
+from tpuchat.engine.generation.sequence import LeadingDriver
+from tpuchat.engine.runtime.model_runner import Shape, StaticDecoder
+from tpuchat.engine.server.connection import Peer
+from tpuchat.engine.server.reply_stream import LiveReply
+from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.protocol.messages import Generate
 from tpuchat.protocol.options import Sampling
 from tpuchat.protocol.records import Setup, Turn

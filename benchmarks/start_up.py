@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from benchmarks.common import SMOL, TPUCHAT, fresh_home, report
+from tpuchat.bench.timing import TimedEngine
 from tpuchat.client import process
 from tpuchat.protocol.options import EngineOptions
-from tpuchat.session.bench import TimedEngine
 
 ROUNDS = 3
 LOAD = f"""

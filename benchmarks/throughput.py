@@ -6,9 +6,9 @@ import sys
 import textwrap
 
 from benchmarks.common import SMOL, fresh_home, report
+from tpuchat.bench.timing import Rival, TimedEngine
 from tpuchat.protocol.options import EngineOptions, Sampling
 from tpuchat.protocol.records import Turn
-from tpuchat.session.bench import Rival, TimedEngine
 
 ROUNDS = 7
 NEW_TOKENS = 64
@@ -24,7 +24,7 @@ DRAFTING_TASKS = {
 
 async def against_rivals(engine: TimedEngine) -> None:
     setup = engine.loaded.setup
-    async with Rival.running(setup) as guide, Rival.running(setup, "benchmarks.llama_cpp_rival") as llama:
+    async with Rival.running(setup) as guide, Rival.running(setup, "benchmarks.llama_cpp_baseline") as llama:
         warm_up, _ = await engine.run(32, 8)
         for rival in (guide, llama):
             await rival.run(warm_up)

@@ -6,7 +6,7 @@ import msgspec
 
 from tpuchat.engine import environment
 from tpuchat.engine.failures import describe
-from tpuchat.engine.server import Server
+from tpuchat.engine.server.server import Server
 from tpuchat.protocol.messages import Notice, Progress
 from tpuchat.protocol.options import EngineOptions
 
@@ -20,7 +20,7 @@ def main() -> None:
         server.listen()
         for notice in environment.prepare(options):
             server.emit(Notice(notice))
-        from tpuchat.engine.launch import launch
+        from tpuchat.engine.startup import launch
 
         launch(server)
     except Exception as error:

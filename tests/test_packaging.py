@@ -9,8 +9,8 @@ import zipfile
 
 import pytest
 
+from tests.doctor.test_host_checks import made_up_host
 from tests.support.driving import ROOT
-from tests.test_chips import made_up_host
 from tpuchat import chips
 
 OPEN_THE_APP = """

@@ -2,9 +2,9 @@
 
 import math
 
-from tpuchat.engine.sharding import forms
-from tpuchat.engine.sharding.blueprint import Blueprint, Weight
-from tpuchat.engine.sharding.forms import Styles
+from tpuchat.engine.sharding import valid_layouts
+from tpuchat.engine.sharding.model_spec import Blueprint, Weight
+from tpuchat.engine.sharding.valid_layouts import Styles
 
 _PREFILL_TOKENS = 256
 _RUNTIME_BYTES = 256 * 1024**2
@@ -54,6 +54,7 @@ def working_bytes(blueprint: Blueprint, styles: Styles, ranks: int) -> tuple[int
 
 def _attention_is_split(blueprint: Blueprint, styles: Styles) -> bool:
     return any(
-        not forms.is_closed(blueprint, pattern, style) and forms.is_attention(forms.block_of(blueprint, pattern))
+        not valid_layouts.is_closed(blueprint, pattern, style)
+        and valid_layouts.is_attention(valid_layouts.block_of(blueprint, pattern))
         for pattern, style in styles.items()
     )

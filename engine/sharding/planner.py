@@ -7,9 +7,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from tpuchat import text
-from tpuchat.engine.policy import POLICIES
-from tpuchat.engine.sharding import forms, memory, rules, styles
-from tpuchat.engine.sharding.blueprint import Blueprint
+from tpuchat.engine.backends.base import POLICIES
+from tpuchat.engine.sharding import memory, styles, tp_plan, valid_layouts
+from tpuchat.engine.sharding.model_spec import Blueprint
 from tpuchat.errors import BadInput
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Hardware, Plan, Rule
@@ -23,10 +23,10 @@ def make_plan(blueprint: Blueprint, hardware: Hardware, options: EngineOptions) 
     sizes = hardware.tp_sizes if blueprint.default_rules else [size for size in hardware.tp_sizes if size == 1]
     if not sizes or (options.tp != "auto" and options.tp not in sizes):
         raise _invalid_size(blueprint, hardware, options, sizes)
-    rules.normalize(blueprint, options.tp_rules)
+    tp_plan.normalize(blueprint, options.tp_rules)
     plans = {}
     for size in sizes:
-        with suppress(rules.WrongOutput):
+        with suppress(tp_plan.WrongOutput):
             plans[size] = _plan_for(blueprint, hardware, size, context, options.tp_rules)
     fitting = [size for size, plan in plans.items() if plan.fits]
     if options.tp != "auto":
@@ -69,7 +69,7 @@ def _context(blueprint: Blueprint, wanted: int | None) -> int:
 
 
 def _plan_for(blueprint: Blueprint, hardware: Hardware, ranks: int, context: int, overrides: dict[str, str]) -> Plan:
-    effective = rules.resolve(blueprint, ranks, overrides)
+    effective = tp_plan.resolve(blueprint, ranks, overrides)
     chosen = styles_of(effective)
     weights = [memory.weight_bytes(blueprint, blueprint.weights, chosen, ranks, rank) for rank in range(ranks)]
     per_token = memory.cache_bytes_per_token(blueprint, chosen, ranks)
@@ -131,7 +131,7 @@ def _advice(plan: Plan, hardware: Hardware, fitting: list[int]) -> str:
 def _snippet(blueprint: Blueprint, plan: Plan) -> str:
     overrides = overrides_of(plan)
     lines = [f"# Run with: torchrun --nproc-per-node {plan.tp_size} this_file.py"]
-    if forms.LOCAL_GROUPS in (overrides or {}).values():
+    if valid_layouts.LOCAL_GROUPS in (overrides or {}).values():
         lines += [inspect.getsource(styles).partition('"""\n\n')[2].replace("  # type: ignore[misc]", "")]
     table = "".join(f"        {pattern!r}: {style!r},\n" for pattern, style in (overrides or {}).items())
     lines += [

@@ -5,9 +5,9 @@ from typing import Any
 from msgspec.structs import replace
 from torch import Tensor
 
-from tpuchat.engine.group import Group
+from tpuchat.engine.distributed.control_group import Group
 from tpuchat.engine.sharding import memory
-from tpuchat.engine.sharding.blueprint import wildcard
+from tpuchat.engine.sharding.model_spec import wildcard
 from tpuchat.engine.sharding.planner import styles_of
 from tpuchat.protocol.records import Plan
 

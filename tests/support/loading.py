@@ -3,18 +3,19 @@
 import torch
 
 from tpuchat import chips
-from tpuchat.engine import device, loader, recipe
+from tpuchat.engine.backends import detect
+from tpuchat.engine.loading import load_plan, weights
 from tpuchat.protocol.options import EngineOptions
 
 
 def prepare(model, chip=None, **options):
-    hardware = device.hypothetical(chips.GENERATIONS[chip]) if chip else device.detect("cpu")
-    return recipe.prepare(EngineOptions(model=str(model), **options), hardware)
+    hardware = detect.hypothetical(chips.GENERATIONS[chip]) if chip else detect.detect("cpu")
+    return load_plan.prepare(EngineOptions(model=str(model), **options), hardware)
 
 
 def load(model, **options):
     prepared = prepare(model, **options)
-    loader.require_loadable(prepared)
-    loader.download(prepared, lambda _: None)
-    loader.load_tokenizer(prepared)
-    return loader.load_model(prepared, torch.device("cpu"), lambda _: None)
+    weights.require_loadable(prepared)
+    weights.download(prepared, lambda _: None)
+    weights.load_tokenizer(prepared)
+    return weights.load_model(prepared, torch.device("cpu"), lambda _: None)

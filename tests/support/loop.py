@@ -1,9 +1,9 @@
 """Driving the engine's loop directly, with no socket, through a chat that appends, regenerates and edits."""
 
 from tests.support import tiny
-from tpuchat.engine.compiles import CompileLog
-from tpuchat.engine.group import Group
-from tpuchat.engine.runner import Runner
+from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.runtime.compile_log import CompileLog
+from tpuchat.engine.runtime.warmup import Runner
 from tpuchat.protocol.messages import Compiled, Notice
 from tpuchat.protocol.options import Sampling
 

@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 
 from tests.support.loop import Loop
-from tpuchat.engine import device, loader, recipe
-from tpuchat.engine.group import Group
-from tpuchat.engine.policy import POLICIES
+from tpuchat.engine.backends import detect
+from tpuchat.engine.backends.base import POLICIES
+from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.loading import load_plan, weights
 from tpuchat.engine.sharding.readback import read_back
 from tpuchat.protocol.options import EngineOptions
 
@@ -21,13 +22,13 @@ from tpuchat.protocol.options import EngineOptions
 def main(device_type, mode, result_path, *cases):
     torch.set_grad_enabled(False)
     policy = POLICIES[device_type]
-    hardware = device.detect(device_type)
+    hardware = detect.detect(device_type)
     group = Group.join(policy.collectives) if "RANK" in os.environ else Group()
     results = []
     for folder, rules in map(json.loads, cases):
         options = EngineOptions(model=folder, dtype="float32", context=512, tp=group.size, tp_rules=rules)
-        prepared = recipe.prepare(options, hardware)
-        model = loader.load_model(prepared, device.claim(hardware), lambda _: None)
+        prepared = load_plan.prepare(options, hardware)
+        model = weights.load_model(prepared, detect.claim(hardware), lambda _: None)
         loop = Loop(model, policy, mode, group=group)
         turns = loop.play()
         plan, real = (

@@ -6,11 +6,11 @@ import sys
 import torch
 from torch.distributed import run
 
-from tpuchat.engine import torchrun
+from tpuchat.engine.distributed import launcher
 
 if __name__ == "__main__":
     (device, ranks, *command), sys.argv[1:] = sys.argv[1:], []
     if device == "tpu":
         torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=int(ranks))
     os.environ["OMP_NUM_THREADS"] = "1"
-    run.main([*torchrun.on_loopback(), f"--nproc-per-node={ranks}", *command])
+    run.main([*launcher.on_loopback(), f"--nproc-per-node={ranks}", *command])

@@ -10,10 +10,10 @@ from torch_tpu._internal import execution_mode
 from torch_tpu._internal.compile import tpu_torch_compile
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, masking_utils
 
-from tpuchat.engine.cache import ChatCache, empty_layers
-from tpuchat.engine.decoder import StaticDecoder
-from tpuchat.engine.policy import POLICIES
-from tpuchat.engine.sampling import choose_on_chip
+from tpuchat.engine.backends.base import POLICIES
+from tpuchat.engine.generation.sampling import choose_on_chip
+from tpuchat.engine.runtime.kv_cache import ChatCache, empty_layers
+from tpuchat.engine.runtime.model_runner import StaticDecoder
 
 
 class Program:

@@ -7,8 +7,8 @@ from typing import Any
 import click
 from msgspec.structs import asdict, replace
 
+from tpuchat.bench.timing import Result, compare_with_transformers
 from tpuchat.cli import flags, output
-from tpuchat.session.bench import Result, compare_with_transformers
 
 _BAR_CELLS = 24
 

@@ -19,7 +19,7 @@ def command(as_json: bool, **options: Any) -> None:
     engine_options = flags.to_settings(options).engine
     load_backend_only_for("cpu")
     with output.library_noise_logged():
-        from tpuchat.engine.describe import describe
+        from tpuchat.engine.inspect.summary import describe
 
         description, tensors = describe(engine_options)
     for notice in description.notices:

@@ -107,13 +107,14 @@ def _known_folders(settings: Settings) -> list[str]:
 
 def _planned(models: list[LocalModel], wanted: EngineOptions) -> list[LocalModel]:
     load_backend_only_for(wanted.device)
-    from tpuchat.engine import device, recipe
+    from tpuchat.engine.backends import detect
+    from tpuchat.engine.loading import load_plan
 
     general = EngineOptions(device=wanted.device, dtype=wanted.dtype, context=wanted.context, hosts=wanted.hosts)
 
     def plan_for(model: LocalModel) -> LocalModel:
         try:
-            plan = recipe.prepare(replace(general, model=model.path), device.find_hardware(general)[1]).plan
+            plan = load_plan.prepare(replace(general, model=model.path), detect.find_hardware(general)[1]).plan
         except Failure as failure:
             return replace(model, problem=failure.problem.cause.replace(model.path, "It"))
         if plan.obstacle:

@@ -29,10 +29,11 @@ def command(chip: str | None, snippet: bool, as_json: bool, **options: Any) -> N
 def make_plan(options: EngineOptions, chip: str | None) -> Plan:
     load_backend_only_for("cpu" if chip else options.device)
     with output.library_noise_logged():
-        from tpuchat.engine import device, recipe
+        from tpuchat.engine.backends import detect
+        from tpuchat.engine.loading import load_plan
 
-        hardware = device.hypothetical(chips.GENERATIONS[chip]) if chip else device.find_hardware(options)[1]
-        return recipe.prepare(options, hardware).plan
+        hardware = detect.hypothetical(chips.GENERATIONS[chip]) if chip else detect.find_hardware(options)[1]
+        return load_plan.prepare(options, hardware).plan
 
 
 def _print(plan: Plan) -> None:

@@ -9,7 +9,7 @@ import psutil
 
 from tpuchat.cli import output
 from tpuchat.client import process
-from tpuchat.engine.worker import NOBODY_CAME, Stint
+from tpuchat.engine.distributed.host_agent import NOBODY_CAME, Stint
 from tpuchat.errors import BadInput, Failure
 
 _RELAUNCH_SECONDS = 45
@@ -44,7 +44,7 @@ def command(hosts: str | None, index: int | None, port: int, wait: float, trust_
 
 def _serve(stint: Stint) -> bool:
     """False if no chat came."""
-    agent = process.spawn(stint, module="tpuchat.engine.worker")
+    agent = process.spawn(stint, module="tpuchat.engine.distributed.host_agent")
     if agent is None:
         raise Failure("An engine or a worker is already running on this host.", "End it with `tpuchat engine stop`.")
     try:

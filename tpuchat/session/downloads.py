@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
+from tpuchat.client import subcommand
 from tpuchat.errors import Failure
-from tpuchat.session import errands
 
 
 class Downloads:
@@ -30,7 +30,7 @@ class Downloads:
 
     async def _fetch(self, model: str) -> None:
         try:
-            await errands.run(["models", "download"], model, dict, lambda note: self.progress.update({model: note}))
+            await subcommand.run(["models", "download"], model, dict, lambda note: self.progress.update({model: note}))
             self._tell(f"{model} is downloaded.")
         except Failure as failure:
             self.failures[model] = str(failure)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from tpuchat.client.engine_client import Link
 from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Problem, Reply
 from tpuchat.session.conversation import Conversation
-from tpuchat.session.link import Link
 from tpuchat.store.history import Message
 
 _SAVE_SECONDS = 0.5

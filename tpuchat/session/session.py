@@ -9,6 +9,8 @@ import msgspec
 
 from tpuchat.catalog.source import locate
 from tpuchat.client.connection import Unusable, connect
+from tpuchat.client.engine_client import Link
+from tpuchat.client.engine_state import EngineState
 from tpuchat.config.settings import Settings, Values, remember
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol import messages as m
@@ -17,9 +19,7 @@ from tpuchat.protocol.queries import Preflight
 from tpuchat.protocol.records import NO_START, Alternative, Problem, Reply, Start, Turn
 from tpuchat.session.conversation import Conversation
 from tpuchat.session.downloads import Downloads
-from tpuchat.session.link import Link
 from tpuchat.session.replies import Owed, ReplyQueue
-from tpuchat.session.state import EngineState
 from tpuchat.store.history import Chat, History, Message
 from tpuchat.store.schema import IN_MEMORY
 

@@ -2,7 +2,6 @@
 
 from tpuchat import text
 from tpuchat.protocol.description import Description, LocalModel
-from tpuchat.protocol.messages import Progress
 from tpuchat.protocol.queries import Detection
 from tpuchat.protocol.records import Compile
 
@@ -38,14 +37,6 @@ def describe_detection(found: Detection) -> str:
     name, measure = ("Green-list", "green share") if found.method == "green" else ("SynthID", "mean g-value")
     figures = f"{measure} {found.score:.2f} against {found.chance:.2f} by chance, z = {found.z:.1f}"
     return f"{name} watermark {'found' if found.marked else 'not found'}: {figures}, over {found.scored_tokens} tokens."
-
-
-def describe_progress(progress: Progress) -> str:
-    if not progress.total:
-        return progress.activity
-    if progress.in_bytes:
-        return f"{progress.activity} {text.size(progress.done)} of {text.size(progress.total)}"
-    return f"{progress.activity} {progress.done:,}/{progress.total:,}"
 
 
 def describe_compile(compile: Compile) -> str:

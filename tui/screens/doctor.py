@@ -1,8 +1,8 @@
 from textual.app import ComposeResult
 from textual.binding import Binding
 
+from tpuchat.client import subcommand
 from tpuchat.doctor.findings import MARKS, Finding, Report
-from tpuchat.session import errands
 from tpuchat.tui.paint import plain, stack
 from tpuchat.tui.screens.page import ListPage
 
@@ -31,7 +31,7 @@ class DoctorScreen(ListPage):
             self.remark("Sent to the clipboard by OSC 52.")
 
     async def _examine(self) -> None:
-        self._findings = (await errands.run(["doctor"], None, Report)).findings
+        self._findings = (await subcommand.run(["doctor"], None, Report)).findings
         self.options.set_options(
             stack(
                 [

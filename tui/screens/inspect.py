@@ -5,9 +5,9 @@ from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widgets import Static, TabbedContent, TabPane
 
+from tpuchat.client import subcommand
 from tpuchat.errors import BadInput
 from tpuchat.protocol.description import Description
-from tpuchat.session import errands
 from tpuchat.session.wording import describe_model
 from tpuchat.tui import markdown
 from tpuchat.tui.paint import facts, stack
@@ -49,7 +49,7 @@ class InspectScreen(TabbedPage):
                 ]
         self.retitle(model)
         self.remark("Reading its config and headers…")
-        found = await errands.run(command, model, Description)
+        found = await subcommand.run(command, model, Description)
         self.remark(" ".join(found.notices))
         self.query_one("#summary", Static).update(stack(facts(describe_model(found))))
         self.query_one(ModuleTree).show(found)

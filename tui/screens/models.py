@@ -8,8 +8,8 @@ from textual.widgets import Input
 
 from tpuchat import text
 from tpuchat.catalog import hub, local
+from tpuchat.client import subcommand
 from tpuchat.protocol.description import LocalModel
-from tpuchat.session import errands
 from tpuchat.session.wording import describe_fit
 from tpuchat.tui import actions
 from tpuchat.tui.paint import columns, plain
@@ -100,7 +100,7 @@ class ModelsScreen(ListPage):
         self._local = await asyncio.to_thread(local.find, folders)
         self._draw()
         options = self.session.settings.engine
-        self._local = await errands.run(
+        self._local = await subcommand.run(
             ["models", "list", "--device", options.device, "--dtype", options.dtype], None, list[LocalModel]
         )
         self._draw()

@@ -3,7 +3,7 @@ from textual.widgets import Static, TabbedContent, TabPane
 
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.screens.page import TabbedPage
-from tpuchat.tui.widgets.odds import OddsView
+from tpuchat.tui.widgets.logprobs import OddsView
 from tpuchat.tui.widgets.pieces import Playground, PromptView
 
 

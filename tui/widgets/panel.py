@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from textual.content import Content
 
 from tpuchat import text
+from tpuchat.client.engine_state import EngineState
 from tpuchat.protocol.records import Compile, RankReading, Reply
 from tpuchat.session.session import Session
-from tpuchat.session.state import EngineState
 from tpuchat.tui.paint import MUTED, bar, facts, heading, plain, sparkline
 from tpuchat.tui.widgets.lines import Lines
 from tpuchat.tui.widgets.status import NEARLY_FULL, context_used, latest_reply

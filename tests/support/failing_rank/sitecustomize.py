@@ -8,6 +8,6 @@ def fail(*_):
 
 
 if os.environ.get("RANK") == "1":
-    from tpuchat.engine import loader
+    from tpuchat.engine.loading import weights
 
-    loader.load_model = fail
+    weights.load_model = fail

@@ -1,0 +1,55 @@
+"""bfloat16 weights with float32 arithmetic: half the bytes to read, and exactly the float32 model's function."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tpuchat.engine.backends.cpu import kernels
+
+_ROWS_AT_ONCE = 8192  # Bounds the float32 copy of an output layer.
+_MOST_WIDENED = 0.25
+
+
+class WideningLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.float()
+        if kernels.loaded:
+            out: Tensor = torch.ops.tpuchat.linear.default(x.contiguous(), self.weight.contiguous())
+        else:
+            parts = [F.linear(x, rows.float()) for rows in self.weight.split(_ROWS_AT_ONCE)]
+            out = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return out if self.bias is None else out + self.bias
+
+
+class WideningEmbedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.embedding(input, self.weight).float()
+
+
+_WIDENING: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: WideningLinear, nn.Embedding: WideningEmbedding}
+
+
+def _stays_narrow(module: nn.Module, name: str) -> bool:
+    return name == "weight" and type(module) in _WIDENING and module.get_parameter(name).dtype == torch.bfloat16
+
+
+def widen(model: Any) -> bool:
+    """Convert in place, unless much of the model, such as its experts, would have to be stored in float32."""
+    owned = [
+        (module, name, weight) for module in model.modules() for name, weight in module.named_parameters("", False)
+    ]
+    narrow = {weight for module, name, weight in owned if _stays_narrow(module, name)}
+    if sum(weight.numel() for weight in narrow) < (1 - _MOST_WIDENED) * model.num_parameters():
+        return False
+    for module, name, weight in owned:
+        if _stays_narrow(module, name):
+            module.__class__ = _WIDENING[type(module)]
+        elif weight.is_floating_point():
+            setattr(module, name, nn.Parameter(weight.float(), requires_grad=False))
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.dtype == torch.bfloat16:
+                setattr(module, name, buffer.float())
+    return True

@@ -1,0 +1,1 @@
+"""The TPU backend, on torch_tpu."""

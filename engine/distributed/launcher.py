@@ -1,0 +1,175 @@
+"""Running torchrun's agent in this process, for one host or for each host of a slice."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+from typing import NoReturn
+
+import msgspec
+import psutil
+import torch
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from tpuchat import paths
+from tpuchat.client.process import exit_problem
+from tpuchat.engine.distributed.control_group import STORE_VARIABLE
+from tpuchat.engine.environment import load_backend_only_for
+from tpuchat.engine.server.server import Server
+from tpuchat.errors import Failure, summarize
+from tpuchat.protocol import wire
+from tpuchat.protocol.messages import Progress
+from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.records import Hardware, Problem
+
+ORDERS_VARIABLE = "TPUCHAT_ORDERS"
+ORDERS_KEY = "tpuchat/orders"
+VERSION_KEY = "tpuchat/version"
+_PARENT_VARIABLE = "TPUCHAT_PARENT"
+_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.2
+
+
+class Orders(msgspec.Struct, frozen=True):
+    """What rank 0's host has decided, for every rank to follow."""
+
+    options: EngineOptions
+    pinned: EngineOptions  # With the commit and the number of ranks filled in.
+    hardware: Hardware
+    ranks: int
+    hosts: list[str] = []
+
+
+def joined_key(host_index: int) -> str:
+    return f"tpuchat/joined/{host_index}"
+
+
+class Meeting:
+    """The store at which a slice's hosts report. torchrun's rendezvous then uses the same one."""
+
+    def __init__(self, hosts: list[str], options: EngineOptions, server: Server) -> None:
+        self.hosts, self._options, self._server = hosts, options, server
+        try:
+            self._store = TCPStore(hosts[0], options.port, None, True, timedelta(seconds=20), False, multi_tenant=True)
+        except RuntimeError as error:
+            cause = f"Cannot open the slice's meeting point at {hosts[0]}:{options.port}: {summarize(error, 160)}"
+            raise Failure(cause, "Run tpuchat on the first host of the list, or give another --port.") from error
+        self._store.set(VERSION_KEY, wire.VERSION)
+
+    def wait_for_all(self, orders: Orders) -> None:
+        deadline = time.monotonic() + self._options.join_timeout
+        shown = None
+        while missing := [f"{name} (host {index})" for index, name in enumerate(self.hosts) if not self._has(index)]:
+            if time.monotonic() > deadline:
+                cause = f"After {self._options.join_timeout} s, these hosts have not joined: {', '.join(missing)}."
+                raise Failure(
+                    cause, f"Run `tpuchat worker` there, and check that they reach port {self._options.port}."
+                )
+            if missing != shown:
+                here = ", ".join(name for index, name in enumerate(self.hosts) if self._has(index))
+                activity = f"Waiting for {', '.join(shown := missing)}; joined: {here}"
+                self._server.emit(Progress(activity, len(self.hosts) - len(missing), len(self.hosts)))
+            time.sleep(_POLL_SECONDS)
+        self._server.emit(Progress(f"All {len(self.hosts)} hosts have joined; starting {orders.ranks} ranks"))
+        self._store.set(ORDERS_KEY, msgspec.json.encode(orders).decode())
+
+    def _has(self, host_index: int) -> bool:
+        return host_index == 0 or bool(self._store.check([joined_key(host_index)]))
+
+
+def start_group(server: Server, orders: Orders, meeting: Meeting | None) -> NoReturn:
+    if meeting:
+        orders = msgspec.structs.replace(orders, hosts=meeting.hosts)
+        meeting.wait_for_all(orders)
+    server.exit(run_agent(orders, host_index=0), status=1)
+
+
+def run_agent(orders: Orders, host_index: int) -> Problem:
+    """Run this host's ranks until the group ends, and say why it did."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    local_ranks = orders.ranks // max(len(orders.hosts), 1)
+    os.environ[ORDERS_VARIABLE] = msgspec.json.encode(orders).decode()
+    os.environ[_PARENT_VARIABLE] = str(os.getpid())
+    os.environ["PYTHONSAFEPATH"] = "1"
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // local_ranks, 1)))
+    if orders.hardware.device == "tpu":
+        _set_tpu_launch_env(orders, host_index, local_ranks)
+    load_backend_only_for(orders.hardware.device)
+    rendezvous = _across_hosts(orders, host_index) if orders.hosts else on_loopback()
+    logs = f"--log-dir={paths.scratch_folder() / 'torchrun'}"
+    threading.Thread(target=_end_stubborn_ranks, daemon=True).start()
+    try:
+        run.main(
+            [*rendezvous, logs, f"--nproc-per-node={local_ranks}", "--module", "tpuchat.engine.distributed.worker"]
+        )
+    except ChildFailedError as error:
+        # torchrun lists the ranks that it ended itself too.
+        rank, failure = min(error.failures.items(), key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[0]))
+        return exit_problem(f"Rank {rank} on {socket.gethostname()}", failure.exitcode)
+    except SignalException as error:
+        return exit_problem("torchrun", -error.sigval)
+    return Problem("The group has ended.")
+
+
+def die_with_parent() -> None:
+    """torchrun gives each rank a session of its own, so they would outlive it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(os.environ[_PARENT_VARIABLE]):  # It died while we were importing.
+        os._exit(1)
+
+
+def _end_stubborn_ranks() -> None:
+    """Once one rank is gone, torchrun would give a frozen one 30 s to notice SIGTERM, holding its chip meanwhile."""
+    ranks: set[psutil.Process] = set()
+    while ranks <= (alive := set(psutil.Process().children())):
+        ranks = alive
+        time.sleep(1)
+    time.sleep(1)
+    for rank in ranks:
+        with suppress(psutil.NoSuchProcess):
+            rank.terminate()
+            rank.resume()
+
+
+def on_loopback() -> list[str]:
+    """A rendezvous through a file, because torchrun's TCP store listens on every interface."""
+    folder = paths.scratch_folder()
+    os.environ[STORE_VARIABLE] = str(folder / "group")
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    return [
+        "--nnodes=1",
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={folder / 'rendezvous'}",
+        "--rdzv-id=tpuchat",
+        "--local-addr=127.0.0.1",
+    ]
+
+
+def _across_hosts(orders: Orders, host_index: int) -> list[str]:
+    return [
+        f"--nnodes={len(orders.hosts)}",
+        f"--node-rank={host_index}",
+        f"--master-addr={orders.hosts[0]}",
+        f"--master-port={orders.options.port}",
+    ]
+
+
+def _set_tpu_launch_env(orders: Orders, host_index: int, local_ranks: int) -> None:
+    """It remembers its first answer, which is why each group starts from a fresh process."""
+    if orders.hosts:
+        os.environ.update(TPU_WORKER_HOSTNAMES=",".join(orders.hosts), NODE_RANK=str(host_index))
+    else:
+        for variable in ("TPU_WORKER_HOSTNAMES", "JOB_COMPLETION_INDEX"):
+            os.environ.pop(variable, None)
+    torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=local_ranks)  # type: ignore[attr-defined]

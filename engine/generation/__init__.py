@@ -1,0 +1,1 @@
+"""The state of one reply, and the ways to choose its tokens."""

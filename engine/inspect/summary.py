@@ -1,0 +1,148 @@
+"""A model from its config and tensor headers alone."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from huggingface_hub import ModelCard
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from tpuchat.catalog import tensors
+from tpuchat.catalog.source import Source
+from tpuchat.catalog.tensors import Tensor
+from tpuchat.engine.loading import adapters, hf_config, quantization
+from tpuchat.engine.sharding import memory, tp_plan
+from tpuchat.engine.sharding.model_spec import Blueprint, Weight, draw_up, wildcard
+from tpuchat.engine.sharding.planner import styles_of
+from tpuchat.protocol.description import Description, Module
+from tpuchat.protocol.options import EngineOptions
+
+USUAL_CHIPS = 4
+
+
+def describe(options: EngineOptions) -> tuple[Description, list[Tensor]]:
+    assert options.model
+    source, adapter = adapters.locate_with_base(options.model, options)
+    config = hf_config.read_config(source, options.trust_remote_code)
+    model = hf_config.skeleton(copy.deepcopy(config), source.name, torch.bfloat16, options.trust_remote_code)
+    blueprint = draw_up(model, source.name, "", "bfloat16", widened=False)
+    notices = [f"{adapter.name} is an adapter. This is its base."] if adapter else []
+    if source.has_headers:
+        stored = tensors.read_all(source)
+    else:
+        stored = [Tensor(name, list(weight.shape), "BF16", weight.nbytes) for name, weight in model.named_parameters()]
+        notices.append("There are no safetensors headers to read, so the tensors are those that the config implies.")
+    ranks = (USUAL_CHIPS if blueprint.default_rules else 1) if options.tp == "auto" else options.tp
+    text_config, card = config.get_text_config(), source.text("README.md")
+    description = Description(
+        model=source.name,
+        revision=source.commit,
+        architecture=(config.architectures or [type(model).__name__])[0],
+        parameters=blueprint.parameters,
+        active_parameters=blueprint.active_parameters,
+        layers=text_config.num_hidden_layers,
+        layer_types=dict(Counter(get_layer_types_and_kwargs(text_config)[0])),
+        heads=blueprint.heads[0].query if blueprint.heads else None,
+        kv_heads=blueprint.heads[0].kv if blueprint.heads else None,
+        max_positions=blueprint.max_positions,
+        cache_bytes_per_token=memory.cache_bytes_per_token(blueprint, {}, 1),
+        tied_weights=blueprint.tied is not None,
+        quantization=quantization.scheme_of(source, config),
+        license=_license(card),
+        vocabulary=blueprint.vocabulary,
+        tokenizer=source.table("tokenizer_config.json").get("tokenizer_class"),
+        bytes=sum(tensor.bytes for tensor in stored),
+        tp_size=ranks,
+        notices=notices,
+        modules=_Tree(blueprint, styles_of(tp_plan.resolve(blueprint, ranks, options.tp_rules)), ranks).rows(stored),
+        config=source.table("config.json") or config.to_diff_dict(),
+        generation_config=source.table("generation_config.json"),
+        chat_template=_chat_template(source),
+        model_card=card,
+    )
+    return description, stored
+
+
+def _license(card: str) -> str | None:
+    try:
+        data = ModelCard(card, ignore_metadata_errors=True).data
+    except Exception:  # A card's front matter is free-form YAML.
+        return None
+    name = data.get("license_name") or data.get("license")
+    return (", ".join(map(str, name)) if isinstance(name, list) else str(name)) if name else None
+
+
+def _chat_template(source: Source) -> str:
+    declared: Any = source.text("chat_template.jinja") or source.table("tokenizer_config.json").get("chat_template")
+    if isinstance(declared, list):  # Several, by name.
+        return "\n\n".join(f"{{# {one.get('name')} #}}\n{one.get('template')}" for one in declared)
+    return str(declared or source.table("chat_template.json").get("chat_template", ""))
+
+
+@dataclass
+class _Node:
+    children: dict[str, "_Node"] = field(default_factory=dict)
+    alike: list[Tensor] = field(default_factory=list)  # At a leaf: the tensors that differ only in their numbers.
+    elements: int = 0
+
+
+class _Tree:
+    def __init__(self, blueprint: Blueprint, styles: dict[str, str], ranks: int) -> None:
+        self._blueprint, self._styles, self._ranks = blueprint, styles, ranks
+        self._weights = {weight.pattern: weight for weight in blueprint.weights}
+
+    def rows(self, stored: list[Tensor]) -> list[Module]:
+        folded: dict[tuple[str, tuple[int, ...], str], list[Tensor]] = {}
+        for tensor in sorted(stored, key=lambda tensor: tensor.name):
+            folded.setdefault((wildcard(tensor.name), tuple(tensor.shape), tensor.dtype), []).append(tensor)
+        root = _Node()
+        for (pattern, shape, dtype), alike in folded.items():
+            node, (*parents, leaf) = root, pattern.split(".")
+            for part in (*parents, f"{leaf}\0{shape}{dtype}"):  # Layers of different sizes keep separate rows.
+                node = node.children.setdefault(part, _Node())
+                node.elements += len(alike) * alike[0].elements
+            node.alike = alike
+        return list(self._walk(root, "", 0))
+
+    def _walk(self, parent: _Node, above: str, depth: int) -> Iterator[Module]:
+        for label, node in parent.children.items():
+            while len(node.children) == 1:
+                [(part, node)] = node.children.items()
+                label += f".{part}"
+            label = label.partition("\0")[0]
+            path = above + label
+            if not node.alike:
+                yield Module(path, label, depth, _repeats(path, node), node.elements)
+                yield from self._walk(node, f"{path}.", depth + 1)
+                continue
+            first = node.alike[0]
+            style, shard = self._sharding(path, first.shape)
+            yield Module(
+                path, label, depth, len(node.alike), node.elements, first.shape, first.dtype, style, shard, first.name
+            )
+
+    def _sharding(self, pattern: str, shape: list[int]) -> tuple[str, list[int] | None]:
+        """A checkpoint may name a weight with other prefixes than the model, and may keep each expert apart."""
+        inner = pattern.removeprefix("language_model.").removeprefix("model.").removeprefix("language_model.")
+        weight: Weight | None = self._weights.get(pattern) or next(
+            (weight for name, weight in self._weights.items() if name.endswith(f".{inner}")), None
+        )
+        if weight is None:
+            return self._styles.get(re.sub(r"(?<=\.experts)\..*", "", pattern), ""), None
+        style = self._styles.get(memory.governing(weight.pattern, self._styles) or "", "")
+        if list(weight.shape) != shape:
+            return style, None
+        return style, list(memory.shard_shape(self._blueprint, weight, self._styles, self._ranks, 0))
+
+
+def _repeats(path: str, node: _Node) -> int:
+    """How many modules the row stands for."""
+    parts, names, nodes = path.count(".") + 1, set(), [node]
+    while nodes and "*" in path:
+        names |= {tuple(tensor.name.split(".")[:parts]) for tensor in nodes[-1].alike}
+        nodes += nodes.pop().children.values()
+    return len(names) or 1

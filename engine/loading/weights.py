@@ -1,0 +1,180 @@
+"""Loading the weights and the tokenizer that a recipe names."""
+
+import copy
+import gc
+import importlib.util
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, DistributedConfig, GgufConfig
+from transformers.utils import logging as transformers_logging
+
+from tpuchat.catalog.download import fetch_weights
+from tpuchat.engine.backends.cpu.bf16_linear import widen
+from tpuchat.engine.failures import is_out_of_memory
+from tpuchat.engine.loading import adapters, hf_config
+from tpuchat.engine.loading.load_plan import Recipe
+from tpuchat.engine.runtime.compile_log import Emit
+from tpuchat.engine.sharding.planner import overrides_of, require_fit
+from tpuchat.errors import BadInput, Failure, install_hint, summarize
+from tpuchat.protocol.messages import Progress
+from tpuchat.protocol.options import Sampling
+from tpuchat.text import plural
+
+_PROGRESS_SECONDS = 0.1
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+class _Throttle:
+    def __init__(self, emit: Emit, activity: str, in_bytes: bool = False) -> None:
+        self._emit, self._activity, self._in_bytes, self._last = emit, activity, in_bytes, 0.0
+
+    def __call__(self, done: int, total: int) -> None:
+        if done == total or time.monotonic() - self._last > _PROGRESS_SECONDS:
+            self._last = time.monotonic()
+            self._emit(Progress(self._activity, done, total, self._in_bytes))
+
+
+def download(recipe: Recipe, emit: Emit) -> None:
+    for source in filter(None, (recipe.source, recipe.adapter)):
+        fetch_weights(source, _Throttle(emit, "Downloading", in_bytes=True))
+
+
+def require_loadable(recipe: Recipe) -> None:
+    """Refuse now whatever would fail after the download."""
+    if recipe.plan.obstacle:
+        raise Failure.of(recipe.plan.obstacle)
+    require_fit(recipe.plan)
+    needed = ["kernels", *(["jax"] if recipe.hardware.device == "tpu" else [])] if recipe.options.kernels else []
+    if missing := [package for package in needed if importlib.util.find_spec(package) is None]:
+        extra = "kernels-tpu" if "jax" in needed else "kernels"
+        raise BadInput(f"--kernels needs {' and '.join(missing)}.", install_hint(extra))
+    source = recipe.source
+    source.weight_files()
+    if not source.gguf and not any(map(source.has, _TOKENIZER_FILES)):  # transformers would make an empty one.
+        fix = "Save the tokenizer into the model's folder with save_pretrained."
+        raise BadInput(f"{source.name} has no tokenizer files.", fix)
+
+
+def load_tokenizer(recipe: Recipe) -> Any:
+    """An adapter's own, if it brings one: fine-tuning often changes the chat template."""
+    source = recipe.adapter if recipe.adapter and recipe.adapter.has("tokenizer.json") else recipe.source
+    for name in ("tokenizer_config.json", "generation_config.json"):
+        source.table(name)
+    try:
+        in_file = {"gguf_file": source.gguf, "config": recipe.config} if source.gguf else {}
+        trusted = recipe.options.trust_remote_code
+        return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trusted, **in_file)
+    except Exception as error:
+        cause = f"The tokenizer of {source.name} cannot be read: {summarize(error)}"
+        raise BadInput(cause, source.cure("tokenizer.json")) from error
+
+
+def load_model(recipe: Recipe, device: torch.device, emit: Emit) -> Any:
+    plan, folder = recipe.plan, recipe.source.folder
+    if plan.tp_size > 1:
+        sharding = DistributedConfig(tp_size=plan.tp_size, tp_plan=overrides_of(plan))
+        model = _load(recipe, adapters.merged_folder() if recipe.adapter else folder, emit, distributed_config=sharding)
+    else:
+        model = _load(recipe, folder, emit, device_map=device)
+        if recipe.adapter:
+            adapters.attach(model, recipe.adapter)
+    if recipe.blueprint.widened:
+        widen(model)
+    return model.eval().requires_grad_(False)
+
+
+def prepare_host(recipe: Recipe, emit: Emit) -> None:
+    """What a group's ranks would otherwise each do: the download, and merging an adapter."""
+    download(recipe, emit)
+    if recipe.adapter:
+        model = _load(recipe, recipe.source.folder, emit, device_map="cpu")
+        emit(Progress("Merging the adapter"))
+        adapters.attach(model, recipe.adapter).merge_and_unload(safe_merge=True).save_pretrained(
+            adapters.merged_folder()
+        )
+        del model
+        gc.collect()  # This process lives on as torchrun.
+
+
+def _load(recipe: Recipe, folder: Path, emit: Emit, **placement: Any) -> Any:
+    plan, source = recipe.plan, recipe.source
+    if source.gguf:  # Always expanded: to stay packed it would fetch kernels, which are code, from the Hub.
+        placement |= {"gguf_file": source.gguf, "quantization_config": GgufConfig(dequantize=True)}
+        placement["config"] = copy.deepcopy(recipe.config)  # Reading it from the file again would take seconds.
+    _report_loading(_Throttle(emit, "Loading weights"))
+    try:
+        model, report = hf_config.auto_class(recipe.config, source.name).from_pretrained(
+            folder,
+            dtype=getattr(torch, plan.dtype),
+            trust_remote_code=recipe.options.trust_remote_code,
+            ignore_mismatched_sizes=True,  # So that they come back by name, to be refused below.
+            output_loading_info=True,
+            **placement,
+        )
+    except (OSError, ValueError, EOFError, RuntimeError) as error:
+        if is_out_of_memory(error) or plan.tp_size > 1:
+            raise
+        cure = source.cure(source.weight_files()[0])
+        raise BadInput(f"The weights of {source.name} cannot be loaded: {summarize(error)}", cure) from error
+    # transformers fills such weights with random numbers and carries on.
+    if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        cause = f"{source.name} lacks {plural(len(unfilled), 'weight')} of the size its config asks for"
+        raise BadInput(f"{cause}, such as {unfilled[0]}.", "Check that config.json and the weights belong together.")
+    return model
+
+
+def swap_in_kernels(model: Any) -> dict[str, int]:
+    """Turn on Hub kernels, and count by class the layers whose forward really changed."""
+
+    def forwards() -> dict[Any, Any]:
+        return {module: getattr(module.forward, "__func__", module.forward) for module in model.modules()}
+
+    before = forwards()
+    model.use_kernels = True
+    changed = (module for module, forward in forwards().items() if forward is not before.get(module, forward))
+    return dict(Counter(type(module).__name__ for module in changed))
+
+
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """Every EOS that any of the model's files declares. They often disagree, and each one means it."""
+    ids: set[int] = set()
+    for holder in (model.generation_config, model.config, model.config.get_text_config(), tokenizer):
+        declared = getattr(holder, "eos_token_id", None)
+        ids.update([declared] if isinstance(declared, int) else declared or [])
+    return sorted(ids)
+
+
+def default_sampling(model: Any) -> Sampling:
+    """The model's generation config, over the defaults of generate()."""
+
+    def setting(name: str, default: Any) -> Any:
+        value = getattr(model.generation_config, name, None)
+        return default if value is None else value
+
+    stop = setting("stop_strings", [])
+    return Sampling(
+        temperature=float(setting("temperature", 1)) if setting("do_sample", False) else 0.0,
+        top_k=max(setting("top_k", 50), 0),
+        top_p=float(setting("top_p", 1) or 1),
+        min_p=float(setting("min_p", 0)),
+        repetition_penalty=float(setting("repetition_penalty", 1)),
+        max_new_tokens=setting("max_new_tokens", None),
+        stop=(stop,) if isinstance(stop, str) else tuple(stop),
+    )
+
+
+def _report_loading(report: _Throttle) -> None:
+    def counted(weights: Any) -> Iterator[Any]:
+        for done, weight in enumerate(weights):
+            report(done, len(weights))
+            yield weight
+
+    def hook(make_bar: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return counted(args[0]) if kwargs.get("desc") == "Loading weights" else make_bar(*args, **kwargs)
+
+    transformers_logging.set_tqdm_hook(hook)

@@ -1,0 +1,176 @@
+"""The engine's socket: who is attached, what they asked for, and when the engine has outlived its use."""
+
+import logging
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+import msgspec
+
+from tpuchat import paths
+from tpuchat.client.process import leave_last_words
+from tpuchat.engine.server.connection import Peer
+from tpuchat.engine.server.reply_stream import LiveReply
+from tpuchat.protocol import messages as m
+from tpuchat.protocol import queries, wire
+from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.records import Problem, RankReading
+
+log = logging.getLogger(__name__)
+TICK_SECONDS = 1.0
+_FIRST_CLIENT_SECONDS = 120
+_REPLIES_KEPT = 8
+
+
+class Question(NamedTuple):
+    ask: m.Ask
+    peer: Peer
+
+    def answer(self, value: object) -> None:
+        self.peer.send(m.Answer(self.ask.id, msgspec.Raw(msgspec.msgpack.encode(value))))
+
+    def refuse(self, problem: Problem) -> None:
+        self.peer.send(m.Refused(self.ask.id, problem))
+
+
+class Server:
+    def __init__(self, options: EngineOptions) -> None:
+        self.options = options
+        self.device: str | None = None
+        self.pids = [os.getpid()]
+        self.read_ranks: Callable[[], list[RankReading]] = list
+        self.jobs: queue.SimpleQueue[LiveReply | Question] = queue.SimpleQueue()
+        self.quick_questions: queue.SimpleQueue[Question] = queue.SimpleQueue()  # Those that need no chip.
+        self._attached: set[Peer] = set()
+        self._replies: dict[str, LiveReply] = {}
+        self._state: dict[object, m.StateEvent] = {}  # What a client that attaches late must be told, in order.
+        self._lock = threading.RLock()
+        self._keep_warm_s: float = _FIRST_CLIENT_SECONDS
+        self._needed_at = time.monotonic()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._inode = 0
+
+    def listen(self) -> None:
+        """Take the socket's name in one step, from a dead engine or from this engine's launcher."""
+        draft = paths.run_folder() / f"{os.getpid()}.sock"
+        draft.unlink(missing_ok=True)
+        with paths.socket_address(draft.name) as address:
+            self._listener.bind(address)
+        self._listener.listen()
+        draft.chmod(0o600)
+        self._inode = draft.stat().st_ino
+        draft.replace(paths.socket_file())
+        threading.Thread(target=self._accept, daemon=True).start()
+        threading.Thread(target=self._tick, daemon=True).start()
+
+    def emit(self, event: m.StateEvent) -> None:
+        with self._lock:
+            if isinstance(event, m.Compiled) and event.compile.rank == 0:
+                self._state.pop(m.Compiling, None)
+            key = object() if isinstance(event, m.Notice | m.Compiled) else type(event)
+            self._state.pop(key, None)
+            self._state[key] = event
+            for peer in self._attached:
+                peer.send(event)
+
+    def exit(self, why: Problem, status: int = 0) -> NoReturn:
+        """At once, from any thread. A rank that unwinds instead would hang in an exit barrier."""
+        log.info("Ending: %s", why)
+        leave_last_words(why)
+        with self._lock:
+            for live in self._replies.values():
+                if not live.ended:
+                    live.save()
+            for peer in self._attached:
+                peer.close()
+            os._exit(status)
+
+    @property
+    def _busy(self) -> bool:
+        with self._lock:
+            return any(not live.ended for live in self._replies.values())
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=[Peer(self._listener.accept()[0])], daemon=True).start()
+
+    def _serve(self, peer: Peer) -> None:
+        commands = peer.commands()
+        try:
+            hello = next(commands, None)
+            peer.send(m.Hello(wire.VERSION, os.getpid()))
+            if isinstance(hello, m.Hello) and hello.version == wire.VERSION:
+                ready = m.Ready in self._state
+                peer.send(m.Status(self.options, ready, self._busy, len(self._attached), self.device, self.pids))
+                for command in commands:
+                    with self._lock:
+                        self._obey(command, peer)
+        finally:
+            self._detach(peer)
+            peer.close()
+
+    def _obey(self, command: m.Command, peer: Peer) -> None:
+        match command:
+            case m.Attach():
+                peer.keep_warm_s = command.keep_warm_s
+                self._attached.add(peer)
+                for event in self._state.values():
+                    peer.send(event)
+                if self._has_moved():
+                    peer.send(m.Moved())
+            case m.Leave(keep=False) if self._attached <= {peer}:
+                self.exit(Problem("The engine's last client left."))
+            case m.Leave():
+                self._detach(peer)
+                peer.close()
+            case m.Shutdown():
+                self.exit(Problem("The engine was stopped by another command."))
+            case m.Generate():
+                for old in [id for id, live in self._replies.items() if live.ended][:-_REPLIES_KEPT]:
+                    del self._replies[old]
+                live = self._replies[command.id] = LiveReply(command)
+                live.follow(peer.send)
+                self.jobs.put(live)
+            case m.Follow() if command.id in self._replies:
+                self._replies[command.id].follow(peer.send)
+            case m.Follow():
+                peer.send(m.Refused(command.id, Problem("The engine that was writing this reply has ended.")))
+            case m.Cancel() if command.id in self._replies:
+                self._replies[command.id].cancel()
+            case m.Ask():
+                waits = isinstance(command.query, queries.WAIT_THEIR_TURN)
+                (self.jobs if waits else self.quick_questions).put(Question(command, peer))
+
+    def _detach(self, peer: Peer) -> None:
+        with self._lock:
+            for live in self._replies.values():
+                live.unfollow(peer.send)
+            if peer in self._attached:
+                self._attached.remove(peer)
+                self._keep_warm_s, self._needed_at = peer.keep_warm_s, time.monotonic()
+
+    def _has_moved(self) -> bool:
+        try:
+            return paths.socket_file().stat().st_ino != self._inode
+        except FileNotFoundError:
+            self.exit(Problem("The engine's socket was removed, so no client could reach it."))
+
+    def _tick(self) -> None:
+        while not self._has_moved():
+            self.emit(m.Readings(self.read_ranks()))
+            with self._lock:
+                if self._attached or (self._busy and self._keep_warm_s):
+                    self._needed_at = time.monotonic()
+                elif time.monotonic() - self._needed_at > self._keep_warm_s:
+                    self.exit(Problem("The engine had no client, and freed its chips."))
+            time.sleep(TICK_SECONDS)
+        with self._lock:
+            self._replies.clear()  # Their clients ask rank 0 again.
+            for peer in self._attached:
+                peer.send(m.Moved())

@@ -1,0 +1,169 @@
+"""What planning needs to know of a model, as plain data, so that a plan takes no torch and no time."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from transformers import DynamicCache
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from tpuchat.engine.runtime.kv_cache import CHECKPOINTS
+from tpuchat.engine.runtime.self_check import rope_switch
+
+Kind = Literal["linear", "embedding", "experts", "parameter", "other"]
+_NO_KEYS = ("dummy", "conv", "linear_attention")
+
+
+def wildcard(name: str) -> str:
+    """The form that tp_plan keys take: model.layers.*.mlp for model.layers.7.mlp."""
+    return re.sub(r"\.\d+(?=\.|$)", ".*", name)
+
+
+@dataclass(frozen=True)
+class Weight:
+    pattern: str
+    shape: tuple[int, ...]
+    itemsize: int
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One layer's attention."""
+
+    query: int
+    kv: int
+    size: int
+    cached: int  # Numbers that each KV head keeps for each token.
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    auto_class: str
+    dtype: str
+    widened: bool  # Stored in bfloat16, computed in float32.
+    kinds: dict[str, Kind]  # Every module and parameter, by pattern.
+    weights: list[Weight]
+    default_rules: dict[str, str]
+    tied: tuple[str, str] | None  # The embedding and the output layer, if they are one tensor.
+    heads: list[Heads]
+    groupable: frozenset[str]  # Attention modules that read `num_key_value_groups`.
+    cache_itemsize: int
+    state_bytes: int  # Recurrent state and its checkpoints.
+    vocabulary: int
+    parameters: int
+    active_parameters: int  # Those that one token uses.
+    max_positions: int | None
+    steady_positions: int | None  # Up to where the static loop is right.
+
+
+def draw_up(model: Any, name: str, auto_class: str, dtype: str, widened: bool) -> Blueprint:
+    """`model` is on the meta device, converted as the real one will be."""
+    config = model.config.get_text_config()
+    kinds = {wildcard(name): _kind(module) for name, module in model.named_modules() if name}
+    kinds |= {wildcard(name): "parameter" for name, _ in model.named_parameters(remove_duplicate=False)}
+    in_float32 = [re.compile(glob.replace("*", ".*")) for glob in _kept_in_float32(model, getattr(torch, dtype))]
+    weights = [
+        Weight(wildcard(name), tuple(weight.shape), 4 if any(p.search(name) for p in in_float32) else weight.itemsize)
+        for name, weight in model.named_parameters()
+    ]
+    embedding = model.get_input_embeddings()
+    return Blueprint(
+        name=name,
+        auto_class=auto_class,
+        dtype=dtype,
+        widened=widened,
+        kinds=kinds,
+        weights=weights,
+        default_rules={pattern: style for pattern, style in (model.tp_plan or {}).items() if pattern in kinds},
+        tied=_tied(model, embedding),
+        heads=_heads(config),
+        groupable=_groupable(model, config),
+        cache_itemsize=4 if widened else getattr(torch, dtype).itemsize,
+        state_bytes=_state_bytes(model, config),
+        vocabulary=config.vocab_size,
+        parameters=sum(math.prod(weight.shape) for weight in weights),
+        active_parameters=sum(_active(weight, config) for weight in weights),
+        max_positions=getattr(config, "max_position_embeddings", None),
+        steady_positions=rope_switch(config),
+    )
+
+
+def _kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
+    return list(model._get_dtype_plan(dtype))
+
+
+def _active(weight: Weight, config: Any) -> int:
+    chosen = getattr(config, "num_experts_per_tok", None)
+    is_stack_of_experts = ".experts." in weight.pattern and len(weight.shape) == 3
+    return math.prod((chosen, *weight.shape[1:]) if chosen and is_stack_of_experts else weight.shape)
+
+
+def _kind(module: nn.Module) -> Kind:
+    if isinstance(module, nn.Linear):
+        return "linear"
+    if isinstance(module, nn.Embedding):
+        return "embedding"
+    # Only the common form, two stacked matrices with no bias, is proven to split.
+    own = {name: weight.shape for name, weight in module.named_parameters(recurse=False)}
+    stacked = own.keys() == {"gate_up_proj", "down_proj"} and not getattr(module, "is_transposed", False)
+    if stacked and getattr(module, "is_concatenated", True) and own["gate_up_proj"][1] == 2 * own["down_proj"][-1]:
+        return "experts"
+    return "other"
+
+
+def _tied(model: Any, embedding: nn.Module) -> tuple[str, str] | None:
+    head = model.get_output_embeddings()
+    if head is None or head.weight is not embedding.weight:
+        return None
+    names = {module: name for name, module in model.named_modules()}
+    return names[embedding], names[head]
+
+
+def _heads(config: Any) -> list[Heads]:
+    heads = []
+    for kind, layer in zip(get_layer_types_and_kwargs(config)[0], config.per_layer_config, strict=False):
+        query = getattr(layer, "num_attention_heads", 0)
+        if kind in _NO_KEYS or not query:
+            continue
+        size = getattr(layer, "head_dim", None) or layer.hidden_size // query
+        kv = getattr(layer, "num_key_value_heads", None) or (1 if getattr(layer, "multi_query", False) else query)
+        cached = 2 * size
+        if getattr(layer, "kv_lora_rank", None):  # Latent attention has keys and values of different sizes.
+            cached = layer.qk_nope_head_dim + layer.qk_rope_head_dim + layer.v_head_dim
+        heads.append(Heads(query, kv, size, cached))
+    return heads
+
+
+def _groupable(model: Any, config: Any) -> frozenset[str]:
+    """unit_colwise cuts by the config's head size, so every layer must agree with the config."""
+    verdicts = defaultdict(list)
+    for name, module in model.named_modules():
+        if hasattr(module, "num_key_value_groups") and hasattr(module, "k_proj"):
+            size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+            kv = getattr(config, "num_key_value_heads", 0)
+            verdicts[wildcard(name)].append(getattr(module.k_proj, "out_features", 0) == kv * size)
+    return frozenset(pattern for pattern, agree in verdicts.items() if all(agree))
+
+
+def _state_bytes(model: Any, config: Any) -> int:
+    """Configs name their state's sizes in many ways, so run a weightless token and look."""
+    if not any(kind.startswith(("conv", "linear", "hybrid")) for kind in get_layer_types_and_kwargs(config)[0]):
+        return 0
+    cache = DynamicCache(config=model.config)
+    try:
+        model(input_ids=torch.zeros((1, 1), dtype=torch.long, device="meta"), cache=cache, use_cache=True)
+    except (RuntimeError, NotImplementedError, TypeError):  # It needs real data. State is small beside the weights.
+        return 0
+    states = [
+        state
+        for layer in cache.layers
+        for kind in ("conv_states", "recurrent_states")
+        for state in getattr(layer, kind, {}).values()
+        if state is not None
+    ]
+    return (2 + CHECKPOINTS) * sum(math.prod(state.shape) * state.itemsize for state in states)

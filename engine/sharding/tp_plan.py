@@ -1,0 +1,104 @@
+"""The effective tp_plan: the model's default, repaired where it would fail, under the user's overrides."""
+
+from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+
+import tpuchat.engine.sharding.styles  # noqa: F401  (registers our style)
+from tpuchat.engine.sharding import valid_layouts
+from tpuchat.engine.sharding.model_spec import Blueprint
+from tpuchat.engine.sharding.valid_layouts import Styles
+from tpuchat.errors import BadInput, nearest
+from tpuchat.protocol.records import Rule
+
+Rules = dict[str, Rule]
+_ROW_SPLITS = ("embedding_rowwise", "colwise_gather_output", "colwise_rep")
+_MEANINGS = {
+    "colwise": "Each rank computes its own share of the outputs",
+    "rowwise": "Each rank takes its own share of the inputs, and the results are summed",
+    "colwise_gather_output": "Each rank computes a share of the outputs, and all get the whole",
+    "rowwise_split_input": "The whole input is cut among the ranks, and the results are summed",
+    "embedding_rowwise": "Each rank holds a share of the vocabulary",
+    "replicated_with_grad_allreduce": "Whole on every rank",
+}
+
+
+class WrongOutput(BadInput):
+    def __init__(self, cause: str, cure: Styles) -> None:
+        flags = " ".join(f"--tp-rule '{pattern}={style}'" for pattern, style in cure.items())
+        super().__init__(f"These rules would give wrong output: {cause}.", f"The nearest valid choice is {flags}")
+        self.cure = cure
+
+
+def resolve(blueprint: Blueprint, ranks: int, overrides: Styles) -> Rules:
+    wanted = normalize(blueprint, overrides)
+    if ranks == 1:
+        return {}
+    rules = {
+        pattern: Rule(style, "default", _MEANINGS.get(style, "The model's own plan"))
+        for pattern, style in blueprint.default_rules.items()
+    }
+    experts = [pattern for pattern, kind in blueprint.kinds.items() if kind == "experts"]
+    for block in dict.fromkeys(valid_layouts.block_of(blueprint, pattern) for pattern in (*rules, *experts, *wanted)):
+        rules |= _settle_block(blueprint, block, ranks, wanted)
+    return rules | _settle_tie(blueprint, rules, wanted)
+
+
+def normalize(blueprint: Blueprint, overrides: Styles) -> Styles:
+    """Full patterns, from keys with any or none of the `model.` prefixes."""
+    wanted: Styles = {}
+    for key, style in overrides.items():
+        ending = "." + key.removeprefix("model.")
+        matches = [key] if key in blueprint.kinds else [name for name in blueprint.kinds if f".{name}".endswith(ending)]
+        matches = [pattern for pattern in matches if pattern in blueprint.default_rules] or matches
+        if not matches:
+            modules = (pattern for pattern, kind in blueprint.kinds.items() if kind != "parameter")
+            raise BadInput(f"The pattern {key!r} matches nothing in {blueprint.name}.", nearest(key, modules))
+        if style not in ALL_PARALLEL_STYLES:
+            raise BadInput(f"There is no parallel style {style!r}.", nearest(style, ALL_PARALLEL_STYLES))
+        wanted |= dict.fromkeys(matches, style)
+    return wanted
+
+
+def _settle_block(blueprint: Blueprint, block: str, ranks: int, wanted: Styles) -> Rules:
+    default = valid_layouts.open_styles(blueprint, blueprint.default_rules, block)
+    mine = {pattern: style for pattern, style in wanted.items() if valid_layouts.block_of(blueprint, pattern) == block}
+    every = valid_layouts.forms_for(blueprint, block, ranks)
+    usable = [form for form in every if not form.obstacle]
+    obstacle = next((form.obstacle for form in every if form.obstacle), "")
+    closed = {pattern: valid_layouts.closed_style(blueprint, pattern, style) for pattern, style in default.items()}
+    closing = valid_layouts.Form(closed, f"{obstacle}, so every rank works on the whole output of each weight")
+
+    # The user's rules lie over the planner's own choice. They never get another form put under them unasked.
+    base = (usable or [closing])[0]
+    styles = base.styles | mine
+    if f"{block}.k_proj" in styles and block not in mine:  # Our style simply follows unit_colwise.
+        styles.pop(block, None)
+        if styles[f"{block}.k_proj"] == "unit_colwise":
+            styles[block] = valid_layouts.LOCAL_GROUPS
+    if valid_layouts.open_styles(blueprint, styles, block) not in [{}, *(form.styles for form in usable)]:
+        cures = [form.styles for form in usable if mine.items() <= form.styles.items()]
+        cure = (
+            cures[0] if cures else {p: valid_layouts.closed_style(blueprint, p, style) for p, style in styles.items()}
+        )
+        if not cures and block not in mine and styles.get(block) == valid_layouts.LOCAL_GROUPS:
+            del cure[block]
+        why = obstacle if obstacle and not usable else f"in {block}, a weight's shard would meet another's whole"
+        raise WrongOutput(why, {pattern: style for pattern, style in cure.items() if styles.get(pattern) != style})
+    reason = base.reason or "Goes with unit_colwise"
+    return {
+        pattern: Rule(style, "user", "Your override") if pattern in mine else Rule(style, "auto", reason)
+        for pattern, style in styles.items()
+        if pattern in mine or style != blueprint.default_rules.get(pattern)
+    }
+
+
+def _settle_tie(blueprint: Blueprint, rules: Rules, wanted: Styles) -> Rules:
+    if not blueprint.tied:
+        return {}
+    styles = {pattern: rules[pattern].style if pattern in rules else "replicate" for pattern in blueprint.tied}
+    if any(set(styles.values()) <= set(alike) for alike in (valid_layouts.WHOLE, _ROW_SPLITS)):
+        return {}
+    why = f"{' and '.join(blueprint.tied)} are one tied tensor, so they must be split alike"
+    cure = {pattern: "replicate" for pattern, style in styles.items() if style not in valid_layouts.WHOLE}
+    if wanted.keys() & styles.keys():
+        raise WrongOutput(why, cure)
+    return {pattern: Rule("replicate", "auto", why) for pattern in cure}

@@ -1,0 +1,56 @@
+"""From options to running ranks: find the hardware, plan, download, then be the one rank or start them all."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tpuchat.engine.backends import detect
+from tpuchat.engine.distributed import launcher
+from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.worker import lead
+from tpuchat.engine.loading import adapters, load_plan, weights
+from tpuchat.engine.server.server import Server
+from tpuchat.protocol.messages import Notice, Progress
+from tpuchat.text import plural
+
+
+def launch(server: Server) -> None:
+    options = server.options
+    hosts, hardware = detect.find_hardware(options)
+    server.device = hardware.device
+    server.options = options = replace(options, model=options.model or load_plan.default_model(hardware))
+    meeting = launcher.Meeting(hosts, options, server) if len(hosts) > 1 else None
+
+    server.emit(Progress("Reading the model's config"))
+    prepared = load_plan.prepare(options, hardware)
+    weights.require_loadable(prepared)
+    for notice in _notices(prepared):
+        server.emit(Notice(notice))
+    ranks = prepared.plan.tp_size
+    if ranks == 1:
+        lead(server, Group(), lambda: prepared)
+    weights.prepare_host(prepared, server.emit)
+    server.emit(Progress(f"Starting {ranks} ranks"))
+    launcher.start_group(server, launcher.Orders(options, prepared.pinned, hardware, ranks), meeting)
+
+
+def _notices(prepared: load_plan.Recipe) -> Iterator[str]:
+    options, hardware, plan, source = prepared.options, prepared.hardware, prepared.plan, prepared.source
+    if source.unreachable:
+        yield f"Using the cached copy of {source.name}. {source.unreachable}"
+    choice = f"Using {hardware.name}: {hardware.reason}."
+    if plan.tp_size > 1 or hardware.count > 1:
+        choice += f" Taking {plural(plan.tp_size, 'rank' if hardware.device == 'cpu' else 'chip')}: {plan.reason}."
+    yield choice
+    if options.tp_rules and plan.tp_size == 1:
+        yield "The tp_plan overrides have no effect on one chip."
+    if (packed := prepared.quantization) and packed.expands:
+        yield f"The {packed.scheme} weights are expanded to {plan.dtype} as they load, so they save no memory."
+    elif packed and not packed.compiles:
+        yield f"transformers cannot compile {packed.scheme} layers, so the model runs eagerly."
+    if prepared.adapter:
+        if (declared := adapters.declared_base(prepared.adapter)) and Path(declared).name != Path(source.name).name:
+            yield f"The adapter was trained on {declared}. Its shapes fit {source.name}, but its effect may not."
+        if plan.tp_size > 1 and plan.dtype != "float32":
+            yield f"The adapter is merged before sharding, and {plan.dtype} rounds its smallest changes away."

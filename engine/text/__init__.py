@@ -1,0 +1,1 @@
+"""Text into tokens and tokens into text. Nothing here touches the device."""

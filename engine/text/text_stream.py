@@ -1,0 +1,35 @@
+"""The whole way from a reply's ids to its text: decoding, stop strings, then reasoning apart from the answer."""
+
+from collections.abc import Sequence
+
+from tpuchat.engine.text import reasoning
+from tpuchat.engine.text.detokenize import Detokenizer, StopStrings
+from tpuchat.engine.text.vocabulary import Vocabulary
+
+
+class Transcriber:
+    def __init__(self, vocabulary: Vocabulary, prompt: str, raw: bool, stops: Sequence[str]) -> None:
+        self._splitter, hidden_ids = _splitter(vocabulary, prompt, raw)
+        self._detokenizer = Detokenizer(vocabulary.tokenizer, hidden_ids)
+        self._stops = StopStrings(stops)
+
+    @property
+    def met_stop_string(self) -> bool:
+        return self._stops.found
+
+    def feed(self, token: int) -> reasoning.Parts:
+        return self._splitter.feed(self._stops.feed(self._detokenizer.feed(token)))
+
+    def finish(self, cancelled: bool) -> reasoning.Parts:
+        """Whatever was held back."""
+        rest = self._detokenizer.finish(drop_half_character=cancelled)
+        return self._splitter.feed(self._stops.feed(rest, last=True), last=True)
+
+
+def _splitter(vocabulary: Vocabulary, prompt: str, raw: bool) -> tuple[reasoning.Splitter, frozenset[int]]:
+    """How to find the reasoning, and which tokens that leaves to be hidden."""
+    if raw or not vocabulary.tokenizer.chat_template:
+        return reasoning.AllAnswer(), vocabulary.special_ids | vocabulary.eos_ids
+    if getattr(vocabulary.tokenizer, "response_template", None):
+        return reasoning.TemplateSplitter(vocabulary.tokenizer, prompt), vocabulary.eos_ids
+    return reasoning.TagSplitter(prompt), vocabulary.hidden_ids

@@ -1,0 +1,218 @@
+"""The doctor on made-up hosts, duty cycles from a server of our own, and the compile cache."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.config.test_config import however_saved
+from tests.support.driving import refusal, tpuchat, tpuchat_json, wait_for
+from tpuchat import chips, doctor, paths
+from tpuchat.doctor import envfile, host, software, variables
+from tpuchat.engine import compile_cache
+from tpuchat.engine.backends.tpu import duty_cycle
+from tpuchat.protocol.records import RankReading
+
+OLD_SCRIPT = """#!/bin/bash
+# export XLA_SAVE_TENSORS_FILE=commented-out; it's gone
+unset LD_PRELOAD
+export XRT_TPU_CONFIG="localservice;0;localhost:51011" PJRT_DEVICE=TPU  # two at once
+XLA_USE_BF16=1 \\
+  python train.py XLA_IR_DEBUG=1
+if true; then export TPU_VISIBLE_CHIPS='0,1'; fi
+export LD_LIBRARY_PATH=${LD_LIBRARY_PATH}:/opt/libtpu
+TPU_LIBRARY_PATH = /gone/libtpu.so
+cat <<END
+it's XLA_HLO_DEBUG=1
+END
+export STAMP=$(touch RAN) MASTER_ADDR=localhost
+"""
+
+
+def made_up_host(root, nodes=4):
+    """Four v6e chips and a network card of the same vendor."""
+    (root / "dev/vfio").mkdir(parents=True)
+    (root / "tmp").mkdir()
+    for number, device_id in enumerate(["0x006f"] * 4 + ["0x0042"]):
+        (device := root / f"sys/bus/pci/devices/0000:00:0{number}.0").mkdir(parents=True)
+        (device / "vendor").write_text("0x1ae0\n")
+        (device / "device").write_text(f"{device_id}\n")
+        (device / "iommu_group").symlink_to(f"../../../kernel/iommu_groups/{number}")
+        if number < nodes:
+            (root / f"dev/vfio/{number}").touch()
+    return root
+
+
+def problems(findings):
+    return [(one.level, one.subject) for one in findings if one.level != "ok"]
+
+
+def snapshot(folder):
+    return {path: path.lstat().st_mtime_ns for path in folder.rglob("*")}
+
+
+@pytest.mark.slow
+def test_a_troubled_host_gets_a_fix_for_each_finding_and_is_left_unchanged(tmp_path, hub):
+    root = made_up_host(tmp_path / "host", nodes=3)
+    (root / "proc/4242/fd").mkdir(parents=True)
+    (root / "proc/4242/cmdline").write_bytes(b"python\0train.py\0")
+    (root / "proc/4242/fd/7").symlink_to("/dev/vfio/1")
+    before = snapshot(tmp_path)
+    report = doctor.examine(root=root, environ=os.environ | {"CXX": "no-such-compiler"})
+    assert (report.device, report.chips) == (None, 0)
+    found = {one.subject: one for one in reversed(report.findings) if one.level != "ok"}
+    assert found.keys() - {"disk"} == {
+        "chips",
+        "permissions",
+        "busy",
+        "TORCH_DEVICE_BACKEND_AUTOLOAD",
+        "tcmalloc",
+        "compiler",
+        "hub",
+    }
+    assert found["chips"].message == "The PCI bus has 4 TPU v6e devices, and torch sees none."
+    assert "pid 4242 (python train.py)" in found["busy"].message
+    assert all(finding.fix for finding in found.values())
+    assert snapshot(tmp_path) == before
+
+
+def test_a_stale_lock_and_closed_nodes(tmp_path, monkeypatch):
+    present = chips.on_the_bus(root := made_up_host(tmp_path / "host"))
+    assert problems([*host.claims(present, root), *host.device_nodes(present, root)]) == []
+    (root / "tmp/libtpu_lockfile").touch()
+    monkeypatch.setattr(os, "access", lambda *_: False)  # Root, as in CI, may open anything.
+    assert problems([*host.claims(present, root), *host.device_nodes(present, root)]) == [
+        ("warning", "lock"),
+        ("error", "permissions"),
+    ]
+
+
+@pytest.mark.slow
+def test_it_still_reports_when_importing_torch_aborts(tpu, hub):
+    report = tpuchat_json("doctor", env={"TPU_LIBRARY_PATH": "/gone/libtpu.so"}, status=1)
+    errors = {one["subject"]: one for one in report["findings"] if one["level"] == "error"}
+    assert (report["device"], report["chips"], sorted(errors)) == (None, None, ["TPU_LIBRARY_PATH", "torch"])
+    assert "`import torch` aborts" in errors["torch"]["message"]
+
+
+def test_versions_that_do_not_work_together(monkeypatch):
+    assert problems(software.versions(on_tpu=False)) == []
+    installed = software._installed
+    monkeypatch.setattr(software, "_installed", lambda name: "2.9.1" if name == "torch" else installed(name))
+    [finding] = [one for one in software.versions(on_tpu=False) if one.level == "error"]
+    assert "2.9.1 is installed" in finding.message
+    assert "pip install 'torch" in finding.fix
+
+
+@however_saved
+def test_an_old_script_is_read_and_never_run(tmp_path, save, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "setup.sh").write_bytes(save(OLD_SCRIPT))
+    findings = variables.check(envfile.read(tmp_path / "setup.sh"), on_tpu=True)
+    assert {one.subject: one.message.partition(") is ")[2].partition(":")[0] for one in findings} == {
+        "LD_PRELOAD": "harmful",
+        "XRT_TPU_CONFIG": "ignored",
+        "PJRT_DEVICE": "ignored",
+        "XLA_USE_BF16": "ignored",
+        "TPU_VISIBLE_CHIPS": "honoured",
+        "LD_LIBRARY_PATH": "ignored",
+        "TPU_LIBRARY_PATH": "harmful",
+        "MASTER_ADDR": "harmful",
+    }
+    assert not (tmp_path / "RAN").exists()
+
+
+def test_an_unclosed_quote_is_named_rather_than_hiding_the_rest(tmp_path):
+    (tmp_path / ".env").write_text("A=1\nB='open\nPJRT_DEVICE=TPU\n")
+    assert "Line 2 of" in refusal(envfile.read, tmp_path / ".env")
+
+
+@pytest.mark.parametrize(
+    ("environ", "levels"),
+    [
+        ({"TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}, []),
+        ({"TPU_WORKER_ID": "1"}, ["error"]),
+        ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "2"}, ["error", "error"]),
+        ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "1", "TORCH_TPU_TOPOLOGY": "2,2,2"}, ["ok"]),
+    ],
+)
+def test_an_incomplete_slice(environ, levels):
+    assert [finding.level for finding in variables.slice_set_up(environ, on_tpu=True)] == levels
+
+
+def test_duty_cycles_come_from_tpu_info_and_a_server_that_hangs_blocks_nothing():
+    import grpc
+    from tpu_info.proto import tpu_metric_service_pb2 as messages
+    from tpu_info.proto import tpu_metric_service_pb2_grpc as service
+
+    may_answer = threading.Event()
+
+    class Metrics(service.RuntimeMetricServiceServicer):
+        def GetRuntimeMetric(self, request, context):
+            may_answer.wait()
+            response = messages.MetricResponse()
+            for chip, percent in enumerate([25.0, 75.0]):
+                metric = response.metric.metrics.add()
+                metric.attribute.value.int_attr, metric.gauge.as_double = chip, percent
+            return response
+
+    server = grpc.server(ThreadPoolExecutor(2))
+    service.add_RuntimeMetricServiceServicer_to_server(Metrics(), server)
+    address = f"127.0.0.1:{server.add_secure_port('127.0.0.1:0', grpc.local_server_credentials())}"
+    server.start()
+    readings = [RankReading(rank=rank, host="here", pid=1, state="idle") for rank in (0, 1)]
+    answers = []
+    cycles = duty_cycle.DutyCycles(
+        lambda: answers[0] if answers else answers.append(duty_cycle.ask_tpu_info("v6e", address)) or answers[0]
+    )
+    try:
+        assert [one.duty_cycle for one in cycles.add_to(readings)] == [None, None]
+        may_answer.set()
+        wait_for(lambda: cycles.add_to(readings) != readings)
+        assert [one.duty_cycle for one in cycles.add_to(readings)] == [0.25, 0.75]
+    finally:
+        may_answer.set()
+        server.stop(0)
+
+
+@pytest.fixture
+def start(monkeypatch, tmp_path):
+    """The cache's part of an engine's start, with nothing set by the user."""
+
+    def notices(**set_by_user):
+        kept = {name: value for name, value in os.environ.items() if name not in compile_cache.VARIABLES}
+        monkeypatch.setattr(os, "environ", kept | set_by_user)
+        return list(compile_cache.turn_on(tmp_path / "scratch"))
+
+    return notices
+
+
+@pytest.mark.parametrize("damaged", [b"pro", b"PROGRAM"])
+def test_a_damaged_cache_is_emptied_with_a_notice_and_a_copied_one_is_kept(start, damaged):
+    assert start() == []
+    (program := paths.compile_cache_folder() / "graphs/kernel.so").write_bytes(b"program")
+    compile_cache.take_inventory()
+    os.utime(program, (1, 1))
+    assert start() == []
+    program.write_bytes(damaged)
+    os.utime(program, (2, 2))
+    assert "damaged (graphs/kernel.so)" in start()[0]
+    assert not program.exists()
+
+
+def test_an_unwritable_or_full_cache_costs_a_notice_and_the_users_own_is_kept(start, tmp_path, monkeypatch):
+    assert start(TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "mine")) == []
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "mine")
+    assert "cannot be written" in start(TORCHINDUCTOR_CACHE_DIR="/dev/null/graphs")[0]
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "scratch/graphs")
+    monkeypatch.setattr(compile_cache, "_LEAST_FREE_BYTES", 2**70)
+    assert "is on a disk with only" in start()[0]
+
+
+def test_users_can_see_the_size_and_clear_it():
+    (folder := paths.compile_cache_folder()).mkdir(parents=True)
+    (folder / "program").write_bytes(bytes(2048))
+    assert tpuchat_json("cache", "size")["bytes"] == 2048
+    assert tpuchat("cache", "clear").stdout == "Freed 2.0 KiB.\n"
+    assert not folder.exists()

@@ -1,0 +1,173 @@
+"""Real torchrun groups on gloo."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.engine.sharding.test_planner import GUIDE
+from tests.support import tiny
+from tests.support.driving import ROOT, SMOL, TPUCHAT, chatting, has_ended, play_models, tpuchat, tpuchat_json, wait_for
+from tests.support.loading import prepare
+from tests.support.loop import assert_tokens_are_transformers
+from tpuchat.client import process
+from tpuchat.engine.distributed.heartbeat import Heard, diagnose
+from tpuchat.errors import Failure
+from tpuchat.protocol.queries import LayerGuess, Lens, MeasureTensor, TensorStats
+from tpuchat.protocol.records import RankReading
+
+slow = pytest.mark.slow
+MIXED = {
+    "self_attn.q_proj": "rowwise_split_input",
+    "self_attn.k_proj": "replicate",
+    "self_attn.v_proj": "colwise_gather_output",
+    "self_attn.o_proj": "colwise_gather_output",
+}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@slow
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_a_group_gives_one_ranks_tokens_and_holds_the_predicted_bytes(saved, tmp_path, ranks):
+    kinds = ["dividing", "glm4", "qwen3", "phi3", "gemma3", "qwen3_moe", "qwen3_5"]
+    cases = [*((saved(kind), {}) for kind in kinds), (saved("glm4"), GUIDE), (saved("llama"), MIXED)]
+    for (folder, _), result in zip(cases, play_models(tmp_path, "cpu", "never", cases, ranks), strict=True):
+        assert (folder, result["notices"], result["real"][::2]) == (folder, [], result["predicted"][::2])
+        assert_tokens_are_transformers(result["turns"], tiny.reference(folder)[0])
+
+
+@slow
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_real_model_whose_heads_divide_by_three_and_not_by_two(ranks):
+    reply = tpuchat_json(
+        "ask",
+        "Name a fruit.",
+        "-m",
+        SMOL,
+        "--device",
+        "cpu",
+        "--compile",
+        "never",
+        "--tp",
+        ranks,
+        "--max-new-tokens",
+        8,
+    )
+    assert reply["tp_size"] == ranks
+    assert reply["token_ids"] == tiny.greedy(tiny.reference(SMOL)[0], reply["prompt_token_ids"], 8)
+
+
+@slow
+async def test_a_compiled_group_from_its_start_to_the_death_of_torchrun(saved):
+    model = tiny.reference(folder := saved("qwen3"))[0]
+    async with chatting(model=folder, tp=2, compile="always", max_new_tokens=12, logprobs=3) as chat:
+        await chat.ready()
+        for length in (33, 40):
+            tiny.assert_greedy(await chat.say(tiny.words(length)), folder)
+        await chat.change({"temperature": 3})
+        sampled = await chat.finished(chat.regenerate())
+        # Had any rank gone on from another token, these odds would not be the model's.
+        ids = sampled.prompt_token_ids + sampled.token_ids
+        expected = tiny.logprobs(model, ids[:-1])[ids[-1]]
+        assert sampled.logprobs[-1].logprob == pytest.approx(float(expected), abs=1e-3)
+        layers = await chat.link.ask(Lens(ids[:-1], ids[-1]), list[LayerGuess])
+        assert layers[-1].chosen_logprob == pytest.approx(float(expected), abs=1e-3)
+        assert not any(one.unexpected for one in chat.engine.compiles)
+        for name in ("model.layers.1.mlp.down_proj.weight", "model.embed_tokens.weight", "model.norm.weight"):
+            stats, weight = await chat.link.ask(MeasureTensor(name), TensorStats), model.get_parameter(name).detach()
+            assert stats.count == sum(stats.histogram) == weight.numel()
+            assert (stats.min, stats.deviation) == pytest.approx((float(weight.min()), float(weight.std(correction=0))))
+
+        members = process.family()
+        sockets = [one for member in members for one in member.net_connections("inet") if one.status == "LISTEN"]
+        assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
+        await chat.until(lambda: [one.state for one in chat.engine.ranks] == ["idle", "idle"])
+        follower = psutil.Process(chat.engine.ranks[1].pid)
+        wait_for(lambda: follower.status() == psutil.STATUS_SLEEPING)  # It blocks, and does not spin.
+
+        members[0].kill()
+        await chat.until(lambda: chat.engine.problem)
+        wait_for(lambda: all(has_ended(member.pid) for member in members))
+        assert len(chat.conversation.branch) == 4
+
+
+@slow
+async def test_the_chat_survives_a_frozen_rank_a_killed_one_and_a_plan_that_fails_to_load(saved, tmp_path, monkeypatch):
+    async with chatting(model=saved("llama"), tp=2, max_new_tokens=4) as chat:
+        await chat.say("w9")
+        await chat.until(lambda: len(chat.engine.ranks) == 2)
+        members, follower = process.family(), chat.engine.ranks[1].pid
+        os.kill(follower, signal.SIGSTOP)
+        await chat.until(lambda: chat.engine.trouble)
+        assert chat.engine.trouble.startswith("Rank 1 is frozen")
+        os.kill(follower, signal.SIGKILL)
+        await chat.until(lambda: chat.engine.problem)
+        assert "Rank 1" in chat.engine.problem.cause
+        assert "SIGKILL" in chat.engine.problem.cause
+        wait_for(lambda: all(has_ended(member.pid) for member in members))
+
+        await chat.change({"tp": 1})
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/failing_rank"))
+        with pytest.raises(Failure, match="Rank 1 failed with ArithmeticError: its disk is on fire"):
+            await chat.change({"tp": 2})
+        reply = await chat.say("w10")
+        assert (reply.setup.tp_size, len(chat.conversation.branch)) == (1, 4)
+        tiny.assert_greedy(reply, saved("llama"))
+
+
+def test_a_long_compile_is_not_taken_for_a_frozen_rank():
+    def silent_for_ten_minutes(**state):
+        return diagnose([Heard(RankReading(rank=1, host="far", pid=1, **state), at=0)], now=600, stalled_for=600)[
+            0
+        ].state
+
+    assert silent_for_ten_minutes(state="compiling", compiling=True) == "compiling"
+    assert silent_for_ten_minutes(state="writing") == "frozen"
+
+
+@slow
+async def test_two_hosts_meet_and_the_worker_takes_its_settings_from_the_first(saved, tmp_path, monkeypatch):
+    port, hosts = free_port(), "127.0.0.1,127.0.0.2"
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    far = os.environ | {"TPUCHAT_HOME": str(tmp_path / "far"), "TPU_WORKER_HOSTNAMES": hosts, "TPU_WORKER_ID": "1"}
+    async with chatting(model=saved("glm4"), hosts=hosts, port=port, max_new_tokens=6) as chat:
+        await chat.until(lambda: "Waiting for 127.0.0.2 (host 1); joined: 127.0.0.1" in chat.engine.activity)
+        worker = subprocess.Popen([*TPUCHAT, "worker", "--port", str(port), "--wait", "1"], env=far)
+        try:
+            reply = await chat.say("w9 w10")
+        except BaseException:
+            worker.terminate()
+            raise
+    assert reply.setup.tp_size == 2
+    tiny.assert_greedy(reply, saved("glm4"))
+    assert await asyncio.to_thread(worker.wait, 120) == 0
+
+
+@slow
+def test_a_host_that_never_joins_is_named(saved):
+    slice_flags = ["--hosts", "127.0.0.1,127.0.0.2", "--port", free_port(), "--join-timeout", 1]
+    failed = tpuchat("ask", "w9", "-m", saved("llama"), "--device", "cpu", *slice_flags, status=1)
+    assert "these hosts have not joined: 127.0.0.2 (host 1)" in failed.stderr
+
+
+@slow
+def test_the_exported_snippet_runs_as_it_is_and_brings_our_style(tmp_path):
+    folder = tiny.save(tmp_path / "model", "llama", num_key_value_heads=1)
+    snippet = prepare(folder, tp=2).plan.snippet
+    assert "local_kv_groups" in snippet
+    assert "import tpuchat" not in snippet
+    use = "import torch\nprint('said', model.generate(torch.tensor([[9, 10]]), max_new_tokens=5)[0, 2:].tolist())"
+    (tmp_path / "load.py").write_text(f"{snippet}\n{use}")
+    command = [sys.executable, "-m", "tests.support.under_torchrun", "cpu", "2", tmp_path / "load.py"]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert printed.count(str(tiny.greedy(tiny.reference(folder)[0], [9, 10], 5))) == 2

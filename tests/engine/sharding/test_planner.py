@@ -1,0 +1,108 @@
+"""Plans from a config alone. test_group.py shows that the forms they take give the right tokens."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import tiny
+from tests.support.driving import ROOT, refusal, tpuchat, tpuchat_json
+from tests.support.loading import prepare
+from tpuchat.chips import GIB
+from tpuchat.engine.loading import hf_config, weights
+from tpuchat.engine.sharding import tp_plan
+from tpuchat.engine.sharding.model_spec import draw_up
+
+GLM, MOE, QWEN = (ROOT / "tests/fixtures" / name for name in ("glm-4-9b", "qwen3-30b-a3b", "qwen3-8b"))
+GUIDE = {f"layers.*.self_attn.{name}_proj": "replicated_with_grad_allreduce" for name in "qkvo"}
+ATTENTION = "model.layers.*.self_attn"
+STYLES = ["colwise", "rowwise", "unit_colwise", "colwise_gather_output", "rowwise_split_input", "replicate"]
+
+
+def test_glm_on_four_chips_takes_a_third_less_than_with_the_guides_override():
+    ours, guides = (prepare(GLM, "v5e", tp=4, tp_rules=overrides).plan for overrides in ({}, GUIDE))
+    assert round(max(ours.weight_bytes_per_rank) / GIB, 2) == 4.42
+    assert round(max(guides.weight_bytes_per_rank) / GIB, 2) == 6.37
+    repair = ours.rules[f"{ATTENTION}.k_proj"]
+    assert (repair.style, repair.source) == ("unit_colwise", "auto")
+    assert "2 KV heads do not divide among 4 ranks" in repair.reason
+    assert guides.rules[f"{ATTENTION}.k_proj"].source == "user"
+
+
+def test_experts_are_sharded_and_four_kv_heads_are_solved_on_eight_ranks():
+    four, eight = (prepare(MOE, "v6e", tp=tp).plan for tp in (4, 8))
+    assert max(four.weight_bytes_per_rank) < 15 * GIB
+    assert eight.rules[f"{ATTENTION}.k_proj"].shard_shape == [128, 2048]
+
+
+@pytest.mark.parametrize(("chip", "chips"), [("v5e", 4), ("v6e", 1), ("v7", 2)])
+def test_auto_takes_the_fewest_valid_chips_that_fit(chip, chips):
+    plan = prepare(QWEN, chip).plan
+    assert (plan.tp_size, plan.fits) == (chips, True)
+
+
+def test_the_largest_context_is_the_last_that_fits():
+    largest = prepare(MOE, "v5e", tp=4, context=16).plan.max_context
+    assert [prepare(MOE, "v5e", tp=4, context=context).plan.fits for context in (largest, largest + 1)] == [True, False]
+
+
+def test_a_model_that_cannot_fit_is_refused_before_the_download(hub):
+    hub.add("team/8b", QWEN, **{"model.safetensors": b"x"})
+    assert "It would fit with --tp 4" in refusal(weights.require_loadable, prepare("team/8b", "v5e", tp=1))
+    assert [name for name, *_ in hub.served] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tp_rules": {"lm_head": "colwize"}}, "The nearest valid one is colwise."),
+        ({"tp_rules": {"layers.*.mlp.dwn_proj": "rowwise"}}, "nearest valid one is model.layers.*.mlp.down_proj"),
+        ({"tp_rules": {"lm_head": "colwise"}}, "--tp-rule 'lm_head=colwise_gather_output'"),
+        ({"tp_rules": {"layers.*.self_attn.k_proj": "colwise"}}, "would give wrong output"),
+        ({"tp": 3}, "Give one of 1, 4, 8"),
+    ],
+)
+def test_a_bad_override_is_refused_with_the_nearest_valid_choice(options, message):
+    assert message in refusal(lambda: prepare(GLM, "v6e", **{"tp": 4} | options).plan)
+
+
+def is_proven(styles, heads, kv_heads, ranks):
+    """The forms that test_group.py runs, written out apart from the planner's own reasoning."""
+    q, k, v, o = (styles[f"{ATTENTION}.{name}_proj"] for name in "qkvo")
+    groups = styles.get(ATTENTION)
+    if (q, k, v, o, groups) == ("colwise", "colwise", "colwise", "rowwise", None):
+        return heads % ranks == kv_heads % ranks == 0
+    if (q, k, v, o, groups) == ("colwise", "unit_colwise", "unit_colwise", "rowwise", "local_kv_groups"):
+        return heads % ranks == 0 and 0 in (kv_heads % ranks, ranks % kv_heads)
+    return groups is None and {q, k, v, o} <= {"colwise_gather_output", "rowwise_split_input", "replicate"}
+
+
+@settings(max_examples=300)
+@given(
+    st.integers(1, 8),
+    st.integers(1, 6),
+    st.integers(2, 8),
+    st.dictionaries(st.sampled_from([f"{ATTENTION}.{name}_proj" for name in "qkvo"]), st.sampled_from(STYLES)),
+)
+def test_every_accepted_plan_is_a_proven_form(kv_heads, group, ranks, overrides):
+    heads = kv_heads * group
+    config = tiny.config("llama", num_attention_heads=heads, num_key_value_heads=kv_heads, hidden_size=8 * heads)
+    blueprint = draw_up(hf_config.skeleton(config, "m", None, False), "m", "", "float32", widened=False)
+    try:
+        accepted = tp_plan.resolve(blueprint, ranks, overrides)
+    except tp_plan.WrongOutput as refused:
+        assert overrides
+        accepted = tp_plan.resolve(blueprint, ranks, overrides | refused.cure)
+    assert is_proven({pattern: rule.style for pattern, rule in accepted.items()}, heads, kv_heads, ranks)
+
+
+@pytest.mark.slow
+def test_the_command_has_the_promised_fields(tmp_path):
+    (tmp_path / "plan.py").write_text(f"tp_plan = {GUIDE}")
+    plan = tpuchat_json(
+        "plan", GLM, "--chip", "v5e", "--tp-plan", tmp_path / "plan.py", "--tp-rule", "lm_head=replicate"
+    )
+    assert (plan["tp_size"], plan["fits"], plan["valid_tp_sizes"][:3]) == (4, True, [1, 4, 8])
+    assert len(plan["weight_bytes_per_rank"]) == len(plan["cache_bytes_per_rank"]) == 4
+    assert plan["rules"]["lm_head"]["source"] == "user"
+    assert plan["max_context"] > 4096
+    assert "unit_colwise" in tpuchat("plan", GLM, "--chip", "v5e").stdout

@@ -1,0 +1,176 @@
+"""The screens beside the chat."""
+
+import pytest
+
+from tests.support import tiny
+from tests.support.piloting import using
+from tests.tui.test_app import exchange
+from tpuchat import themes
+from tpuchat.protocol import messages as m
+from tpuchat.protocol.records import Compile, RankReading
+from tpuchat.tui.widgets.panel import Panel
+
+
+async def test_the_panel_stands_beside_a_wide_chat_and_never_shows_a_missing_reading_as_zero(warm):
+    async with using(size=(140, 40), **warm) as user:
+        await user.say("w9")
+        await user.sees("CPU, 1 rank, float32", "rank 0", "duty n/a", "reused", "bandwidth not available", "context")
+        engine = user.session.engine
+        late = Compile(
+            kind="graph", shape="reply", reason="A guard failed: x", seconds=2, cached=False, unexpected=True
+        )
+        blind = RankReading(rank=0, host="far", pid=1, state="idle")
+        for event in (m.Readings([blind]), m.WarmUp(3, 5), m.Compiled(late), m.Compiling("decode", "1 × 64", "Why", 0)):
+            engine.apply(event)
+        text = "\n".join(line.plain for line in user.chat.query_one(Panel).lay_out(60))
+        for expected in ("3 of 5 shapes", "! unexpected graph reply", "A guard failed: x", "Compiling decode", "█ n/a"):
+            assert expected in text
+        assert " 0 B" not in text
+
+
+@pytest.mark.parametrize("theme", [*themes.load_all()[0], "NO_COLOR"])
+async def test_the_quick_screens_open_in_every_theme(warm, theme, monkeypatch):
+    if theme == "NO_COLOR":
+        monkeypatch.setenv("NO_COLOR", "1")
+    async with using(**warm, theme=None if theme == "NO_COLOR" else theme, turns=exchange("```py\nx\n```")) as user:
+        await user.sees("Ready")
+        for key, text in {
+            "f1": "Recall",
+            "f2": "Latest reply",
+            "f5": "Tokenizer",
+            "f6": "as loaded",
+            "f7": "top_k",
+            "f9": "Engine log",
+        }.items():
+            await user.press(key)
+            await user.sees(text)
+            await user.press("escape")
+        await user.press("f7")
+        cursor = user.app.screen.options.get_component_rich_style("option-list--option-highlighted")
+        assert (cursor.bold, bool(cursor.underline)) == (True, theme in ("ansi", "NO_COLOR"))
+
+
+async def test_a_setting_is_changed_and_a_bad_value_refused(warm):
+    async with using(**warm) as user:
+        await user.press("f7", "down", "enter", "ctrl+e", "ctrl+u", "x", "enter")
+        await user.sees("top_k cannot be")
+        await user.press("enter", "ctrl+e", "ctrl+u", "7", "enter")
+        await user.until(lambda: user.session.settings.sampling.top_k == 7)
+
+
+async def test_history_is_searched_renamed_and_deleted(warm):
+    async with using(**warm, turns=exchange("all about C++")) as user:
+        await user.press("ctrl+f", *"zz")
+        await user.sees("No chats.")
+        await user.press("ctrl+u", *"c++")
+        await user.sees("all about C++")
+        await user.press("ctrl+r", *"Kept", "enter")
+        await user.sees("Kept")
+        await user.press("ctrl+x", "y")
+        await user.sees("No chats.")
+        assert user.session.history.chats() == []
+
+
+async def test_the_token_views(warm):
+    async with using(**warm) as user:
+        reply = await user.say("w9")
+        await user.press("f5", "right", "right", "l")
+        await user.sees("Logit lens", "its likeliest")
+        await user.press("escape", "w")
+        await user.sees("watermark not found")
+        await user.press("tab")
+        await user.sees("<user> w9 <end> <assistant>", "Token 1 of 4")
+        await user.press("tab", *"w17")
+        await user.sees("17 w17 77 31 37")
+        await user.press("tab")
+        await user.sees("entropy", "3 of 6")
+        await user.press("down", "enter")
+        await user.sees("‹ 2/2 ›")
+        assert (await user.reply()).token_ids[:3] == [*reply.token_ids[:2], reply.logprobs[2].top[1].id]
+
+
+async def test_compare_shows_both_sides_and_goes_on_from_the_chosen_one(warm):
+    async with using(**warm, seed=1) as user:
+        await user.say("w9")
+        await user.enter("/compare temperature=9")
+        await user.sees("temperature=default", "temperature=9.0", "they part at token", "the other's", "tok/s")
+        await user.press("2")
+        await user.sees("‹ 3/3 ›")
+        await user.until(lambda: user.session.settings.sampling.seed == 1)
+        assert user.session.settings.sampling.temperature == 9
+        await user.enter("/detect")
+        await user.sees("Green-list watermark not found", "mean g-value")
+
+
+@pytest.mark.slow
+async def test_inspect_shows_the_tree_and_the_values_of_a_tensor(warm):
+    async with using(**warm) as user:
+        await user.press("f4")
+        await user.sees("LlamaForCausalLM", "4, with 2 KV heads")
+        await user.press("tab")
+        await user.sees("layers.* ×2", "rowwise")
+        await user.press(*"lm_h")
+        await user.sees("lm_head.weight", "12.0K values")
+        await user.press("enter")
+        await user.sees(f"max {float(tiny.model('llama').lm_head.weight.max()):.4g}", "0 NaN")
+        await user.press("tab", "tab", "tab")
+        await user.sees("for m in messages")
+
+
+@pytest.mark.slow
+async def test_the_doctor_is_a_screen(warm, hub):
+    async with using(**warm) as user:
+        await user.press("f8")
+        await user.sees("✓ versions", "! hub", "$ unset HF_ENDPOINT")
+
+
+@pytest.mark.slow
+async def test_a_model_is_found_downloaded_and_switched_to_mid_chat(saved, hub):
+    hub.add("team/other", saved("qwen3"))
+    async with using(model=saved("llama")) as user:
+        await user.say("w9")
+        await user.press("f3", *"oth")
+        await user.sees("team/other", "1.2K downloads")
+        await user.press("ctrl+d")
+        await user.sees("fits on 1")
+        await user.press("enter")
+        await user.sees("model is now team/other")
+        tiny.assert_greedy(await user.say("w10"), saved("qwen3"))
+
+
+@pytest.mark.slow
+async def test_a_plan_is_edited_predicted_applied_and_exported(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with using(model=saved("llama")) as user:
+        await user.say("w9")
+        await user.press("f6", "right")
+        await user.sees("2 × CPU, predicted", "self_attn.q_proj colwise default 32×48")
+        await user.press("n", *"lm_head=colwise", "enter")
+        await user.sees("would give wrong output", "lm_head=colwise_gather_output")
+        await user.press("f")
+        await user.sees("lm_head colwise_gather_output user")
+        await user.press("a")
+        await user.sees("2 × CPU, as loaded", "lm_head colwise_gather_output user 125×48")
+        await user.press("x", "enter")
+        await user.sees("Saved")
+        assert "'lm_head': 'colwise_gather_output'" in (tmp_path / "load_sharded.py").read_text()
+        await user.press("escape")
+        reply = await user.say("w10")
+        assert reply.setup.tp_size == 2
+        tiny.assert_greedy(reply, saved("llama"))
+
+
+@pytest.mark.slow
+async def test_an_adapter_is_added_and_deleted_mid_chat(saved, tmp_path):
+    folder, adapted = tiny.save_adapter(tmp_path / "lora", saved("llama"))
+    async with using(model=saved("llama")) as user:
+        await user.enter(f"/adapter {folder}")
+        await user.sees("adapter is now")
+        reply = await user.say("w9")
+        assert reply.token_ids == tiny.greedy(adapted, reply.prompt_token_ids, 6)
+        await user.sees("llama + lora")
+        await user.enter("/adapter delete lora")
+        await user.sees("lora is off the list")
+        await user.enter("/continue")
+        await user.sees("written with another adapter")
+        tiny.assert_greedy(await user.say("w10"), saved("llama"))

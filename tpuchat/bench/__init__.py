@@ -1,0 +1,1 @@
+"""What `tpuchat bench` runs: the engine and plain transformers, timed side by side."""

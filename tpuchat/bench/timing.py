@@ -1,0 +1,179 @@
+"""Timing the real engine through its socket, and plain transformers in a process beside it."""
+
+import asyncio
+import os
+import random
+import secrets
+import statistics
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Self
+
+import msgspec
+
+from tpuchat import paths
+from tpuchat.client.engine_client import Link
+from tpuchat.errors import BadInput, Failure
+from tpuchat.protocol import messages as m
+from tpuchat.protocol.options import EngineOptions, Sampling
+from tpuchat.protocol.queries import Piece, Tokenize
+from tpuchat.protocol.records import Loaded, Reply, Setup, Speed, Trial, Turn
+
+# In random order, so that neither the cache nor drafting can help.
+_WORDS = "river stone market window answer garden letter morning engine circle winter paper doctor music forest".split()  # noqa: SIM905
+_ATTEMPTS = 8
+
+
+class TimedEngine:
+    loaded: Loaded
+
+    def __init__(self, on_activity: Callable[[str], None]) -> None:
+        self.link = Link(self._on_event)
+        self._on_activity = on_activity
+        self._ends: asyncio.Queue[m.Snapshot | m.Refused | None] = asyncio.Queue()
+
+    @classmethod
+    @asynccontextmanager
+    async def running(cls, options: EngineOptions, on_activity: Callable[[str], None]) -> AsyncIterator[Self]:
+        engine = cls(on_activity)
+        await engine.link.start(options, keep_warm_s=0)
+        try:
+            state = await engine.link.settled()
+            if state.problem:
+                raise Failure.of(state.problem)
+            assert state.loaded
+            engine.loaded = state.loaded
+            yield engine
+        finally:
+            await engine.link.close(keep=False)
+
+    async def reply(self, turns: list[Turn], sampling: Sampling, raw: bool = False) -> Reply:
+        self.link.request(request := m.Generate(secrets.token_hex(8), turns, time.time(), sampling, raw))
+        end = await self._ends.get()
+        self.link.forget(request.id)
+        if isinstance(end, m.Snapshot):
+            return end.reply
+        raise Failure.of(end.problem if end else self.link.state.problem)  # type: ignore[arg-type]
+
+    async def run(self, prompt_tokens: int, new_tokens: int) -> tuple[Trial, Speed]:
+        """A new prompt each time, and another if the model ends its reply too soon to be timed."""
+        for _ in range(_ATTEMPTS):
+            words = " ".join(random.choices(_WORDS, k=prompt_tokens))
+            pieces = await self.link.ask(Tokenize(words), list[Piece])
+            turns = [Turn("user", "".join(piece.text for piece in pieces[:prompt_tokens]))]
+            sampling = Sampling(temperature=0, repetition_penalty=1, max_new_tokens=new_tokens, drafting="off")
+            reply = await self.reply(turns, sampling, raw=True)
+            if 2 * len(reply.token_ids) >= new_tokens and (decode := reply.timings.decode_tokens_per_s):
+                prefill = (len(reply.prompt_token_ids) - reply.cached_tokens) / reply.timings.prefill_s
+                return Trial(reply.prompt_token_ids, new_tokens), Speed(prefill, decode)
+        raise BadInput("The model keeps ending its reply before it can be timed.", "Give a smaller --new-tokens.")
+
+    def _on_event(self, event: m.StateEvent | m.ReplyEvent | None) -> None:
+        if isinstance(event, m.Refused) or (isinstance(event, m.Snapshot) and event.reply.finish_reason):
+            self._ends.put_nowait(event)
+        elif self.link.state.problem:
+            self._ends.put_nowait(None)
+        elif not self.link.state.loaded:
+            self._on_activity(self.link.state.activity)
+
+
+class Rival:
+    """A process that answers a line of Trial with a line of Speed."""
+
+    def __init__(self, child: asyncio.subprocess.Process) -> None:
+        self._child = child
+
+    @classmethod
+    @asynccontextmanager
+    async def running(cls, setup: Setup, module: str = "tpuchat.bench.baseline") -> AsyncIterator[Self]:
+        pipe, argument = asyncio.subprocess.PIPE, msgspec.json.encode(setup).decode()
+        settings = os.environ | ({} if setup.device == "tpu" else {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+        with paths.client_log_file().open("a") as log:
+            command = [sys.executable, "-P", "-m", module, argument]
+            child = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=log, env=settings)
+        try:
+            yield cls(child)
+        finally:
+            if child.returncode is None:
+                child.kill()
+            await child.wait()
+
+    async def run(self, trial: Trial) -> Speed:
+        assert self._child.stdin
+        assert self._child.stdout
+        self._child.stdin.write(msgspec.json.encode(trial) + b"\n")
+        if not (line := await self._child.stdout.readline()):
+            raise Failure("Plain transformers failed on this model.", f"The traceback is in {paths.client_log_file()}")
+        return msgspec.json.decode(line, type=Speed)
+
+
+class Result(msgspec.Struct, kw_only=True):
+    setup: Setup
+    prompt_tokens: int
+    new_tokens: int
+    rounds: int
+    alternated: bool
+    tpuchat: Speed  # Medians.
+    transformers: Speed | None
+    bandwidth_share: float | None
+    notices: list[str]
+
+
+async def compare_with_transformers(
+    options: EngineOptions, prompt_tokens: int, new_tokens: int, rounds: int, on_progress: Callable[[str, float], None]
+) -> Result:
+    """The first round of each side warms it up, and is left out."""
+    ours: list[tuple[Trial, Speed]] = []
+    theirs: list[Speed] = []
+
+    def report(activity: str) -> None:
+        on_progress(activity, (len(ours) + len(theirs)) / (2 * rounds + 2))
+
+    async def our_round() -> None:
+        report("Timing tpuchat")
+        ours.append(await engine.run(prompt_tokens, new_tokens))
+
+    async def their_round(rival: Rival) -> None:
+        report("Timing plain transformers")
+        theirs.append(await rival.run(ours[len(theirs)][0]))
+
+    async with TimedEngine.running(options, report) as engine:
+        loaded = engine.loaded
+        setup, plan = loaded.setup, loaded.plan
+        if prompt_tokens + new_tokens >= setup.context:
+            raise BadInput(f"The prompt and reply do not fit a context of {setup.context}.", "Give a larger --context.")
+        comparable = setup.tp_size == 1 and not setup.adapter and not options.trust_remote_code
+        # A TPU chip serves one process at a time.
+        if alternated := comparable and setup.device != "tpu" and 2 * plan.needed_bytes < plan.memory_bytes:
+            async with Rival.running(setup) as rival:
+                for _ in range(1 + rounds):
+                    await our_round()
+                    await their_round(rival)
+        while len(ours) <= rounds:
+            await our_round()
+    if comparable and not alternated:
+        async with Rival.running(setup) as rival:
+            while len(theirs) <= rounds:
+                await their_round(rival)
+
+    speed = median([speed for _, speed in ours[1:]])
+    bandwidth = loaded.hardware.bytes_per_second or max((one.host_bytes_per_s or 0 for one in theirs), default=0)
+    step_bytes = loaded.bytes_read_by_a_step(prompt_tokens + new_tokens / 2)
+    return Result(
+        setup=setup,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+        rounds=rounds,
+        alternated=alternated,
+        tpuchat=speed,
+        transformers=median(theirs[1:]) if theirs else None,
+        bandwidth_share=step_bytes * speed.decode_tokens_per_s / bandwidth if bandwidth else None,
+        notices=[] if comparable else ["Plain transformers is timed only on one chip, with no adapter or remote code."],
+    )
+
+
+def median(speeds: list[Speed]) -> Speed:
+    prefill, decode = zip(*((one.prefill_tokens_per_s, one.decode_tokens_per_s) for one in speeds), strict=True)
+    return Speed(round(statistics.median(prefill), 1), round(statistics.median(decode), 1))

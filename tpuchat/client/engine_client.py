@@ -1,0 +1,187 @@
+"""A client's hold on the engine: reuse it or start it, follow it through a handover, and learn why it died."""
+
+import asyncio
+import secrets
+import subprocess
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+
+from tpuchat import paths
+from tpuchat.client import process
+from tpuchat.client.connection import HANDSHAKE_SECONDS, Connection, Unusable, connect
+from tpuchat.client.engine_state import EngineState
+from tpuchat.errors import Failure
+from tpuchat.protocol import messages as m
+from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.queries import Query
+
+_Answer = TypeVar("_Answer")
+_SILENT_SECONDS = 10
+
+
+class InUse(Failure):
+    """Another client's engine runs with other options."""
+
+
+class Link:
+    def __init__(self, on_event: Callable[[m.StateEvent | m.ReplyEvent | None], None]) -> None:
+        """`on_event` gets None when the state has changed without an event, as when the engine dies."""
+        self.state = EngineState()
+        self.blocked = False  # The last start met an engine that is not ours to replace unasked.
+        self._on_event = on_event
+        self._connection: Connection | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._requests: dict[str, m.Generate | m.Follow] = {}  # Sent again after a handover or a restart.
+        self._questions: dict[str, asyncio.Future[m.Answer | m.Refused]] = {}
+        self._heard_at = 0.0
+        self._settled = asyncio.Event()
+
+    async def start(self, options: EngineOptions, keep_warm_s: float, by_force: bool = False) -> None:
+        """Returns at once. `by_force` ends whatever engine is there, even another client's."""
+        await self._let_go()
+        self.state, self.blocked, self._process = EngineState(), False, None
+        self._settled.clear()
+        self._task = asyncio.create_task(self._run(options, keep_warm_s, by_force))
+        self._on_event(None)
+
+    async def settled(self) -> EngineState:
+        """Wait until the engine is ready or has failed."""
+        await self._settled.wait()
+        return self.state
+
+    async def close(self, keep: bool) -> None:
+        """Unless it is kept or has other clients, the engine is gone when this returns."""
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        members = process.family()
+        if self._connection:
+            self._connection.send(m.Leave(keep))
+            hung_up = await self._connection.hangs_up_within(3)
+            if not keep and (not hung_up or paths.last_words_file().exists()):
+                await process.kill(members)
+        elif self._process and self._process.poll() is None and not keep:
+            await process.kill(members)
+        await self._let_go()
+
+    def request(self, command: m.Generate | m.Follow) -> None:
+        self._requests[command.id] = command
+        if self._connection:
+            self._connection.send(command)
+
+    def cancel(self, reply_id: str) -> bool:
+        """False if no engine will confirm it."""
+        if self._connection and reply_id in self._requests:
+            self._connection.send(m.Cancel(reply_id))
+            if self.state.loaded:
+                return True
+        self.forget(reply_id)
+        return False
+
+    def forget(self, reply_id: str) -> None:
+        self._requests.pop(reply_id, None)
+
+    async def ask(self, query: Query, answer_type: type[_Answer]) -> _Answer:
+        if not (self._connection and self.state.loaded):
+            raise Failure("No model is loaded yet.", "Wait for the engine, then try again.")
+        question_id = secrets.token_hex(8)
+        self._questions[question_id] = asyncio.get_running_loop().create_future()
+        self._connection.send(m.Ask(question_id, query))
+        try:
+            answer = await self._questions[question_id]
+        finally:
+            del self._questions[question_id]
+        if isinstance(answer, m.Refused):
+            raise Failure.of(answer.problem)
+        return msgspec.msgpack.decode(answer.value, type=answer_type)
+
+    async def _run(self, options: EngineOptions, keep_warm_s: float, by_force: bool) -> None:
+        try:
+            if by_force:
+                await process.stop()
+            connection: Connection | None = await self._open(options)
+            while connection and await self._listen(connection, keep_warm_s):
+                connection = await connect()
+            self.state.problem = await process.cause_of_death(self._process)
+        except Failure as failure:
+            self.state.problem, self.blocked = failure.problem, isinstance(failure, InUse | Unusable)
+        self.state.loaded = self.state.compiling = None
+        self._disconnect()
+        self._settled.set()
+        self._on_event(None)
+
+    async def _open(self, options: EngineOptions) -> Connection:
+        deadline = time.monotonic() + 3 * HANDSHAKE_SECONDS
+        while time.monotonic() < deadline:
+            if connection := await connect():
+                theirs = connection.status
+                if self._process or theirs.options == options:
+                    return connection
+                connection.close()
+                if theirs.busy or theirs.clients:
+                    cause = f"The engine is in use by another client, with {theirs.options.model} and other options."
+                    raise InUse(cause, "Give the same options to share it, or end it with `tpuchat engine stop`.")
+                self._on_event(m.Notice(f"Replacing the idle engine that holds {theirs.options.model}."))
+                await process.stop()
+            elif self._process is None:
+                self._process = process.spawn(options)
+            elif self._process.poll() is not None:
+                raise Failure.of(await process.cause_of_death(self._process))
+            await asyncio.sleep(process.POLL_SECONDS)
+        raise Unusable("An engine is running, but has not opened its socket.")
+
+    async def _listen(self, connection: Connection, keep_warm_s: float) -> bool:
+        """True if the engine has moved, False if it has gone."""
+        self._connection, self._heard_at = connection, time.monotonic()
+        for command in (m.Attach(keep_warm_s), *self._requests.values()):
+            connection.send(command)
+        watchdog = asyncio.create_task(self._watch_for_silence(connection.status.pids[0]))
+        try:
+            while (event := await connection.receive()) and not isinstance(event, m.Moved):
+                self._heard_at = time.monotonic()
+                self._dispatch(event)
+        finally:
+            watchdog.cancel()
+        self._disconnect()
+        return event is not None
+
+    def _dispatch(self, event: m.Event) -> None:
+        if isinstance(event, m.Answer | m.Refused) and (waiting := self._questions.get(event.id)):
+            if not waiting.done():
+                waiting.set_result(event)
+        elif isinstance(event, m.ReplyEvent):
+            if event.id in self._requests:
+                self._on_event(event)
+        elif isinstance(event, m.StateEvent):
+            self.state.apply(event)
+            self._on_event(event)
+            if isinstance(event, m.Ready):
+                self._settled.set()
+
+    async def _watch_for_silence(self, pid: int) -> None:
+        pulse = process.Pulse(pid)
+        while True:
+            await asyncio.sleep(1)
+            if not pulse.beats() and (silence := time.monotonic() - self._heard_at) > _SILENT_SECONDS:
+                self.state.silent_s = silence
+                self._on_event(None)
+
+    async def _let_go(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        self._disconnect()
+        if self._process:
+            self._process.poll()  # Reaps it, if it has ended.
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+        for waiting in self._questions.values():
+            if not waiting.done():
+                waiting.set_exception(Failure("The engine went away before it answered."))

@@ -1,0 +1,65 @@
+"""What is known of the engine, built up from its events."""
+
+import time
+from dataclasses import dataclass, field
+
+from tpuchat import text
+from tpuchat.protocol import messages as m
+from tpuchat.protocol.records import Compile, Loaded, Problem, RankReading
+
+
+@dataclass
+class EngineState:
+    loaded: Loaded | None = None
+    problem: Problem | None = None  # Why there is no engine.
+    progress: m.Progress = field(default_factory=lambda: m.Progress("Starting the engine"))
+    compiling: m.Compiling | None = None
+    compiles: list[Compile] = field(default_factory=list)
+    warm_up: m.WarmUp = field(default_factory=lambda: m.WarmUp(0, 0))
+    ranks: list[RankReading] = field(default_factory=list)
+    silent_s: float = 0.0  # Above zero once rank 0 itself seems frozen.
+
+    def apply(self, event: m.StateEvent) -> None:
+        self.silent_s = 0.0
+        match event:
+            case m.Progress():
+                self.progress = event
+            case m.Ready():
+                self.loaded = event.loaded
+            case m.Compiling():
+                self.compiling = event
+            case m.Compiled():
+                self.compiles.append(event.compile)
+                if event.compile.rank == 0:
+                    self.compiling = None
+            case m.WarmUp():
+                self.warm_up = event
+            case m.Readings():
+                self.ranks = event.ranks
+
+    @property
+    def trouble(self) -> str:
+        """A rank that lives but does not work."""
+        if self.silent_s:
+            return f"Rank 0 is frozen: it has been silent for {self.silent_s:.0f} s"
+        troubled = (f"Rank {one.rank} is {one.state}: it {one.trouble}" for one in self.ranks if one.trouble)
+        return next(troubled, "")
+
+    @property
+    def activity(self) -> str:
+        """What the engine is doing, in a few words. Empty when it is idle."""
+        if self.problem:
+            return "Engine stopped"
+        if self.trouble:
+            return self.trouble
+        if now := self.compiling:
+            return f"Compiling {now.kind} {now.shape}, {time.time() - now.started_at:.0f} s"
+        return describe_progress(self.progress)
+
+
+def describe_progress(progress: m.Progress) -> str:
+    if not progress.total:
+        return progress.activity
+    if progress.in_bytes:
+        return f"{progress.activity} {text.size(progress.done)} of {text.size(progress.total)}"
+    return f"{progress.activity} {progress.done:,}/{progress.total:,}"
