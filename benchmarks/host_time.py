@@ -12,13 +12,13 @@ from transformers import AutoTokenizer
 
 from benchmarks.common import SMOL
 from tpuchat.engine.backends.base import POLICIES
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.generation.request import open_reply
 from tpuchat.engine.generation.sampling import ChipSampler, Sampler, choose_on_chip
 from tpuchat.engine.generation.sequence import LeadingDriver
 from tpuchat.engine.runtime.model_runner import Shape, StaticDecoder
-from tpuchat.engine.server.connection import Peer
-from tpuchat.engine.server.reply_stream import LiveReply
+from tpuchat.engine.server.connection import ClientConnection
+from tpuchat.engine.server.reply_stream import ReplyStream
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.protocol.messages import Generate
 from tpuchat.protocol.options import Sampling
@@ -45,15 +45,18 @@ def milliseconds_a_token(tokenizer: Any, on_chip: bool, alternatives: int | None
 
     ours, theirs = socket.socketpair()
     with subprocess.Popen(["cat"], stdin=theirs, stdout=subprocess.DEVNULL):
-        live, peer = LiveReply(Generate("", [Turn("user", "Hi")], 0, SAMPLING, logprobs=alternatives)), Peer(ours)
-        live.follow(peer.send)
-        opening = open_reply(live.request, loaded, Vocabulary(tokenizer, frozenset()))
+        stream, client = (
+            ReplyStream(Generate("", [Turn("user", "Hi")], 0, SAMPLING, logprobs=alternatives)),
+            ClientConnection(ours),
+        )
+        stream.follow(client.send)
+        opening = open_reply(stream.request, loaded, Vocabulary(tokenizer, frozenset()))
         arguments = (SAMPLING, opening.ids, alternatives)
         sampler = ChipSampler(lambda *_: chosen, *arguments) if on_chip else Sampler(*arguments)
         started = time.perf_counter()
-        decoder.run(opening.ids, 0, LeadingDriver(live, opening, loaded, sampler, Group(), lambda _: None))
+        decoder.run(opening.ids, 0, LeadingDriver(stream, opening, loaded, sampler, ControlGroup(), lambda _: None))
         seconds = time.perf_counter() - started
-        peer.close()
+        client.close()
     return 1000 * seconds / TOKENS
 
 

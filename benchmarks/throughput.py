@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 from benchmarks.common import SMOL, fresh_home, report
-from tpuchat.bench.timing import Rival, TimedEngine
+from tpuchat.bench.timing import Baseline, TimedEngine
 from tpuchat.protocol.options import EngineOptions, Sampling
 from tpuchat.protocol.records import Turn
 
@@ -22,22 +22,22 @@ DRAFTING_TASKS = {
 }
 
 
-async def against_rivals(engine: TimedEngine) -> None:
+async def against_baselines(engine: TimedEngine) -> None:
     setup = engine.loaded.setup
-    async with Rival.running(setup) as guide, Rival.running(setup, "benchmarks.llama_cpp_baseline") as llama:
+    async with Baseline.running(setup) as guide, Baseline.running(setup, "benchmarks.llama_cpp_baseline") as llama:
         warm_up, _ = await engine.run(32, 8)
-        for rival in (guide, llama):
-            await rival.run(warm_up)
-        for length, rivals, count in (
+        for baseline in (guide, llama):
+            await baseline.run(warm_up)
+        for length, baselines, count in (
             (256, {"the guide": guide, "llama.cpp": llama}, ROUNDS),
             (3000, {"llama.cpp": llama}, 5),
         ):
-            ours, theirs = [], {name: [] for name in rivals}
+            ours, theirs = [], {name: [] for name in baselines}
             for _ in range(count):
                 trial, speed = await engine.run(length, NEW_TOKENS)
                 ours.append(speed)
-                for name, rival in rivals.items():
-                    theirs[name].append(await rival.run(trial))
+                for name, baseline in baselines.items():
+                    theirs[name].append(await baseline.run(trial))
             for name, speeds in theirs.items():
                 for stage in ("prefill", "decode"):
                     sides = ([getattr(one, f"{stage}_tokens_per_s") for one in side] for side in (ours, speeds))
@@ -74,7 +74,7 @@ async def main(model: str) -> None:
     async with TimedEngine.running(
         EngineOptions(model=model, device="cpu", compile="always"), lambda _: None
     ) as engine:
-        for measure in (against_rivals, drafting, later_turns):
+        for measure in (against_baselines, drafting, later_turns):
             await measure(engine)
 
 

@@ -14,7 +14,7 @@ from tpuchat.engine.generation.sequence import LeadingDriver
 from tpuchat.engine.inspect import explore
 from tpuchat.engine.loaded_model import CompileNext, Decode, Job, Rank
 from tpuchat.engine.loading import load_plan, weights
-from tpuchat.engine.server.reply_stream import LiveReply
+from tpuchat.engine.server.reply_stream import ReplyStream
 from tpuchat.engine.server.server import Question, Server
 from tpuchat.engine.sharding.tp_plan import WrongOutput
 from tpuchat.engine.text.vocabulary import Vocabulary
@@ -55,25 +55,25 @@ class Leader:
     def _on_every_rank(self, job: CompileNext | queries.MeasureTensor | queries.Lens) -> Any:
         return self._rank.perform(self._rank.group.share(job, Job))
 
-    def _reply(self, live: LiveReply) -> None:
+    def _reply(self, stream: ReplyStream) -> None:
         rank = self._rank
         try:
-            opening = open_reply(live.request, self._loaded, self._vocabulary)
-            if opening.reply.sampling.beams > 1 and not live.request.start.ids:
+            opening = open_reply(stream.request, self._loaded, self._vocabulary)
+            if opening.reply.sampling.beams > 1 and not stream.request.start.ids:
                 beam_search.check(opening, self._loaded)
-                live.finish(beam_search.search(rank.model, opening, live, self._loaded, rank.compiles, self._emit))
+                stream.finish(beam_search.search(rank.model, opening, stream, self._loaded, rank.compiles, self._emit))
                 return
         except Failure as failure:
-            live.refuse(failure.problem)
+            stream.refuse(failure.problem)
             return
-        driver = LeadingDriver(live, opening, self._loaded, self._sampler(opening), rank.group, self._emit)
+        driver = LeadingDriver(stream, opening, self._loaded, self._sampler(opening), rank.group, self._emit)
         job = Decode(opening.ids, opening.prompt.settled, opening.reply.sampling.drafting == "on")
         rank.group.share(job, Job)
         drafts = rank.runner.run(job.ids, job.settled, driver, job.drafting)
         if driver.failure:
-            live.refuse(driver.failure.problem)
+            stream.refuse(driver.failure.problem)
         else:
-            live.finish(driver.finish(drafts, rank.compiles))
+            stream.finish(driver.finish(drafts, rank.compiles))
 
     def _sampler(self, opening: Opening) -> Sampler:
         sampling, request = opening.reply.sampling, opening.request
@@ -114,7 +114,7 @@ class Leader:
             return watermark.detect(query.method, query.keys, query.ids, self._rank.model.config)
         assert isinstance(query, queries.Replan)
         try:
-            return queries.Replanned(self._rank.recipe.planned(tp=query.tp, tp_rules=query.rules))
+            return queries.Replanned(self._rank.load_plan.planned(tp=query.tp, tp_rules=query.rules))
         except Failure as failure:
             return queries.Replanned(None, failure.problem, failure.cure if isinstance(failure, WrongOutput) else {})
 

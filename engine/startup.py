@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tpuchat.engine.backends import detect
 from tpuchat.engine.distributed import launcher
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.distributed.worker import lead
 from tpuchat.engine.loading import adapters, load_plan, weights
 from tpuchat.engine.server.server import Server
@@ -20,7 +20,7 @@ def launch(server: Server) -> None:
     hosts, hardware = detect.find_hardware(options)
     server.device = hardware.device
     server.options = options = replace(options, model=options.model or load_plan.default_model(hardware))
-    meeting = launcher.Meeting(hosts, options, server) if len(hosts) > 1 else None
+    rendezvous = launcher.Rendezvous(hosts, options, server) if len(hosts) > 1 else None
 
     server.emit(Progress("Reading the model's config"))
     prepared = load_plan.prepare(options, hardware)
@@ -29,13 +29,13 @@ def launch(server: Server) -> None:
         server.emit(Notice(notice))
     ranks = prepared.plan.tp_size
     if ranks == 1:
-        lead(server, Group(), lambda: prepared)
+        lead(server, ControlGroup(), lambda: prepared)
     weights.prepare_host(prepared, server.emit)
     server.emit(Progress(f"Starting {ranks} ranks"))
-    launcher.start_group(server, launcher.Orders(options, prepared.pinned, hardware, ranks), meeting)
+    launcher.start_group(server, launcher.LaunchSpec(options, prepared.pinned, hardware, ranks), rendezvous)
 
 
-def _notices(prepared: load_plan.Recipe) -> Iterator[str]:
+def _notices(prepared: load_plan.LoadPlan) -> Iterator[str]:
     options, hardware, plan, source = prepared.options, prepared.hardware, prepared.plan, prepared.source
     if source.unreachable:
         yield f"Using the cached copy of {source.name}. {source.unreachable}"

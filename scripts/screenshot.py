@@ -18,7 +18,7 @@ async def chat() -> str:
     session = Session(Settings.load({"model": MODEL, "compile": "always"}), Observer())
     app = ChatApp(session)
     async with app.run_test(size=(124, 34)) as pilot:
-        await session.link.settled()
+        await session.client.settled()
         for prompt in PROMPTS:
             await session.replies.written(session.send(prompt))
         await pilot.pause(2)  # For the next reading of the chips.

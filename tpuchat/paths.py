@@ -80,9 +80,9 @@ def socket_file() -> Path:
     return run_folder() / _SOCKET
 
 
-def last_words_file() -> Path:
+def exit_reason_file() -> Path:
     """Where a dying engine says why, since its socket may go first."""
-    return run_folder() / "last-words.json"
+    return run_folder() / "exit-reason.json"
 
 
 @contextmanager

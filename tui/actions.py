@@ -167,7 +167,7 @@ async def set_theme(app: "ChatApp", name: str) -> None:
 
 
 async def restart(app: "ChatApp", _: str) -> None:
-    await app.session.restart(by_force=app.session.link.blocked or bool(app.session.engine.trouble))
+    await app.session.restart(by_force=app.session.client.blocked or bool(app.session.engine.trouble))
 
 
 async def detach(app: "ChatApp", _: str) -> None:

@@ -13,7 +13,7 @@ FOREVER = timedelta(days=365)  # An idle rank waits inside a collective.
 STORE_VARIABLE = "TPUCHAT_GROUP_STORE"
 
 
-class Group:
+class ControlGroup:
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
         self.steps = 0  # Decisions shared so far. The rank that lags is the one that hangs.

@@ -12,16 +12,16 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from tpuchat.client.process import Pulse
+from tpuchat.client.process import CpuActivity
 from tpuchat.engine.backends import detect
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.server.server import TICK_SECONDS
 from tpuchat.protocol.messages import Compiled, Compiling, Progress, StateEvent
 from tpuchat.protocol.records import Compile, Problem, RankReading
 
 SILENT_SECONDS = 10
 STALLED_SECONDS = 60
-LET_TORCHRUN_SPEAK_SECONDS = 2  # It sees how a rank of this host died, where we see only that it did.
+TORCHRUN_REPORT_SECONDS = 2  # It sees how a rank of this host died, where we see only that it did.
 
 
 class Report(msgspec.Struct):
@@ -30,10 +30,10 @@ class Report(msgspec.Struct):
     problem: Problem | None = None
 
 
-class Vitals:
+class RankStatus:
     """What this rank is doing, gathered from its own events."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ControlGroup) -> None:
         self.device: torch.device | None = None
         self.weight_bytes: int | None = None
         self.cache_bytes: int | None = None
@@ -63,40 +63,40 @@ class Vitals:
         )
 
 
-class Reporter:
+class HeartbeatSender:
     """A follower's line to rank 0."""
 
-    def __init__(self, group: Group, vitals: Vitals) -> None:
-        self._group, self._vitals = group, vitals
+    def __init__(self, group: ControlGroup, status: RankStatus) -> None:
+        self._group, self._status = group, status
         self._lock = threading.Lock()
         threading.Thread(target=self._beat, daemon=True).start()
 
     def emit(self, event: StateEvent) -> None:
-        self._vitals.note(event)
+        self._status.note(event)
         if isinstance(event, Compiling | Compiled):  # At once: a compile may hold the interpreter for minutes.
             self.send([event.compile] if isinstance(event, Compiled) else [])
 
     def send(self, compiles: list[Compile], problem: Problem | None = None) -> None:
         with self._lock:
-            self._group.send_report(msgspec.msgpack.encode(Report(self._vitals.read(), compiles, problem)))
+            self._group.send_report(msgspec.msgpack.encode(Report(self._status.read(), compiles, problem)))
 
     def _beat(self) -> None:
         with suppress(RuntimeError):
             while True:
                 self.send([])
                 time.sleep(TICK_SECONDS)
-        time.sleep(LET_TORCHRUN_SPEAK_SECONDS)
+        time.sleep(TORCHRUN_REPORT_SECONDS)
         os._exit(1)  # Rank 0 is gone, and this rank may be deep in a collective that will never return.
 
 
 @dataclass
-class Heard:
+class Heartbeat:
     reading: RankReading
     at: float
-    pulse: Pulse | None = None  # Only for a rank of this host.
+    pulse: CpuActivity | None = None  # Only for a rank of this host.
 
 
-def diagnose(ranks: list[Heard], now: float, stalled_for: float) -> list[RankReading]:
+def diagnose(ranks: list[Heartbeat], now: float, stalled_for: float) -> list[RankReading]:
     """Mark the ranks that are frozen. A silent rank that is burning CPU, or said it would compile, is only busy."""
     slowest = min(heard.reading.steps for heard in ranks)
     working = all(heard.reading.state == "writing" for heard in ranks)
@@ -112,24 +112,28 @@ def diagnose(ranks: list[Heard], now: float, stalled_for: float) -> list[RankRea
     return readings
 
 
-class Watch:
+class HeartbeatMonitor:
     """Rank 0's view of every rank."""
 
     def __init__(
-        self, group: Group, vitals: Vitals, emit: Callable[[StateEvent], None], fail: Callable[[Problem], None]
+        self,
+        group: ControlGroup,
+        status: RankStatus,
+        emit: Callable[[StateEvent], None],
+        fail: Callable[[Problem], None],
     ) -> None:
-        self._group, self._vitals, self._emit, self._fail = group, vitals, emit, fail
-        self._heard: dict[int, Heard] = {}
+        self._group, self._status, self._emit, self._fail = group, status, emit, fail
+        self._heard: dict[int, Heartbeat] = {}
         self._steps, self._stepped_at = 0, time.monotonic()
         for rank in range(1, group.size):
             threading.Thread(target=self._listen, args=[rank], daemon=True).start()
 
     def read(self) -> list[RankReading]:
-        now, own = time.monotonic(), self._vitals.read()
+        now, own = time.monotonic(), self._status.read()
         if own.steps != self._steps or own.state != "writing":
             self._steps, self._stepped_at = own.steps, now
         others = [self._heard[rank] for rank in sorted(self._heard)]
-        return diagnose([Heard(own, now), *others], now, now - self._stepped_at)
+        return diagnose([Heartbeat(own, now), *others], now, now - self._stepped_at)
 
     def _listen(self, rank: int) -> None:
         host, pulse = "its host", None
@@ -138,11 +142,11 @@ class Watch:
                 report = msgspec.msgpack.decode(self._group.receive_report(rank), type=Report)
                 host = report.reading.host
                 if pulse is None and host == socket.gethostname():
-                    pulse = Pulse(report.reading.pid)
-                self._heard[rank] = Heard(report.reading, time.monotonic(), pulse)
+                    pulse = CpuActivity(report.reading.pid)
+                self._heard[rank] = Heartbeat(report.reading, time.monotonic(), pulse)
                 for compile in report.compiles:
                     self._emit(Compiled(compile))
                 if report.problem:
                     self._fail(report.problem)
-        time.sleep(LET_TORCHRUN_SPEAK_SECONDS)
+        time.sleep(TORCHRUN_REPORT_SECONDS)
         self._fail(Problem(f"Rank {rank} on {host} went away without a word.", "Look at `tpuchat worker` there."))

@@ -9,18 +9,18 @@ from typing import Any
 
 import msgspec
 
-from tpuchat.client.process import leave_last_words
+from tpuchat.client.process import write_exit_reason
 from tpuchat.engine import environment
 from tpuchat.engine.failures import describe
 from tpuchat.errors import Failure
 from tpuchat.protocol import wire
 from tpuchat.protocol.options import EngineOptions
 
-NOBODY_CAME = 3  # The exit status when no chat opened the meeting point in time.
+NO_RENDEZVOUS = 3  # The exit status when no chat opened the meeting point in time.
 _POLL_SECONDS = 0.3
 
 
-class Stint(msgspec.Struct, frozen=True):
+class AgentArgs(msgspec.Struct, frozen=True):
     leader: str
     port: int
     index: int
@@ -28,19 +28,19 @@ class Stint(msgspec.Struct, frozen=True):
     trust_remote_code: bool
 
 
-def _is_open(stint: Stint) -> bool:
+def _is_open(args: AgentArgs) -> bool:
     try:
-        socket.create_connection((stint.leader, stint.port), timeout=5).close()
+        socket.create_connection((args.leader, args.port), timeout=5).close()
     except OSError:
         return False
     return True
 
 
-def _serve(stint: Stint) -> None:
-    deadline = time.monotonic() + stint.wait_s
-    while not _is_open(stint):
+def _serve(args: AgentArgs) -> None:
+    deadline = time.monotonic() + args.wait_s
+    while not _is_open(args):
         if time.monotonic() > deadline:
-            os._exit(NOBODY_CAME)
+            os._exit(NO_RENDEZVOUS)
         time.sleep(_POLL_SECONDS)
     environment.prepare(EngineOptions())
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
@@ -48,26 +48,26 @@ def _serve(stint: Stint) -> None:
     from tpuchat.engine.distributed import launcher
     from tpuchat.engine.loading import load_plan, weights
 
-    store: Any = TCPStore(stint.leader, stint.port, timeout=timedelta(seconds=20))
+    store: Any = TCPStore(args.leader, args.port, timeout=timedelta(seconds=20))
     if (theirs := store.get(launcher.VERSION_KEY).decode()) != wire.VERSION:
-        raise Failure(f"{stint.leader} runs tpuchat {theirs}, and this is {wire.VERSION}.", "Install the same on all.")
-    store.set(launcher.joined_key(stint.index), socket.gethostname())
-    while not store.check([launcher.ORDERS_KEY]):
+        raise Failure(f"{args.leader} runs tpuchat {theirs}, and this is {wire.VERSION}.", "Install the same on all.")
+    store.set(launcher.joined_key(args.index), socket.gethostname())
+    while not store.check([launcher.LAUNCH_SPEC_KEY]):
         time.sleep(_POLL_SECONDS)
-    orders = msgspec.json.decode(store.get(launcher.ORDERS_KEY), type=launcher.Orders)
-    if (orders.options.trust_remote_code or orders.options.kernels) and not stint.trust_remote_code:
+    spec = msgspec.json.decode(store.get(launcher.LAUNCH_SPEC_KEY), type=launcher.LaunchSpec)
+    if (spec.options.trust_remote_code or spec.options.kernels) and not args.trust_remote_code:
         fix = "If you trust it, start this worker with --trust-remote-code."
-        raise Failure(f"{stint.leader} asks to run code from the Hub with {orders.options.model}.", fix)
-    weights.prepare_host(load_plan.prepare(orders.pinned, orders.hardware), lambda _: None)
-    leave_last_words(launcher.run_agent(orders, stint.index))
+        raise Failure(f"{args.leader} asks to run code from the Hub with {spec.options.model}.", fix)
+    weights.prepare_host(load_plan.prepare(spec.pinned, spec.hardware), lambda _: None)
+    write_exit_reason(launcher.run_agent(spec, args.index))
 
 
 def main() -> None:
     environment.start_logging()
     try:
-        _serve(msgspec.json.decode(sys.argv.pop(), type=Stint))
+        _serve(msgspec.json.decode(sys.argv.pop(), type=AgentArgs))
     except Exception as error:
-        leave_last_words(describe(error, "The worker"))
+        write_exit_reason(describe(error, "The worker"))
         os._exit(1 if isinstance(error, Failure) else 0)
     os._exit(0)
 

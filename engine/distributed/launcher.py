@@ -27,15 +27,15 @@ from tpuchat.protocol.messages import Progress
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Hardware, Problem
 
-ORDERS_VARIABLE = "TPUCHAT_ORDERS"
-ORDERS_KEY = "tpuchat/orders"
+LAUNCH_SPEC_VARIABLE = "TPUCHAT_LAUNCH_SPEC"
+LAUNCH_SPEC_KEY = "tpuchat/launch-spec"
 VERSION_KEY = "tpuchat/version"
 _PARENT_VARIABLE = "TPUCHAT_PARENT"
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.2
 
 
-class Orders(msgspec.Struct, frozen=True):
+class LaunchSpec(msgspec.Struct, frozen=True):
     """What rank 0's host has decided, for every rank to follow."""
 
     options: EngineOptions
@@ -49,7 +49,7 @@ def joined_key(host_index: int) -> str:
     return f"tpuchat/joined/{host_index}"
 
 
-class Meeting:
+class Rendezvous:
     """The store at which a slice's hosts report. torchrun's rendezvous then uses the same one."""
 
     def __init__(self, hosts: list[str], options: EngineOptions, server: Server) -> None:
@@ -61,7 +61,7 @@ class Meeting:
             raise Failure(cause, "Run tpuchat on the first host of the list, or give another --port.") from error
         self._store.set(VERSION_KEY, wire.VERSION)
 
-    def wait_for_all(self, orders: Orders) -> None:
+    def wait_for_all(self, spec: LaunchSpec) -> None:
         deadline = time.monotonic() + self._options.join_timeout
         shown = None
         while missing := [f"{name} (host {index})" for index, name in enumerate(self.hosts) if not self._has(index)]:
@@ -75,41 +75,39 @@ class Meeting:
                 activity = f"Waiting for {', '.join(shown := missing)}; joined: {here}"
                 self._server.emit(Progress(activity, len(self.hosts) - len(missing), len(self.hosts)))
             time.sleep(_POLL_SECONDS)
-        self._server.emit(Progress(f"All {len(self.hosts)} hosts have joined; starting {orders.ranks} ranks"))
-        self._store.set(ORDERS_KEY, msgspec.json.encode(orders).decode())
+        self._server.emit(Progress(f"All {len(self.hosts)} hosts have joined; starting {spec.ranks} ranks"))
+        self._store.set(LAUNCH_SPEC_KEY, msgspec.json.encode(spec).decode())
 
     def _has(self, host_index: int) -> bool:
         return host_index == 0 or bool(self._store.check([joined_key(host_index)]))
 
 
-def start_group(server: Server, orders: Orders, meeting: Meeting | None) -> NoReturn:
-    if meeting:
-        orders = msgspec.structs.replace(orders, hosts=meeting.hosts)
-        meeting.wait_for_all(orders)
-    server.exit(run_agent(orders, host_index=0), status=1)
+def start_group(server: Server, spec: LaunchSpec, rendezvous: Rendezvous | None) -> NoReturn:
+    if rendezvous:
+        spec = msgspec.structs.replace(spec, hosts=rendezvous.hosts)
+        rendezvous.wait_for_all(spec)
+    server.exit(run_agent(spec, host_index=0), status=1)
 
 
-def run_agent(orders: Orders, host_index: int) -> Problem:
+def run_agent(spec: LaunchSpec, host_index: int) -> Problem:
     """Run this host's ranks until the group ends, and say why it did."""
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    local_ranks = orders.ranks // max(len(orders.hosts), 1)
-    os.environ[ORDERS_VARIABLE] = msgspec.json.encode(orders).decode()
+    local_ranks = spec.ranks // max(len(spec.hosts), 1)
+    os.environ[LAUNCH_SPEC_VARIABLE] = msgspec.json.encode(spec).decode()
     os.environ[_PARENT_VARIABLE] = str(os.getpid())
     os.environ["PYTHONSAFEPATH"] = "1"
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // local_ranks, 1)))
-    if orders.hardware.device == "tpu":
-        _set_tpu_launch_env(orders, host_index, local_ranks)
-    load_backend_only_for(orders.hardware.device)
-    rendezvous = _across_hosts(orders, host_index) if orders.hosts else on_loopback()
+    if spec.hardware.device == "tpu":
+        _set_tpu_launch_env(spec, host_index, local_ranks)
+    load_backend_only_for(spec.hardware.device)
+    flags = _across_hosts(spec, host_index) if spec.hosts else on_loopback()
     logs = f"--log-dir={paths.scratch_folder() / 'torchrun'}"
     threading.Thread(target=_end_stubborn_ranks, daemon=True).start()
     try:
-        run.main(
-            [*rendezvous, logs, f"--nproc-per-node={local_ranks}", "--module", "tpuchat.engine.distributed.worker"]
-        )
+        run.main([*flags, logs, f"--nproc-per-node={local_ranks}", "--module", "tpuchat.engine.distributed.worker"])
     except ChildFailedError as error:
         # torchrun lists the ranks that it ended itself too.
         rank, failure = min(error.failures.items(), key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[0]))
@@ -156,19 +154,19 @@ def on_loopback() -> list[str]:
     ]
 
 
-def _across_hosts(orders: Orders, host_index: int) -> list[str]:
+def _across_hosts(spec: LaunchSpec, host_index: int) -> list[str]:
     return [
-        f"--nnodes={len(orders.hosts)}",
+        f"--nnodes={len(spec.hosts)}",
         f"--node-rank={host_index}",
-        f"--master-addr={orders.hosts[0]}",
-        f"--master-port={orders.options.port}",
+        f"--master-addr={spec.hosts[0]}",
+        f"--master-port={spec.options.port}",
     ]
 
 
-def _set_tpu_launch_env(orders: Orders, host_index: int, local_ranks: int) -> None:
+def _set_tpu_launch_env(spec: LaunchSpec, host_index: int, local_ranks: int) -> None:
     """It remembers its first answer, which is why each group starts from a fresh process."""
-    if orders.hosts:
-        os.environ.update(TPU_WORKER_HOSTNAMES=",".join(orders.hosts), NODE_RANK=str(host_index))
+    if spec.hosts:
+        os.environ.update(TPU_WORKER_HOSTNAMES=",".join(spec.hosts), NODE_RANK=str(host_index))
     else:
         for variable in ("TPU_WORKER_HOSTNAMES", "JOB_COMPLETION_INDEX"):
             os.environ.pop(variable, None)

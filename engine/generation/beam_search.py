@@ -10,7 +10,7 @@ from torch import Tensor
 from tpuchat.engine.failures import describe
 from tpuchat.engine.generation.request import Opening
 from tpuchat.engine.runtime.compile_log import CompileLog, Emit
-from tpuchat.engine.server.reply_stream import LiveReply
+from tpuchat.engine.server.reply_stream import ReplyStream
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol.messages import Progress
 from tpuchat.protocol.records import Beam, FinishReason, Loaded, Reply, Timings
@@ -25,17 +25,19 @@ def check(opening: Opening, loaded: Loaded) -> None:
         raise BadInput("Beam search cannot be watermarked.", "Set beams to 1, or turn the watermark off.")
 
 
-def search(model: Any, opening: Opening, live: LiveReply, loaded: Loaded, compiles: CompileLog, emit: Emit) -> Reply:
+def search(
+    model: Any, opening: Opening, stream: ReplyStream, loaded: Loaded, compiles: CompileLog, emit: Emit
+) -> Reply:
     reply, prompt = opening.reply, opening.prompt.ids
     sampling = reply.sampling
     limit = min(sampling.max_new_tokens or DEFAULT_LENGTH, loaded.setup.context - len(prompt))
     if loaded.setup.device == "tpu":
         reply.notices.append("Beam search goes through generate(), so on a TPU it compiles at every new length.")
-    live.begin(reply)
+    stream.begin(reply)
 
     def is_cancelled(ids: Tensor, *_: object, **__: object) -> Tensor:
         emit(Progress(f"Searching {sampling.beams} beams", ids.shape[1] - len(prompt), limit))
-        return torch.full(ids.shape[:1], live.cancelled).to(ids.device)
+        return torch.full(ids.shape[:1], stream.cancelled).to(ids.device)
 
     started, ids = time.perf_counter(), torch.tensor([prompt])
     try:
@@ -64,13 +66,13 @@ def search(model: Any, opening: Opening, live: LiveReply, loaded: Loaded, compil
         raise Failure.of(describe(error, "Beam search")) from error
     seconds = time.perf_counter() - started
     cut: FinishReason = (
-        "cancelled" if live.cancelled else "context" if len(prompt) + limit == loaded.setup.context else "length"
+        "cancelled" if stream.cancelled else "context" if len(prompt) + limit == loaded.setup.context else "length"
     )
     beams = [
         _beam(opening, sequence[len(prompt) :][: int((steps >= 0).sum())].tolist(), float(score), cut)
         for sequence, steps, score in zip(sequences, indices, scores, strict=True)
     ]
-    sent_at = live.request.sent_at
+    sent_at = stream.request.sent_at
     timings = Timings(compiles.seconds_since(sent_at), first_token_s=round(time.time() - sent_at, 4))
     timings.decode_tokens_per_s = round(len(beams[0].token_ids) / seconds, 2)
     return replace(reply.as_beam(beams[0]), beams=beams, compiles=compiles.since(sent_at), timings=timings)

@@ -4,7 +4,7 @@ _MATCH = 3  # Tokens that must agree before a guess is worth a wider step.
 _LONGEST_MATCH = 16
 
 
-class Drafter:
+class PromptLookup:
     """A miss costs a wider step, so each one makes it wait for a longer match, and each hit for a shorter."""
 
     def __init__(self, prompt: list[int], size: int) -> None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from tpuchat.engine.text.chat_template import Prompt, Prompter
-from tpuchat.engine.text.text_stream import Transcriber
+from tpuchat.engine.text.chat_template import Prompt, PromptBuilder
+from tpuchat.engine.text.text_stream import TextStream
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.errors import BadInput
 from tpuchat.protocol.messages import Generate
@@ -26,8 +26,8 @@ class Opening(NamedTuple):
     def ids(self) -> list[int]:
         return self.prompt.ids + self.request.start.ids
 
-    def transcriber(self) -> Transcriber:
-        return Transcriber(self.vocabulary, self.prompt.text, self.request.raw, self.reply.sampling.stop)
+    def transcriber(self) -> TextStream:
+        return TextStream(self.vocabulary, self.prompt.text, self.request.raw, self.reply.sampling.stop)
 
 
 def open_reply(request: Generate, loaded: Loaded, vocabulary: Vocabulary) -> Opening:
@@ -36,8 +36,8 @@ def open_reply(request: Generate, loaded: Loaded, vocabulary: Vocabulary) -> Ope
     if sampling.watermark != "off" and not request.watermark_keys:
         notices.append("The watermark uses keys that anyone can look up. Set your own watermark_keys in the config.")
     room = min(sampling.max_new_tokens or context, context // _LEAST_REPLY_SHARE)
-    prompt = Prompter(vocabulary.tokenizer, context).build(request.turns, request.raw, room)
-    if request.start.odds and request.start.prompt_ids != prompt.ids:
+    prompt = PromptBuilder(vocabulary.tokenizer, context).build(request.turns, request.raw, room)
+    if request.start.logprobs and request.start.prompt_ids != prompt.ids:
         notices.append("The prompt has changed. The tokens that were kept show their probabilities under the old one.")
     reply = Reply(
         prompt_token_ids=prompt.ids,

@@ -21,7 +21,7 @@ _LOWEST = -1e4  # Stands for a log-probability of minus infinity, which JSON can
 _PER_PEAK = 32  # Scores of which only the largest is kept, in the search for the top k.
 
 
-class Odds(NamedTuple):
+class Logprobs(NamedTuple):
     logprob: float
     entropy: float
     top: list[tuple[int, float]]
@@ -29,7 +29,7 @@ class Odds(NamedTuple):
 
 class Choice(NamedTuple):
     token: int
-    odds: Odds | None
+    odds: Logprobs | None
 
 
 def penalize(logits: Tensor, penalty: Tensor | float) -> Tensor:
@@ -132,7 +132,7 @@ class Sampler:
             return Choice(int(token), None)
         ids, logprobs = top[: len(top) // 2], top[len(top) // 2 :]
         pairs = list(zip(map(int, ids), logprobs, strict=True))
-        return Choice(int(token), Odds(logprob, entropy, pairs[: self._alternatives]))
+        return Choice(int(token), Logprobs(logprob, entropy, pairs[: self._alternatives]))
 
 
 ChipProgram = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]

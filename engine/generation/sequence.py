@@ -5,15 +5,15 @@ import time
 from msgspec.structs import replace
 from torch import Tensor
 
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.generation.request import Opening
-from tpuchat.engine.generation.sampling import Odds, Sampler
+from tpuchat.engine.generation.sampling import Logprobs, Sampler
 from tpuchat.engine.runtime.compile_log import CompileLog, Emit
 from tpuchat.engine.runtime.model_runner import Drafts
-from tpuchat.engine.server.reply_stream import LiveReply
+from tpuchat.engine.server.reply_stream import ReplyStream
 from tpuchat.errors import Failure
 from tpuchat.protocol.messages import Progress, Token
-from tpuchat.protocol.records import Alternative, FinishReason, Loaded, Reply, Timings, TokenOdds
+from tpuchat.protocol.records import Alternative, FinishReason, Loaded, Reply, Timings, TokenLogprobs
 
 STOP = -1  # Shared with the other ranks in place of a token.
 
@@ -21,7 +21,7 @@ STOP = -1  # Shared with the other ranks in place of a token.
 class FollowingDriver:
     """What every rank but 0 does during a reply."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ControlGroup) -> None:
         self._group = group
 
     def prefilling(self, done: int, total: int) -> bool:
@@ -34,9 +34,9 @@ class FollowingDriver:
 
 class LeadingDriver:
     def __init__(
-        self, live: LiveReply, opening: Opening, loaded: Loaded, sampler: Sampler, group: Group, emit: Emit
+        self, stream: ReplyStream, opening: Opening, loaded: Loaded, sampler: Sampler, group: ControlGroup, emit: Emit
     ) -> None:
-        self._live, self._loaded, self._sampler, self._group, self._emit = live, loaded, sampler, group, emit
+        self._live, self._loaded, self._sampler, self._group, self._emit = stream, loaded, sampler, group, emit
         self._reply, self._vocabulary = opening.reply, opening.vocabulary
         self._prompt_length = len(opening.ids)
         self._transcriber = opening.transcriber()
@@ -90,9 +90,9 @@ class LeadingDriver:
         self._live.begin(self._reply)
         request = self._live.request
         for place, token in enumerate(request.start.ids):
-            self._append(token, 0.0, request.start.odds[place] if request.start.odds else None)
+            self._append(token, 0.0, request.start.logprobs[place] if request.start.logprobs else None)
 
-    def _append(self, token: int, seconds: float, odds: TokenOdds | None) -> None:
+    def _append(self, token: int, seconds: float, odds: TokenLogprobs | None) -> None:
         parts = self._transcriber.feed(token)
         self._live.add(Token(self._live.request.id, token, parts.answer, parts.reasoning, round(seconds, 5), odds))
 
@@ -108,10 +108,10 @@ class LeadingDriver:
             return "context"
         return "cancelled" if self._live.cancelled else None
 
-    def _describe(self, token: int, odds: Odds) -> TokenOdds:
+    def _describe(self, token: int, odds: Logprobs) -> TokenLogprobs:
         text_of = self._vocabulary.text_of
         top = [Alternative(id, logprob, text_of(id)) for id, logprob in odds.top]
-        return TokenOdds(token, odds.logprob, text_of(token), odds.entropy, top)
+        return TokenLogprobs(token, odds.logprob, text_of(token), odds.entropy, top)
 
     def _timings(self, drafts: Drafts, compile_s: float) -> Timings:
         request = self._live.request

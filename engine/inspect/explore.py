@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tpuchat.engine.backends.cpu.layerwise import decoder_layers
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.sharding.readback import local
 from tpuchat.engine.text.detokenize import Detokenizer
@@ -96,7 +96,7 @@ def find_tensor(model: Any, name: str) -> str:
     raise Failure(f"The loaded model has no tensor {name}; transformers may have fused it.", nearest(name, names))
 
 
-def measure(model: Any, name: str, group: Group) -> TensorStats:
+def measure(model: Any, name: str, group: ControlGroup) -> TensorStats:
     """On the host, so that nothing compiles. Of ranks that hold the same values, only the first counts them."""
     tensor = model.state_dict()[name]
     counts = group.is_leader

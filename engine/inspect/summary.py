@@ -16,7 +16,7 @@ from tpuchat.catalog.source import Source
 from tpuchat.catalog.tensors import Tensor
 from tpuchat.engine.loading import adapters, hf_config, quantization
 from tpuchat.engine.sharding import memory, tp_plan
-from tpuchat.engine.sharding.model_spec import Blueprint, Weight, draw_up, wildcard
+from tpuchat.engine.sharding.model_spec import ModelSpec, Weight, wildcard
 from tpuchat.engine.sharding.planner import styles_of
 from tpuchat.protocol.description import Description, Module
 from tpuchat.protocol.options import EngineOptions
@@ -29,36 +29,36 @@ def describe(options: EngineOptions) -> tuple[Description, list[Tensor]]:
     source, adapter = adapters.locate_with_base(options.model, options)
     config = hf_config.read_config(source, options.trust_remote_code)
     model = hf_config.skeleton(copy.deepcopy(config), source.name, torch.bfloat16, options.trust_remote_code)
-    blueprint = draw_up(model, source.name, "", "bfloat16", widened=False)
+    spec = ModelSpec.from_model(model, source.name, "", "bfloat16", widened=False)
     notices = [f"{adapter.name} is an adapter. This is its base."] if adapter else []
     if source.has_headers:
         stored = tensors.read_all(source)
     else:
         stored = [Tensor(name, list(weight.shape), "BF16", weight.nbytes) for name, weight in model.named_parameters()]
         notices.append("There are no safetensors headers to read, so the tensors are those that the config implies.")
-    ranks = (USUAL_CHIPS if blueprint.default_rules else 1) if options.tp == "auto" else options.tp
+    ranks = (USUAL_CHIPS if spec.default_rules else 1) if options.tp == "auto" else options.tp
     text_config, card = config.get_text_config(), source.text("README.md")
     description = Description(
         model=source.name,
         revision=source.commit,
         architecture=(config.architectures or [type(model).__name__])[0],
-        parameters=blueprint.parameters,
-        active_parameters=blueprint.active_parameters,
+        parameters=spec.parameters,
+        active_parameters=spec.active_parameters,
         layers=text_config.num_hidden_layers,
         layer_types=dict(Counter(get_layer_types_and_kwargs(text_config)[0])),
-        heads=blueprint.heads[0].query if blueprint.heads else None,
-        kv_heads=blueprint.heads[0].kv if blueprint.heads else None,
-        max_positions=blueprint.max_positions,
-        cache_bytes_per_token=memory.cache_bytes_per_token(blueprint, {}, 1),
-        tied_weights=blueprint.tied is not None,
+        heads=spec.heads[0].query if spec.heads else None,
+        kv_heads=spec.heads[0].kv if spec.heads else None,
+        max_positions=spec.max_positions,
+        cache_bytes_per_token=memory.cache_bytes_per_token(spec, {}, 1),
+        tied_weights=spec.tied is not None,
         quantization=quantization.scheme_of(source, config),
         license=_license(card),
-        vocabulary=blueprint.vocabulary,
+        vocabulary=spec.vocabulary,
         tokenizer=source.table("tokenizer_config.json").get("tokenizer_class"),
         bytes=sum(tensor.bytes for tensor in stored),
         tp_size=ranks,
         notices=notices,
-        modules=_Tree(blueprint, styles_of(tp_plan.resolve(blueprint, ranks, options.tp_rules)), ranks).rows(stored),
+        modules=_Tree(spec, styles_of(tp_plan.resolve(spec, ranks, options.tp_rules)), ranks).rows(stored),
         config=source.table("config.json") or config.to_diff_dict(),
         generation_config=source.table("generation_config.json"),
         chat_template=_chat_template(source),
@@ -91,9 +91,9 @@ class _Node:
 
 
 class _Tree:
-    def __init__(self, blueprint: Blueprint, styles: dict[str, str], ranks: int) -> None:
-        self._blueprint, self._styles, self._ranks = blueprint, styles, ranks
-        self._weights = {weight.pattern: weight for weight in blueprint.weights}
+    def __init__(self, spec: ModelSpec, styles: dict[str, str], ranks: int) -> None:
+        self._spec, self._styles, self._ranks = spec, styles, ranks
+        self._weights = {weight.pattern: weight for weight in spec.weights}
 
     def rows(self, stored: list[Tensor]) -> list[Module]:
         folded: dict[tuple[str, tuple[int, ...], str], list[Tensor]] = {}
@@ -136,7 +136,7 @@ class _Tree:
         style = self._styles.get(memory.governing(weight.pattern, self._styles) or "", "")
         if list(weight.shape) != shape:
             return style, None
-        return style, list(memory.shard_shape(self._blueprint, weight, self._styles, self._ranks, 0))
+        return style, list(memory.shard_shape(self._spec, weight, self._styles, self._ranks, 0))
 
 
 def _repeats(path: str, node: _Node) -> int:

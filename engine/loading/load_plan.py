@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tpuchat.catalog.source import Source
 from tpuchat.engine.backends.cpu.bf16_linear import widen
 from tpuchat.engine.loading import adapters, hf_config, quantization
-from tpuchat.engine.sharding.model_spec import Blueprint, Weight, draw_up
+from tpuchat.engine.sharding.model_spec import ModelSpec, Weight
 from tpuchat.engine.sharding.planner import make_plan
 from tpuchat.errors import BadInput
 from tpuchat.protocol.options import EngineOptions
@@ -19,7 +19,7 @@ from tpuchat.protocol.records import Hardware, Plan
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class LoadPlan:
     options: EngineOptions
     hardware: Hardware
     source: Source
@@ -28,12 +28,12 @@ class Recipe:
     quantization: quantization.Quantized | None
     # A lone CPU process stores weights its own way. Both are drawn up now, since building a model later, in another
     # thread, would change torch's default dtype under the running one.
-    alone: Blueprint
-    sharded: Blueprint
+    alone: ModelSpec
+    sharded: ModelSpec
 
     @property
-    def blueprint(self) -> Blueprint:
-        return self._blueprint_for(self.options)
+    def spec(self) -> ModelSpec:
+        return self._spec_for(self.options)
 
     @cached_property
     def plan(self) -> Plan:
@@ -50,13 +50,13 @@ class Recipe:
     def planned(self, **changes: Any) -> Plan:
         options = replace(self.options, **changes)
         if not (packed := self.quantization):
-            return make_plan(self._blueprint_for(options), self.hardware, options)
+            return make_plan(self._spec_for(options), self.hardware, options)
         if options.tp not in ("auto", 1) or self.hardware.hosts > 1:
             raise BadInput(f"{self.source.name} is quantized, and such a model runs on one chip only.", "Give --tp 1.")
         plan = make_plan(self.alone, replace(self.hardware, tp_sizes=[1]), options)
         return replace(plan, quantization=packed.scheme, quantized_bytes=packed.stored_bytes, obstacle=packed.obstacle)
 
-    def _blueprint_for(self, options: EngineOptions) -> Blueprint:
+    def _spec_for(self, options: EngineOptions) -> ModelSpec:
         return self.alone if self.hardware.hosts == 1 and options.tp in ("auto", 1) else self.sharded
 
 
@@ -64,7 +64,7 @@ def default_model(hardware: Hardware) -> str:
     return "HuggingFaceTB/SmolLM2-360M-Instruct" if hardware.device == "cpu" else "Qwen/Qwen3-0.6B"
 
 
-def prepare(options: EngineOptions, hardware: Hardware) -> Recipe:
+def prepare(options: EngineOptions, hardware: Hardware) -> LoadPlan:
     source, adapter = adapters.locate_with_base(options.model or default_model(hardware), options)
     config = hf_config.read_config(source, options.trust_remote_code)
     packed = quantization.examine(source, config, hardware.device)
@@ -72,20 +72,20 @@ def prepare(options: EngineOptions, hardware: Hardware) -> Recipe:
     def skeleton(dtype: str) -> Any:
         return hf_config.skeleton(copy.deepcopy(config), source.name, getattr(torch, dtype), options.trust_remote_code)
 
-    def blueprint(dtype: str, try_widening: bool) -> Blueprint:
+    def spec(dtype: str, try_widening: bool) -> ModelSpec:
         model, auto_class = skeleton(dtype), hf_config.auto_class(config, source.name).__name__
-        return draw_up(model, source.name, auto_class, dtype, widened=try_widening and widen(model))
+        return ModelSpec.from_model(model, source.name, auto_class, dtype, widened=try_widening and widen(model))
 
-    alone = sharded = blueprint(_default_dtype(hardware) if options.dtype == "auto" else options.dtype, False)
+    alone = sharded = spec(_default_dtype(hardware) if options.dtype == "auto" else options.dtype, False)
     saved_as = config.dtype or config.get_text_config().dtype
     stored_as = saved_as if options.dtype == "auto" else getattr(torch, options.dtype)
     if hardware.device == "cpu" and stored_as == torch.bfloat16 and not (options.kernels or adapter or packed):
-        alone = blueprint("bfloat16", try_widening=True)
+        alone = spec("bfloat16", try_widening=True)
     if packed and not packed.expands:
         alone = sharded = dataclasses.replace(alone, weights=[Weight("", (packed.stored_bytes,), 1)])
     if adapter:
         adapters.check(adapter, source, skeleton("float32"))
-    return Recipe(options, hardware, source, adapter, config, packed, alone, sharded)
+    return LoadPlan(options, hardware, source, adapter, config, packed, alone, sharded)
 
 
 def _default_dtype(hardware: Hardware) -> str:

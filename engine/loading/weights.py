@@ -17,7 +17,7 @@ from tpuchat.catalog.download import fetch_weights
 from tpuchat.engine.backends.cpu.bf16_linear import widen
 from tpuchat.engine.failures import is_out_of_memory
 from tpuchat.engine.loading import adapters, hf_config
-from tpuchat.engine.loading.load_plan import Recipe
+from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.engine.runtime.compile_log import Emit
 from tpuchat.engine.sharding.planner import overrides_of, require_fit
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
@@ -39,79 +39,81 @@ class _Throttle:
             self._emit(Progress(self._activity, done, total, self._in_bytes))
 
 
-def download(recipe: Recipe, emit: Emit) -> None:
-    for source in filter(None, (recipe.source, recipe.adapter)):
+def download(load_plan: LoadPlan, emit: Emit) -> None:
+    for source in filter(None, (load_plan.source, load_plan.adapter)):
         fetch_weights(source, _Throttle(emit, "Downloading", in_bytes=True))
 
 
-def require_loadable(recipe: Recipe) -> None:
+def require_loadable(load_plan: LoadPlan) -> None:
     """Refuse now whatever would fail after the download."""
-    if recipe.plan.obstacle:
-        raise Failure.of(recipe.plan.obstacle)
-    require_fit(recipe.plan)
-    needed = ["kernels", *(["jax"] if recipe.hardware.device == "tpu" else [])] if recipe.options.kernels else []
+    if load_plan.plan.obstacle:
+        raise Failure.of(load_plan.plan.obstacle)
+    require_fit(load_plan.plan)
+    needed = ["kernels", *(["jax"] if load_plan.hardware.device == "tpu" else [])] if load_plan.options.kernels else []
     if missing := [package for package in needed if importlib.util.find_spec(package) is None]:
         extra = "kernels-tpu" if "jax" in needed else "kernels"
         raise BadInput(f"--kernels needs {' and '.join(missing)}.", install_hint(extra))
-    source = recipe.source
+    source = load_plan.source
     source.weight_files()
     if not source.gguf and not any(map(source.has, _TOKENIZER_FILES)):  # transformers would make an empty one.
         fix = "Save the tokenizer into the model's folder with save_pretrained."
         raise BadInput(f"{source.name} has no tokenizer files.", fix)
 
 
-def load_tokenizer(recipe: Recipe) -> Any:
+def load_tokenizer(load_plan: LoadPlan) -> Any:
     """An adapter's own, if it brings one: fine-tuning often changes the chat template."""
-    source = recipe.adapter if recipe.adapter and recipe.adapter.has("tokenizer.json") else recipe.source
+    source = load_plan.adapter if load_plan.adapter and load_plan.adapter.has("tokenizer.json") else load_plan.source
     for name in ("tokenizer_config.json", "generation_config.json"):
         source.table(name)
     try:
-        in_file = {"gguf_file": source.gguf, "config": recipe.config} if source.gguf else {}
-        trusted = recipe.options.trust_remote_code
+        in_file = {"gguf_file": source.gguf, "config": load_plan.config} if source.gguf else {}
+        trusted = load_plan.options.trust_remote_code
         return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trusted, **in_file)
     except Exception as error:
         cause = f"The tokenizer of {source.name} cannot be read: {summarize(error)}"
         raise BadInput(cause, source.cure("tokenizer.json")) from error
 
 
-def load_model(recipe: Recipe, device: torch.device, emit: Emit) -> Any:
-    plan, folder = recipe.plan, recipe.source.folder
+def load_model(load_plan: LoadPlan, device: torch.device, emit: Emit) -> Any:
+    plan, folder = load_plan.plan, load_plan.source.folder
     if plan.tp_size > 1:
         sharding = DistributedConfig(tp_size=plan.tp_size, tp_plan=overrides_of(plan))
-        model = _load(recipe, adapters.merged_folder() if recipe.adapter else folder, emit, distributed_config=sharding)
+        model = _load(
+            load_plan, adapters.merged_folder() if load_plan.adapter else folder, emit, distributed_config=sharding
+        )
     else:
-        model = _load(recipe, folder, emit, device_map=device)
-        if recipe.adapter:
-            adapters.attach(model, recipe.adapter)
-    if recipe.blueprint.widened:
+        model = _load(load_plan, folder, emit, device_map=device)
+        if load_plan.adapter:
+            adapters.attach(model, load_plan.adapter)
+    if load_plan.spec.widened:
         widen(model)
     return model.eval().requires_grad_(False)
 
 
-def prepare_host(recipe: Recipe, emit: Emit) -> None:
+def prepare_host(load_plan: LoadPlan, emit: Emit) -> None:
     """What a group's ranks would otherwise each do: the download, and merging an adapter."""
-    download(recipe, emit)
-    if recipe.adapter:
-        model = _load(recipe, recipe.source.folder, emit, device_map="cpu")
+    download(load_plan, emit)
+    if load_plan.adapter:
+        model = _load(load_plan, load_plan.source.folder, emit, device_map="cpu")
         emit(Progress("Merging the adapter"))
-        adapters.attach(model, recipe.adapter).merge_and_unload(safe_merge=True).save_pretrained(
+        adapters.attach(model, load_plan.adapter).merge_and_unload(safe_merge=True).save_pretrained(
             adapters.merged_folder()
         )
         del model
         gc.collect()  # This process lives on as torchrun.
 
 
-def _load(recipe: Recipe, folder: Path, emit: Emit, **placement: Any) -> Any:
-    plan, source = recipe.plan, recipe.source
+def _load(load_plan: LoadPlan, folder: Path, emit: Emit, **placement: Any) -> Any:
+    plan, source = load_plan.plan, load_plan.source
     if source.gguf:  # Always expanded: to stay packed it would fetch kernels, which are code, from the Hub.
         placement |= {"gguf_file": source.gguf, "quantization_config": GgufConfig(dequantize=True)}
-        placement["config"] = copy.deepcopy(recipe.config)  # Reading it from the file again would take seconds.
+        placement["config"] = copy.deepcopy(load_plan.config)  # Reading it from the file again would take seconds.
     _report_loading(_Throttle(emit, "Loading weights"))
     try:
-        model, report = hf_config.auto_class(recipe.config, source.name).from_pretrained(
+        model, report = hf_config.auto_class(load_plan.config, source.name).from_pretrained(
             folder,
             dtype=getattr(torch, plan.dtype),
-            trust_remote_code=recipe.options.trust_remote_code,
+            trust_remote_code=load_plan.options.trust_remote_code,
             ignore_mismatched_sizes=True,  # So that they come back by name, to be refused below.
             output_loading_info=True,
             **placement,

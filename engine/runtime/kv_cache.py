@@ -25,7 +25,7 @@ _LAYERS = {
 }
 
 
-class Unservable(Exception):
+class UnsupportedModel(Exception):
     """Why the static loop cannot give this model's tokens. Completes the sentence "Using generate(), because"."""
 
 
@@ -57,9 +57,9 @@ def empty_layers(config: Any, context: int) -> list[Any]:
     try:
         stock = hf.StaticCache(config=config, max_cache_len=context).layers
     except (KeyError, AttributeError) as error:
-        raise Unservable(f"transformers has no static cache for it ({error})") from error
+        raise UnsupportedModel(f"transformers has no static cache for it ({error})") from error
     if unknown := {type(layer).__name__ for layer in stock if type(layer) not in _LAYERS}:
-        raise Unservable(f"its cache has a kind of layer that cannot be rewound ({', '.join(sorted(unknown))})")
+        raise UnsupportedModel(f"its cache has a kind of layer that cannot be rewound ({', '.join(sorted(unknown))})")
     return [
         _LAYERS[type(layer)](max_cache_len=context, number_of_states=getattr(layer, "number_of_states", 1))
         for layer in stock
@@ -84,7 +84,7 @@ class ChatCache:
             if isinstance(layer, hf.LinearAttentionLayer):
                 self._allocate_states(layer, filled)
         if not self.buffers:
-            raise Unservable("it keeps its state outside transformers' cache")
+            raise UnsupportedModel("it keeps its state outside transformers' cache")
         self._blank, *self._checkpoints = (
             _Checkpoint([self._zeros(state.shape, state.dtype) for state in self.states])
             for _ in range(1 + CHECKPOINTS)

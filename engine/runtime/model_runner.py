@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tpuchat.engine.backends.base import Policy
-from tpuchat.engine.generation.prompt_lookup import Drafter
+from tpuchat.engine.generation.prompt_lookup import PromptLookup
 from tpuchat.engine.runtime.kv_cache import ChatCache
 
 EAGER_CHUNK = 256
@@ -88,7 +88,7 @@ class StaticDecoder:
         logits = self._prefill(prompt, settled, driver)
         token = None if logits is None else driver.choose(logits)
         verify = next((shape for shape in self._steps if drafting and shape.kind == "verify"), None)
-        drafter = Drafter(prompt, verify.tokens - 1) if verify else None
+        drafter = PromptLookup(prompt, verify.tokens - 1) if verify else None
         while token is not None:
             if drafter and verify and len(self.cache.tokens) + verify.tokens <= self._context:
                 drafter.add(token)
@@ -98,7 +98,9 @@ class StaticDecoder:
             token = driver.choose(self._feed([token], self._decode_shape())[0])
         return Drafts(drafter.drafted, drafter.accepted) if drafter else Drafts()
 
-    def _check_draft(self, token: int, draft: list[int], shape: Shape, drafter: Drafter, driver: Driver) -> int | None:
+    def _check_draft(
+        self, token: int, draft: list[int], shape: Shape, drafter: PromptLookup, driver: Driver
+    ) -> int | None:
         """Each token is chosen from its true logits as ever; a right guess only saves computing the next ones."""
         start = len(self.cache.tokens)
         rows = self._feed([token, *draft], shape)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpuchat.engine.runtime.kv_cache import Unservable
+from tpuchat.engine.runtime.kv_cache import UnsupportedModel
 from tpuchat.engine.runtime.model_runner import StaticDecoder
 
 # Settings of generation_config.json that change tokens and that only generate() applies, with their neutral values.
@@ -36,12 +36,12 @@ def rope_switch(config: Any) -> int | None:
 
 def check_config(model: Any, context: int) -> None:
     if "cache" not in inspect.signature(model.forward).parameters:
-        raise Unservable("it does not take transformers' standard cache")
+        raise UnsupportedModel("it does not take transformers' standard cache")
     if (switch := rope_switch(model.config)) and context > switch:
-        raise Unservable(f"its positions are rescaled past {switch} tokens (--context {switch} avoids that)")
+        raise UnsupportedModel(f"its positions are rescaled past {switch} tokens (--context {switch} avoids that)")
     for name, neutral in _ONLY_IN_GENERATE.items():
         if (getattr(model.generation_config, name, None) or neutral) != neutral:
-            raise Unservable(f"its generation config sets {name}")
+            raise UnsupportedModel(f"its generation config sets {name}")
 
 
 class Probe:

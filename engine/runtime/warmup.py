@@ -13,13 +13,13 @@ from transformers import DynamicCache
 from tpuchat.engine.backends.base import Policy
 from tpuchat.engine.backends.cpu import kernels, layerwise
 from tpuchat.engine.backends.tpu import program
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import is_out_of_memory
 from tpuchat.engine.generation import hf_generate
 from tpuchat.engine.generation.sampling import ChipProgram, ChipSampler, Sampler, choose_on_chip
 from tpuchat.engine.runtime import self_check
 from tpuchat.engine.runtime.compile_log import CompileLog, Emit
-from tpuchat.engine.runtime.kv_cache import ChatCache, Unservable, copy_states, empty_layers
+from tpuchat.engine.runtime.kv_cache import ChatCache, UnsupportedModel, copy_states, empty_layers
 from tpuchat.engine.runtime.model_runner import Drafts, Driver, Shape, StaticDecoder
 from tpuchat.errors import summarize
 from tpuchat.protocol.messages import Notice, WarmUp
@@ -44,7 +44,7 @@ class Program:
 
 class Runner:
     def __init__(
-        self, model: Any, policy: Policy, context: int, group: Group, compiles: CompileLog, emit: Emit
+        self, model: Any, policy: Policy, context: int, group: ControlGroup, compiles: CompileLog, emit: Emit
     ) -> None:
         self.model = model
         self.decoder: StaticDecoder | None = None
@@ -66,7 +66,11 @@ class Runner:
             self._build(mode)
         except Exception as error:  # Any model's code runs here, and generate() may well cope where we did not.
             self._raise_if_fatal(error)
-            why = str(error) if isinstance(error, Unservable) else f"the loop failed on it ({summarize(error, 200)})"
+            why = (
+                str(error)
+                if isinstance(error, UnsupportedModel)
+                else f"the loop failed on it ({summarize(error, 200)})"
+            )
             layerwise.uninstall(self.model)
             self.decoder, self.pending = None, []
             cost = "It is slower" if self._policy.eager_is_free else "It will compile as it goes"
@@ -126,7 +130,7 @@ class Runner:
         with self._compiles.none_expected("self-check"):
             error = probe.error_of(self.decoder)
         if not self._group.agree(error <= probe.tolerance):
-            raise Unservable(f"the loop's logits were {error:.1%} away from a plain forward pass")
+            raise UnsupportedModel(f"the loop's logits were {error:.1%} away from a plain forward pass")
 
     def _declare(self, decoder: StaticDecoder, mode: str) -> None:
         must_pad = not self._policy.eager_is_free
@@ -191,5 +195,5 @@ class Runner:
     def _raise_if_fatal(self, error: Exception) -> None:
         """In a group the other ranks are waiting in a collective, unless they all came to the same verdict."""
         log.warning("The static loop gave up", exc_info=error)
-        if is_out_of_memory(error) or (self._group.size > 1 and not isinstance(error, Unservable)):
+        if is_out_of_memory(error) or (self._group.size > 1 and not isinstance(error, UnsupportedModel)):
             raise error

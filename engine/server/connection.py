@@ -12,7 +12,7 @@ from tpuchat.protocol import wire
 from tpuchat.protocol.messages import Command, Event
 
 
-class Peer:
+class ClientConnection:
     """Writes from a thread of its own, so that a stalled client can never stall the model."""
 
     def __init__(self, connection: socket.socket) -> None:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 Listener = Callable[[ReplyEvent], None]
 
 
-class LiveReply:
+class ReplyStream:
     def __init__(self, request: Generate) -> None:
         self.request = request
         self.cancelled = False

@@ -13,9 +13,9 @@ from typing import NamedTuple, NoReturn
 import msgspec
 
 from tpuchat import paths
-from tpuchat.client.process import leave_last_words
-from tpuchat.engine.server.connection import Peer
-from tpuchat.engine.server.reply_stream import LiveReply
+from tpuchat.client.process import write_exit_reason
+from tpuchat.engine.server.connection import ClientConnection
+from tpuchat.engine.server.reply_stream import ReplyStream
 from tpuchat.protocol import messages as m
 from tpuchat.protocol import queries, wire
 from tpuchat.protocol.options import EngineOptions
@@ -29,13 +29,13 @@ _REPLIES_KEPT = 8
 
 class Question(NamedTuple):
     ask: m.Ask
-    peer: Peer
+    client: ClientConnection
 
     def answer(self, value: object) -> None:
-        self.peer.send(m.Answer(self.ask.id, msgspec.Raw(msgspec.msgpack.encode(value))))
+        self.client.send(m.Answer(self.ask.id, msgspec.Raw(msgspec.msgpack.encode(value))))
 
     def refuse(self, problem: Problem) -> None:
-        self.peer.send(m.Refused(self.ask.id, problem))
+        self.client.send(m.Refused(self.ask.id, problem))
 
 
 class Server:
@@ -44,10 +44,10 @@ class Server:
         self.device: str | None = None
         self.pids = [os.getpid()]
         self.read_ranks: Callable[[], list[RankReading]] = list
-        self.jobs: queue.SimpleQueue[LiveReply | Question] = queue.SimpleQueue()
+        self.jobs: queue.SimpleQueue[ReplyStream | Question] = queue.SimpleQueue()
         self.quick_questions: queue.SimpleQueue[Question] = queue.SimpleQueue()  # Those that need no chip.
-        self._attached: set[Peer] = set()
-        self._replies: dict[str, LiveReply] = {}
+        self._attached: set[ClientConnection] = set()
+        self._replies: dict[str, ReplyStream] = {}
         self._state: dict[object, m.StateEvent] = {}  # What a client that attaches late must be told, in order.
         self._lock = threading.RLock()
         self._keep_warm_s: float = _FIRST_CLIENT_SECONDS
@@ -75,85 +75,87 @@ class Server:
             key = object() if isinstance(event, m.Notice | m.Compiled) else type(event)
             self._state.pop(key, None)
             self._state[key] = event
-            for peer in self._attached:
-                peer.send(event)
+            for client in self._attached:
+                client.send(event)
 
     def exit(self, why: Problem, status: int = 0) -> NoReturn:
         """At once, from any thread. A rank that unwinds instead would hang in an exit barrier."""
         log.info("Ending: %s", why)
-        leave_last_words(why)
+        write_exit_reason(why)
         with self._lock:
-            for live in self._replies.values():
-                if not live.ended:
-                    live.save()
-            for peer in self._attached:
-                peer.close()
+            for stream in self._replies.values():
+                if not stream.ended:
+                    stream.save()
+            for client in self._attached:
+                client.close()
             os._exit(status)
 
     @property
     def _busy(self) -> bool:
         with self._lock:
-            return any(not live.ended for live in self._replies.values())
+            return any(not stream.ended for stream in self._replies.values())
 
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
-                threading.Thread(target=self._serve, args=[Peer(self._listener.accept()[0])], daemon=True).start()
+                threading.Thread(
+                    target=self._serve, args=[ClientConnection(self._listener.accept()[0])], daemon=True
+                ).start()
 
-    def _serve(self, peer: Peer) -> None:
-        commands = peer.commands()
+    def _serve(self, client: ClientConnection) -> None:
+        commands = client.commands()
         try:
             hello = next(commands, None)
-            peer.send(m.Hello(wire.VERSION, os.getpid()))
+            client.send(m.Hello(wire.VERSION, os.getpid()))
             if isinstance(hello, m.Hello) and hello.version == wire.VERSION:
                 ready = m.Ready in self._state
-                peer.send(m.Status(self.options, ready, self._busy, len(self._attached), self.device, self.pids))
+                client.send(m.Status(self.options, ready, self._busy, len(self._attached), self.device, self.pids))
                 for command in commands:
                     with self._lock:
-                        self._obey(command, peer)
+                        self._obey(command, client)
         finally:
-            self._detach(peer)
-            peer.close()
+            self._detach(client)
+            client.close()
 
-    def _obey(self, command: m.Command, peer: Peer) -> None:
+    def _obey(self, command: m.Command, client: ClientConnection) -> None:
         match command:
             case m.Attach():
-                peer.keep_warm_s = command.keep_warm_s
-                self._attached.add(peer)
+                client.keep_warm_s = command.keep_warm_s
+                self._attached.add(client)
                 for event in self._state.values():
-                    peer.send(event)
+                    client.send(event)
                 if self._has_moved():
-                    peer.send(m.Moved())
-            case m.Leave(keep=False) if self._attached <= {peer}:
+                    client.send(m.Moved())
+            case m.Leave(keep=False) if self._attached <= {client}:
                 self.exit(Problem("The engine's last client left."))
             case m.Leave():
-                self._detach(peer)
-                peer.close()
+                self._detach(client)
+                client.close()
             case m.Shutdown():
                 self.exit(Problem("The engine was stopped by another command."))
             case m.Generate():
-                for old in [id for id, live in self._replies.items() if live.ended][:-_REPLIES_KEPT]:
+                for old in [id for id, stream in self._replies.items() if stream.ended][:-_REPLIES_KEPT]:
                     del self._replies[old]
-                live = self._replies[command.id] = LiveReply(command)
-                live.follow(peer.send)
-                self.jobs.put(live)
+                stream = self._replies[command.id] = ReplyStream(command)
+                stream.follow(client.send)
+                self.jobs.put(stream)
             case m.Follow() if command.id in self._replies:
-                self._replies[command.id].follow(peer.send)
+                self._replies[command.id].follow(client.send)
             case m.Follow():
-                peer.send(m.Refused(command.id, Problem("The engine that was writing this reply has ended.")))
+                client.send(m.Refused(command.id, Problem("The engine that was writing this reply has ended.")))
             case m.Cancel() if command.id in self._replies:
                 self._replies[command.id].cancel()
             case m.Ask():
                 waits = isinstance(command.query, queries.WAIT_THEIR_TURN)
-                (self.jobs if waits else self.quick_questions).put(Question(command, peer))
+                (self.jobs if waits else self.quick_questions).put(Question(command, client))
 
-    def _detach(self, peer: Peer) -> None:
+    def _detach(self, client: ClientConnection) -> None:
         with self._lock:
-            for live in self._replies.values():
-                live.unfollow(peer.send)
-            if peer in self._attached:
-                self._attached.remove(peer)
-                self._keep_warm_s, self._needed_at = peer.keep_warm_s, time.monotonic()
+            for stream in self._replies.values():
+                stream.unfollow(client.send)
+            if client in self._attached:
+                self._attached.remove(client)
+                self._keep_warm_s, self._needed_at = client.keep_warm_s, time.monotonic()
 
     def _has_moved(self) -> bool:
         try:
@@ -172,5 +174,5 @@ class Server:
             time.sleep(TICK_SECONDS)
         with self._lock:
             self._replies.clear()  # Their clients ask rank 0 again.
-            for peer in self._attached:
-                peer.send(m.Moved())
+            for client in self._attached:
+                client.send(m.Moved())

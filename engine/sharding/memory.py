@@ -3,7 +3,7 @@
 import math
 
 from tpuchat.engine.sharding import valid_layouts
-from tpuchat.engine.sharding.model_spec import Blueprint, Weight
+from tpuchat.engine.sharding.model_spec import ModelSpec, Weight
 from tpuchat.engine.sharding.valid_layouts import Styles
 
 _PREFILL_TOKENS = 256
@@ -15,7 +15,7 @@ def governing(pattern: str, styles: Styles) -> str | None:
     return next((key for key in (pattern, pattern.rpartition(".")[0]) if key in styles), None)
 
 
-def shard_shape(blueprint: Blueprint, weight: Weight, styles: Styles, ranks: int, rank: int) -> tuple[int, ...]:
+def shard_shape(spec: ModelSpec, weight: Weight, styles: Styles, ranks: int, rank: int) -> tuple[int, ...]:
     style = styles.get(governing(weight.pattern, styles) or "", "")
     shape = list(weight.shape)
     if style.startswith("embedding"):
@@ -27,34 +27,34 @@ def shard_shape(blueprint: Blueprint, weight: Weight, styles: Styles, ranks: int
     else:
         return weight.shape
     if style.startswith("unit"):
-        shape[axis] //= math.gcd(shape[axis] // blueprint.heads[0].size, ranks)
+        shape[axis] //= math.gcd(shape[axis] // spec.heads[0].size, ranks)
     else:  # As torch.chunk cuts: the last ranks get what is left.
         piece = math.ceil(shape[axis] / ranks)
         shape[axis] = max(0, min(piece, shape[axis] - rank * piece))
     return tuple(shape)
 
 
-def weight_bytes(blueprint: Blueprint, weights: list[Weight], styles: Styles, ranks: int, rank: int) -> int:
-    return sum(math.prod(shard_shape(blueprint, one, styles, ranks, rank)) * one.itemsize for one in weights)
+def weight_bytes(spec: ModelSpec, weights: list[Weight], styles: Styles, ranks: int, rank: int) -> int:
+    return sum(math.prod(shard_shape(spec, one, styles, ranks, rank)) * one.itemsize for one in weights)
 
 
-def cache_bytes_per_token(blueprint: Blueprint, styles: Styles, ranks: int) -> int:
-    split = _attention_is_split(blueprint, styles)
-    kept = sum(max(heads.kv // ranks if split else heads.kv, 1) * heads.cached for heads in blueprint.heads)
-    return kept * blueprint.cache_itemsize
+def cache_bytes_per_token(spec: ModelSpec, styles: Styles, ranks: int) -> int:
+    split = _attention_is_split(spec, styles)
+    kept = sum(max(heads.kv // ranks if split else heads.kv, 1) * heads.cached for heads in spec.heads)
+    return kept * spec.cache_itemsize
 
 
-def working_bytes(blueprint: Blueprint, styles: Styles, ranks: int) -> tuple[int, int]:
+def working_bytes(spec: ModelSpec, styles: Styles, ranks: int) -> tuple[int, int]:
     """What a step needs besides weights and cache: a fixed part, and one layer's scores for each cached token."""
-    query_heads = max((heads.query for heads in blueprint.heads), default=0)
-    if _attention_is_split(blueprint, styles):
+    query_heads = max((heads.query for heads in spec.heads), default=0)
+    if _attention_is_split(spec, styles):
         query_heads //= ranks
-    return _RUNTIME_BYTES + 64 * blueprint.vocabulary, _PREFILL_TOKENS * query_heads * 4
+    return _RUNTIME_BYTES + 64 * spec.vocabulary, _PREFILL_TOKENS * query_heads * 4
 
 
-def _attention_is_split(blueprint: Blueprint, styles: Styles) -> bool:
+def _attention_is_split(spec: ModelSpec, styles: Styles) -> bool:
     return any(
-        not valid_layouts.is_closed(blueprint, pattern, style)
-        and valid_layouts.is_attention(valid_layouts.block_of(blueprint, pattern))
+        not valid_layouts.is_closed(spec, pattern, style)
+        and valid_layouts.is_attention(valid_layouts.block_of(spec, pattern))
         for pattern, style in styles.items()
     )

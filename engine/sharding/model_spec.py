@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
@@ -41,7 +41,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     name: str
     auto_class: str
     dtype: str
@@ -60,37 +60,39 @@ class Blueprint:
     max_positions: int | None
     steady_positions: int | None  # Up to where the static loop is right.
 
-
-def draw_up(model: Any, name: str, auto_class: str, dtype: str, widened: bool) -> Blueprint:
-    """`model` is on the meta device, converted as the real one will be."""
-    config = model.config.get_text_config()
-    kinds = {wildcard(name): _kind(module) for name, module in model.named_modules() if name}
-    kinds |= {wildcard(name): "parameter" for name, _ in model.named_parameters(remove_duplicate=False)}
-    in_float32 = [re.compile(glob.replace("*", ".*")) for glob in _kept_in_float32(model, getattr(torch, dtype))]
-    weights = [
-        Weight(wildcard(name), tuple(weight.shape), 4 if any(p.search(name) for p in in_float32) else weight.itemsize)
-        for name, weight in model.named_parameters()
-    ]
-    embedding = model.get_input_embeddings()
-    return Blueprint(
-        name=name,
-        auto_class=auto_class,
-        dtype=dtype,
-        widened=widened,
-        kinds=kinds,
-        weights=weights,
-        default_rules={pattern: style for pattern, style in (model.tp_plan or {}).items() if pattern in kinds},
-        tied=_tied(model, embedding),
-        heads=_heads(config),
-        groupable=_groupable(model, config),
-        cache_itemsize=4 if widened else getattr(torch, dtype).itemsize,
-        state_bytes=_state_bytes(model, config),
-        vocabulary=config.vocab_size,
-        parameters=sum(math.prod(weight.shape) for weight in weights),
-        active_parameters=sum(_active(weight, config) for weight in weights),
-        max_positions=getattr(config, "max_position_embeddings", None),
-        steady_positions=rope_switch(config),
-    )
+    @classmethod
+    def from_model(cls, model: Any, name: str, auto_class: str, dtype: str, widened: bool) -> Self:
+        """`model` is on the meta device, converted as the real one will be."""
+        config = model.config.get_text_config()
+        kinds = {wildcard(name): _kind(module) for name, module in model.named_modules() if name}
+        kinds |= {wildcard(name): "parameter" for name, _ in model.named_parameters(remove_duplicate=False)}
+        in_float32 = [re.compile(glob.replace("*", ".*")) for glob in _kept_in_float32(model, getattr(torch, dtype))]
+        weights = [
+            Weight(
+                wildcard(name), tuple(weight.shape), 4 if any(p.search(name) for p in in_float32) else weight.itemsize
+            )
+            for name, weight in model.named_parameters()
+        ]
+        embedding = model.get_input_embeddings()
+        return cls(
+            name=name,
+            auto_class=auto_class,
+            dtype=dtype,
+            widened=widened,
+            kinds=kinds,
+            weights=weights,
+            default_rules={pattern: style for pattern, style in (model.tp_plan or {}).items() if pattern in kinds},
+            tied=_tied(model, embedding),
+            heads=_heads(config),
+            groupable=_groupable(model, config),
+            cache_itemsize=4 if widened else getattr(torch, dtype).itemsize,
+            state_bytes=_state_bytes(model, config),
+            vocabulary=config.vocab_size,
+            parameters=sum(math.prod(weight.shape) for weight in weights),
+            active_parameters=sum(_active(weight, config) for weight in weights),
+            max_positions=getattr(config, "max_position_embeddings", None),
+            steady_positions=rope_switch(config),
+        )
 
 
 def _kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tpuchat import text
 from tpuchat.engine.backends.base import POLICIES
 from tpuchat.engine.sharding import memory, styles, tp_plan, valid_layouts
-from tpuchat.engine.sharding.model_spec import Blueprint
+from tpuchat.engine.sharding.model_spec import ModelSpec
 from tpuchat.errors import BadInput
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Hardware, Plan, Rule
@@ -18,16 +18,16 @@ DEFAULT_CONTEXT = 4096
 _LEAST_USEFUL_CONTEXT = 256
 
 
-def make_plan(blueprint: Blueprint, hardware: Hardware, options: EngineOptions) -> Plan:
-    context = _context(blueprint, options.context)
-    sizes = hardware.tp_sizes if blueprint.default_rules else [size for size in hardware.tp_sizes if size == 1]
+def make_plan(spec: ModelSpec, hardware: Hardware, options: EngineOptions) -> Plan:
+    context = _context(spec, options.context)
+    sizes = hardware.tp_sizes if spec.default_rules else [size for size in hardware.tp_sizes if size == 1]
     if not sizes or (options.tp != "auto" and options.tp not in sizes):
-        raise _invalid_size(blueprint, hardware, options, sizes)
-    tp_plan.normalize(blueprint, options.tp_rules)
+        raise _invalid_size(spec, hardware, options, sizes)
+    tp_plan.normalize(spec, options.tp_rules)
     plans = {}
     for size in sizes:
         with suppress(tp_plan.WrongOutput):
-            plans[size] = _plan_for(blueprint, hardware, size, context, options.tp_rules)
+            plans[size] = _plan_for(spec, hardware, size, context, options.tp_rules)
     fitting = [size for size, plan in plans.items() if plan.fits]
     if options.tp != "auto":
         size, reason = options.tp, f"--tp {options.tp} was given"
@@ -37,9 +37,9 @@ def make_plan(blueprint: Blueprint, hardware: Hardware, options: EngineOptions) 
         size, reason = fitting[0], f"the fewest on which the model and {context:,} tokens fit"
     else:
         size, reason = max(plans, default=sizes[0]), "the most there are"
-    plan = plans.get(size) or _plan_for(blueprint, hardware, size, context, options.tp_rules)
+    plan = plans.get(size) or _plan_for(spec, hardware, size, context, options.tp_rules)
     advice = "" if plan.fits else _advice(plan, hardware, fitting)
-    return replace(plan, reason=reason, valid_tp_sizes=list(plans), advice=advice, snippet=_snippet(blueprint, plan))
+    return replace(plan, reason=reason, valid_tp_sizes=list(plans), advice=advice, snippet=_snippet(spec, plan))
 
 
 def require_fit(plan: Plan) -> None:
@@ -57,58 +57,54 @@ def overrides_of(plan: Plan) -> dict[str, str] | None:
     return {pattern: rule.style for pattern, rule in plan.rules.items() if rule.source != "default"} or None
 
 
-def _context(blueprint: Blueprint, wanted: int | None) -> int:
-    limit = blueprint.max_positions
+def _context(spec: ModelSpec, wanted: int | None) -> int:
+    limit = spec.max_positions
     if wanted is None:
-        return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT, blueprint.steady_positions or DEFAULT_CONTEXT)
+        return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT, spec.steady_positions or DEFAULT_CONTEXT)
     if limit and wanted > limit:
         raise BadInput(
-            f"{blueprint.name} has {limit:,} positions, so the context cannot be {wanted:,}.", f"Give {limit} or less."
+            f"{spec.name} has {limit:,} positions, so the context cannot be {wanted:,}.", f"Give {limit} or less."
         )
     return wanted
 
 
-def _plan_for(blueprint: Blueprint, hardware: Hardware, ranks: int, context: int, overrides: dict[str, str]) -> Plan:
-    effective = tp_plan.resolve(blueprint, ranks, overrides)
+def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, overrides: dict[str, str]) -> Plan:
+    effective = tp_plan.resolve(spec, ranks, overrides)
     chosen = styles_of(effective)
-    weights = [memory.weight_bytes(blueprint, blueprint.weights, chosen, ranks, rank) for rank in range(ranks)]
-    per_token = memory.cache_bytes_per_token(blueprint, chosen, ranks)
-    fixed_work, work_per_token = memory.working_bytes(blueprint, chosen, ranks)
-    fixed = max(weights) + blueprint.state_bytes + fixed_work
+    weights = [memory.weight_bytes(spec, spec.weights, chosen, ranks, rank) for rank in range(ranks)]
+    per_token = memory.cache_bytes_per_token(spec, chosen, ranks)
+    fixed_work, work_per_token = memory.working_bytes(spec, chosen, ranks)
+    fixed = max(weights) + spec.state_bytes + fixed_work
     growing = POLICIES[hardware.device].cache_copies * per_token + work_per_token
     available = hardware.memory_bytes // (ranks // hardware.hosts if hardware.device == "cpu" else 1)
     room = max(0, (available - fixed) // max(growing, 1))
     return Plan(
-        model=blueprint.name,
+        model=spec.name,
         hardware=hardware.name,
-        dtype=blueprint.dtype,
+        dtype=spec.dtype,
         context=context,
         tp_size=ranks,
         reason="",
         valid_tp_sizes=[],
         fits=context <= room,
-        max_context=min(room, blueprint.max_positions or room),
+        max_context=min(room, spec.max_positions or room),
         memory_bytes=available,
         needed_bytes=fixed + context * growing,
         weight_bytes_per_rank=weights,
-        cache_bytes_per_rank=[context * per_token + blueprint.state_bytes] * ranks,
-        rules={pattern: _measured(blueprint, pattern, rule, chosen, ranks) for pattern, rule in effective.items()},
+        cache_bytes_per_rank=[context * per_token + spec.state_bytes] * ranks,
+        rules={pattern: _measured(spec, pattern, rule, chosen, ranks) for pattern, rule in effective.items()},
     )
 
 
-def _measured(blueprint: Blueprint, pattern: str, rule: Rule, chosen: dict[str, str], ranks: int) -> Rule:
-    weights = [weight for weight in blueprint.weights if memory.governing(weight.pattern, chosen) == pattern]
-    shape = memory.shard_shape(blueprint, weights[0], chosen, ranks, 0) if weights else ()
-    return replace(
-        rule, shard_shape=list(shape), bytes_per_rank=memory.weight_bytes(blueprint, weights, chosen, ranks, 0)
-    )
+def _measured(spec: ModelSpec, pattern: str, rule: Rule, chosen: dict[str, str], ranks: int) -> Rule:
+    weights = [weight for weight in spec.weights if memory.governing(weight.pattern, chosen) == pattern]
+    shape = memory.shard_shape(spec, weights[0], chosen, ranks, 0) if weights else ()
+    return replace(rule, shard_shape=list(shape), bytes_per_rank=memory.weight_bytes(spec, weights, chosen, ranks, 0))
 
 
-def _invalid_size(blueprint: Blueprint, hardware: Hardware, options: EngineOptions, sizes: list[int]) -> BadInput:
-    if not blueprint.default_rules:
-        return BadInput(
-            f"{blueprint.name} has no tp_plan in transformers, so it runs on one chip only.", "Give --tp 1."
-        )
+def _invalid_size(spec: ModelSpec, hardware: Hardware, options: EngineOptions, sizes: list[int]) -> BadInput:
+    if not spec.default_rules:
+        return BadInput(f"{spec.name} has no tp_plan in transformers, so it runs on one chip only.", "Give --tp 1.")
     there = f"{text.plural(hardware.hosts, 'host')} with {hardware.count} × {hardware.name}"
     return BadInput(f"--tp {options.tp} is not possible on {there}.", f"Give one of {', '.join(map(str, sizes))}.")
 
@@ -128,20 +124,20 @@ def _advice(plan: Plan, hardware: Hardware, fitting: list[int]) -> str:
     return f"It takes at least {least} such chips. `tpuchat plan --chip NAME` shows what other hardware would do."
 
 
-def _snippet(blueprint: Blueprint, plan: Plan) -> str:
+def _snippet(spec: ModelSpec, plan: Plan) -> str:
     overrides = overrides_of(plan)
     lines = [f"# Run with: torchrun --nproc-per-node {plan.tp_size} this_file.py"]
     if valid_layouts.LOCAL_GROUPS in (overrides or {}).values():
         lines += [inspect.getsource(styles).partition('"""\n\n')[2].replace("  # type: ignore[misc]", "")]
     table = "".join(f"        {pattern!r}: {style!r},\n" for pattern, style in (overrides or {}).items())
     lines += [
-        f"from transformers import {blueprint.auto_class}, DistributedConfig\n",
+        f"from transformers import {spec.auto_class}, DistributedConfig\n",
         "distributed_config = DistributedConfig(",
         f"    tp_size={plan.tp_size},",
         *([f"    tp_plan={{\n{table}    }},"] if overrides else []),
         ")",
-        f"model = {blueprint.auto_class}.from_pretrained(",
-        f"    {blueprint.name!r}, dtype={plan.dtype!r}, distributed_config=distributed_config",
+        f"model = {spec.auto_class}.from_pretrained(",
+        f"    {spec.name!r}, dtype={plan.dtype!r}, distributed_config=distributed_config",
         ")\n",
     ]
     return "\n".join(lines)

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 from torch import Tensor
 
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.sharding import memory
 from tpuchat.engine.sharding.model_spec import wildcard
 from tpuchat.engine.sharding.planner import styles_of
@@ -17,7 +17,7 @@ def local(weight: Tensor) -> Tensor:
     return weight.to_local() if hasattr(weight, "to_local") else weight
 
 
-def read_back(plan: Plan, model: Any, cache_bytes: int, group: Group) -> Plan:
+def read_back(plan: Plan, model: Any, cache_bytes: int, group: ControlGroup) -> Plan:
     shards = [(wildcard(name), local(weight)) for name, weight in model.named_parameters()]
     styles = styles_of(plan.rules)
     rules = {}

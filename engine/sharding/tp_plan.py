@@ -4,7 +4,7 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import tpuchat.engine.sharding.styles  # noqa: F401  (registers our style)
 from tpuchat.engine.sharding import valid_layouts
-from tpuchat.engine.sharding.model_spec import Blueprint
+from tpuchat.engine.sharding.model_spec import ModelSpec
 from tpuchat.engine.sharding.valid_layouts import Styles
 from tpuchat.errors import BadInput, nearest
 from tpuchat.protocol.records import Rule
@@ -28,44 +28,44 @@ class WrongOutput(BadInput):
         self.cure = cure
 
 
-def resolve(blueprint: Blueprint, ranks: int, overrides: Styles) -> Rules:
-    wanted = normalize(blueprint, overrides)
+def resolve(spec: ModelSpec, ranks: int, overrides: Styles) -> Rules:
+    wanted = normalize(spec, overrides)
     if ranks == 1:
         return {}
     rules = {
         pattern: Rule(style, "default", _MEANINGS.get(style, "The model's own plan"))
-        for pattern, style in blueprint.default_rules.items()
+        for pattern, style in spec.default_rules.items()
     }
-    experts = [pattern for pattern, kind in blueprint.kinds.items() if kind == "experts"]
-    for block in dict.fromkeys(valid_layouts.block_of(blueprint, pattern) for pattern in (*rules, *experts, *wanted)):
-        rules |= _settle_block(blueprint, block, ranks, wanted)
-    return rules | _settle_tie(blueprint, rules, wanted)
+    experts = [pattern for pattern, kind in spec.kinds.items() if kind == "experts"]
+    for block in dict.fromkeys(valid_layouts.block_of(spec, pattern) for pattern in (*rules, *experts, *wanted)):
+        rules |= _settle_block(spec, block, ranks, wanted)
+    return rules | _settle_tie(spec, rules, wanted)
 
 
-def normalize(blueprint: Blueprint, overrides: Styles) -> Styles:
+def normalize(spec: ModelSpec, overrides: Styles) -> Styles:
     """Full patterns, from keys with any or none of the `model.` prefixes."""
     wanted: Styles = {}
     for key, style in overrides.items():
         ending = "." + key.removeprefix("model.")
-        matches = [key] if key in blueprint.kinds else [name for name in blueprint.kinds if f".{name}".endswith(ending)]
-        matches = [pattern for pattern in matches if pattern in blueprint.default_rules] or matches
+        matches = [key] if key in spec.kinds else [name for name in spec.kinds if f".{name}".endswith(ending)]
+        matches = [pattern for pattern in matches if pattern in spec.default_rules] or matches
         if not matches:
-            modules = (pattern for pattern, kind in blueprint.kinds.items() if kind != "parameter")
-            raise BadInput(f"The pattern {key!r} matches nothing in {blueprint.name}.", nearest(key, modules))
+            modules = (pattern for pattern, kind in spec.kinds.items() if kind != "parameter")
+            raise BadInput(f"The pattern {key!r} matches nothing in {spec.name}.", nearest(key, modules))
         if style not in ALL_PARALLEL_STYLES:
             raise BadInput(f"There is no parallel style {style!r}.", nearest(style, ALL_PARALLEL_STYLES))
         wanted |= dict.fromkeys(matches, style)
     return wanted
 
 
-def _settle_block(blueprint: Blueprint, block: str, ranks: int, wanted: Styles) -> Rules:
-    default = valid_layouts.open_styles(blueprint, blueprint.default_rules, block)
-    mine = {pattern: style for pattern, style in wanted.items() if valid_layouts.block_of(blueprint, pattern) == block}
-    every = valid_layouts.forms_for(blueprint, block, ranks)
-    usable = [form for form in every if not form.obstacle]
-    obstacle = next((form.obstacle for form in every if form.obstacle), "")
-    closed = {pattern: valid_layouts.closed_style(blueprint, pattern, style) for pattern, style in default.items()}
-    closing = valid_layouts.Form(closed, f"{obstacle}, so every rank works on the whole output of each weight")
+def _settle_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> Rules:
+    default = valid_layouts.open_styles(spec, spec.default_rules, block)
+    mine = {pattern: style for pattern, style in wanted.items() if valid_layouts.block_of(spec, pattern) == block}
+    every = valid_layouts.layouts_for(spec, block, ranks)
+    usable = [layout for layout in every if not layout.obstacle]
+    obstacle = next((layout.obstacle for layout in every if layout.obstacle), "")
+    closed = {pattern: valid_layouts.closed_style(spec, pattern, style) for pattern, style in default.items()}
+    closing = valid_layouts.Layout(closed, f"{obstacle}, so every rank works on the whole output of each weight")
 
     # The user's rules lie over the planner's own choice. They never get another form put under them unasked.
     base = (usable or [closing])[0]
@@ -74,11 +74,9 @@ def _settle_block(blueprint: Blueprint, block: str, ranks: int, wanted: Styles) 
         styles.pop(block, None)
         if styles[f"{block}.k_proj"] == "unit_colwise":
             styles[block] = valid_layouts.LOCAL_GROUPS
-    if valid_layouts.open_styles(blueprint, styles, block) not in [{}, *(form.styles for form in usable)]:
-        cures = [form.styles for form in usable if mine.items() <= form.styles.items()]
-        cure = (
-            cures[0] if cures else {p: valid_layouts.closed_style(blueprint, p, style) for p, style in styles.items()}
-        )
+    if valid_layouts.open_styles(spec, styles, block) not in [{}, *(layout.styles for layout in usable)]:
+        cures = [layout.styles for layout in usable if mine.items() <= layout.styles.items()]
+        cure = cures[0] if cures else {p: valid_layouts.closed_style(spec, p, style) for p, style in styles.items()}
         if not cures and block not in mine and styles.get(block) == valid_layouts.LOCAL_GROUPS:
             del cure[block]
         why = obstacle if obstacle and not usable else f"in {block}, a weight's shard would meet another's whole"
@@ -87,17 +85,17 @@ def _settle_block(blueprint: Blueprint, block: str, ranks: int, wanted: Styles) 
     return {
         pattern: Rule(style, "user", "Your override") if pattern in mine else Rule(style, "auto", reason)
         for pattern, style in styles.items()
-        if pattern in mine or style != blueprint.default_rules.get(pattern)
+        if pattern in mine or style != spec.default_rules.get(pattern)
     }
 
 
-def _settle_tie(blueprint: Blueprint, rules: Rules, wanted: Styles) -> Rules:
-    if not blueprint.tied:
+def _settle_tie(spec: ModelSpec, rules: Rules, wanted: Styles) -> Rules:
+    if not spec.tied:
         return {}
-    styles = {pattern: rules[pattern].style if pattern in rules else "replicate" for pattern in blueprint.tied}
+    styles = {pattern: rules[pattern].style if pattern in rules else "replicate" for pattern in spec.tied}
     if any(set(styles.values()) <= set(alike) for alike in (valid_layouts.WHOLE, _ROW_SPLITS)):
         return {}
-    why = f"{' and '.join(blueprint.tied)} are one tied tensor, so they must be split alike"
+    why = f"{' and '.join(spec.tied)} are one tied tensor, so they must be split alike"
     cure = {pattern: "replicate" for pattern, style in styles.items() if style not in valid_layouts.WHOLE}
     if wanted.keys() & styles.keys():
         raise WrongOutput(why, cure)

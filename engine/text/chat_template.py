@@ -28,7 +28,7 @@ def shared_prefix(first: Sequence[object], second: Sequence[object]) -> int:
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(self, tokenizer: Any, context: int) -> None:
         self._tokenizer = tokenizer
         self._context = context

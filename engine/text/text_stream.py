@@ -7,7 +7,7 @@ from tpuchat.engine.text.detokenize import Detokenizer, StopStrings
 from tpuchat.engine.text.vocabulary import Vocabulary
 
 
-class Transcriber:
+class TextStream:
     def __init__(self, vocabulary: Vocabulary, prompt: str, raw: bool, stops: Sequence[str]) -> None:
         self._splitter, hidden_ids = _splitter(vocabulary, prompt, raw)
         self._detokenizer = Detokenizer(vocabulary.tokenizer, hidden_ids)

@@ -227,4 +227,4 @@ async def test_nan_refuses_the_reply_and_leaves_the_engine_to_inspect(tmp_path):
     async with chatting(model=str(tmp_path / "nan")) as chat:
         await chat.say("w66")
         assert "not a number" in chat.observer.refusals[0].cause
-        assert (await chat.link.ask(MeasureTensor("model.embed_tokens.weight"), TensorStats)).nans == 48
+        assert (await chat.client.ask(MeasureTensor("model.embed_tokens.weight"), TensorStats)).nans == 48

@@ -1,7 +1,7 @@
 """Driving the engine's loop directly, with no socket, through a chat that appends, regenerates and edits."""
 
 from tests.support import tiny
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.warmup import Runner
 from tpuchat.protocol.messages import Compiled, Notice
@@ -26,7 +26,7 @@ class Collector:
 
 class Loop:
     def __init__(self, model, policy, mode="always", context=512, group=None):
-        self.events, self.group = [], group or Group()
+        self.events, self.group = [], group or ControlGroup()
         compiles = CompileLog(self.events.append, model.device.type == "tpu")
         self.runner = Runner(model, policy, context, self.group, compiles, self.events.append)
         self.runner.prepare(mode)

@@ -13,7 +13,7 @@ import torch
 from tests.support.loop import Loop
 from tpuchat.engine.backends import detect
 from tpuchat.engine.backends.base import POLICIES
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.loading import load_plan, weights
 from tpuchat.engine.sharding.readback import read_back
 from tpuchat.protocol.options import EngineOptions
@@ -23,7 +23,7 @@ def main(device_type, mode, result_path, *cases):
     torch.set_grad_enabled(False)
     policy = POLICIES[device_type]
     hardware = detect.detect(device_type)
-    group = Group.join(policy.collectives) if "RANK" in os.environ else Group()
+    group = ControlGroup.join(policy.collectives) if "RANK" in os.environ else ControlGroup()
     results = []
     for folder, rules in map(json.loads, cases):
         options = EngineOptions(model=folder, dtype="float32", context=512, tp=group.size, tp_rules=rules)

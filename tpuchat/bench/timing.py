@@ -14,7 +14,7 @@ from typing import Self
 import msgspec
 
 from tpuchat import paths
-from tpuchat.client.engine_client import Link
+from tpuchat.client.engine_client import EngineClient
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import EngineOptions, Sampling
@@ -30,7 +30,7 @@ class TimedEngine:
     loaded: Loaded
 
     def __init__(self, on_activity: Callable[[str], None]) -> None:
-        self.link = Link(self._on_event)
+        self.client = EngineClient(self._on_event)
         self._on_activity = on_activity
         self._ends: asyncio.Queue[m.Snapshot | m.Refused | None] = asyncio.Queue()
 
@@ -38,30 +38,30 @@ class TimedEngine:
     @asynccontextmanager
     async def running(cls, options: EngineOptions, on_activity: Callable[[str], None]) -> AsyncIterator[Self]:
         engine = cls(on_activity)
-        await engine.link.start(options, keep_warm_s=0)
+        await engine.client.start(options, keep_warm_s=0)
         try:
-            state = await engine.link.settled()
+            state = await engine.client.settled()
             if state.problem:
                 raise Failure.of(state.problem)
             assert state.loaded
             engine.loaded = state.loaded
             yield engine
         finally:
-            await engine.link.close(keep=False)
+            await engine.client.close(keep=False)
 
     async def reply(self, turns: list[Turn], sampling: Sampling, raw: bool = False) -> Reply:
-        self.link.request(request := m.Generate(secrets.token_hex(8), turns, time.time(), sampling, raw))
+        self.client.request(request := m.Generate(secrets.token_hex(8), turns, time.time(), sampling, raw))
         end = await self._ends.get()
-        self.link.forget(request.id)
+        self.client.forget(request.id)
         if isinstance(end, m.Snapshot):
             return end.reply
-        raise Failure.of(end.problem if end else self.link.state.problem)  # type: ignore[arg-type]
+        raise Failure.of(end.problem if end else self.client.state.problem)  # type: ignore[arg-type]
 
     async def run(self, prompt_tokens: int, new_tokens: int) -> tuple[Trial, Speed]:
         """A new prompt each time, and another if the model ends its reply too soon to be timed."""
         for _ in range(_ATTEMPTS):
             words = " ".join(random.choices(_WORDS, k=prompt_tokens))
-            pieces = await self.link.ask(Tokenize(words), list[Piece])
+            pieces = await self.client.ask(Tokenize(words), list[Piece])
             turns = [Turn("user", "".join(piece.text for piece in pieces[:prompt_tokens]))]
             sampling = Sampling(temperature=0, repetition_penalty=1, max_new_tokens=new_tokens, drafting="off")
             reply = await self.reply(turns, sampling, raw=True)
@@ -73,13 +73,13 @@ class TimedEngine:
     def _on_event(self, event: m.StateEvent | m.ReplyEvent | None) -> None:
         if isinstance(event, m.Refused) or (isinstance(event, m.Snapshot) and event.reply.finish_reason):
             self._ends.put_nowait(event)
-        elif self.link.state.problem:
+        elif self.client.state.problem:
             self._ends.put_nowait(None)
-        elif not self.link.state.loaded:
-            self._on_activity(self.link.state.activity)
+        elif not self.client.state.loaded:
+            self._on_activity(self.client.state.activity)
 
 
-class Rival:
+class Baseline:
     """A process that answers a line of Trial with a line of Speed."""
 
     def __init__(self, child: asyncio.subprocess.Process) -> None:
@@ -135,9 +135,9 @@ async def compare_with_transformers(
         report("Timing tpuchat")
         ours.append(await engine.run(prompt_tokens, new_tokens))
 
-    async def their_round(rival: Rival) -> None:
+    async def their_round(baseline: Baseline) -> None:
         report("Timing plain transformers")
-        theirs.append(await rival.run(ours[len(theirs)][0]))
+        theirs.append(await baseline.run(ours[len(theirs)][0]))
 
     async with TimedEngine.running(options, report) as engine:
         loaded = engine.loaded
@@ -147,16 +147,16 @@ async def compare_with_transformers(
         comparable = setup.tp_size == 1 and not setup.adapter and not options.trust_remote_code
         # A TPU chip serves one process at a time.
         if alternated := comparable and setup.device != "tpu" and 2 * plan.needed_bytes < plan.memory_bytes:
-            async with Rival.running(setup) as rival:
+            async with Baseline.running(setup) as baseline:
                 for _ in range(1 + rounds):
                     await our_round()
-                    await their_round(rival)
+                    await their_round(baseline)
         while len(ours) <= rounds:
             await our_round()
     if comparable and not alternated:
-        async with Rival.running(setup) as rival:
+        async with Baseline.running(setup) as baseline:
             while len(theirs) <= rounds:
-                await their_round(rival)
+                await their_round(baseline)
 
     speed = median([speed for _, speed in ours[1:]])
     bandwidth = loaded.hardware.bytes_per_second or max((one.host_bytes_per_s or 0 for one in theirs), default=0)

@@ -9,7 +9,7 @@ import psutil
 
 from tpuchat.cli import output
 from tpuchat.client import process
-from tpuchat.engine.distributed.host_agent import NOBODY_CAME, Stint
+from tpuchat.engine.distributed.host_agent import NO_RENDEZVOUS, AgentArgs
 from tpuchat.errors import BadInput, Failure
 
 _RELAUNCH_SECONDS = 45
@@ -33,18 +33,18 @@ def command(hosts: str | None, index: int | None, port: int, wait: float, trust_
         output.note("This is the slice's first host, which runs the chat and needs no worker.")
         return
     output.note(f"Waiting for the chat on {names[0]}:{port}, as host {index} of {len(names)}.")
-    if not _serve(Stint(names[0], port, index, wait, trust_remote_code)):
+    if not _serve(AgentArgs(names[0], port, index, wait, trust_remote_code)):
         raise Failure(
             f"No chat opened {names[0]}:{port} within {wait:g} s.", "Start tpuchat there, and check the port."
         )
     # A new plan or model relaunches the group, so stay a while for that.
-    while _serve(Stint(names[0], port, index, min(wait, _RELAUNCH_SECONDS), trust_remote_code)):
+    while _serve(AgentArgs(names[0], port, index, min(wait, _RELAUNCH_SECONDS), trust_remote_code)):
         pass
 
 
-def _serve(stint: Stint) -> bool:
+def _serve(args: AgentArgs) -> bool:
     """False if no chat came."""
-    agent = process.spawn(stint, module="tpuchat.engine.distributed.host_agent")
+    agent = process.spawn(args, module="tpuchat.engine.distributed.host_agent")
     if agent is None:
         raise Failure("An engine or a worker is already running on this host.", "End it with `tpuchat engine stop`.")
     try:
@@ -53,12 +53,12 @@ def _serve(stint: Stint) -> bool:
         with suppress(subprocess.TimeoutExpired):
             agent.kill()
             agent.wait(5)
-    if status == NOBODY_CAME:
+    if status == NO_RENDEZVOUS:
         return False
     problem = asyncio.run(process.cause_of_death(agent))
     if status:
         raise Failure.of(problem)
-    output.note(f"The group has ended. Waiting {min(stint.wait_s, _RELAUNCH_SECONDS):g} s in case it starts again.")
+    output.note(f"The group has ended. Waiting {min(args.wait_s, _RELAUNCH_SECONDS):g} s in case it starts again.")
     return True
 
 

@@ -26,7 +26,7 @@ class InUse(Failure):
     """Another client's engine runs with other options."""
 
 
-class Link:
+class EngineClient:
     def __init__(self, on_event: Callable[[m.StateEvent | m.ReplyEvent | None], None]) -> None:
         """`on_event` gets None when the state has changed without an event, as when the engine dies."""
         self.state = EngineState()
@@ -62,7 +62,7 @@ class Link:
         if self._connection:
             self._connection.send(m.Leave(keep))
             hung_up = await self._connection.hangs_up_within(3)
-            if not keep and (not hung_up or paths.last_words_file().exists()):
+            if not keep and (not hung_up or paths.exit_reason_file().exists()):
                 await process.kill(members)
         elif self._process and self._process.poll() is None and not keep:
             await process.kill(members)
@@ -163,7 +163,7 @@ class Link:
                 self._settled.set()
 
     async def _watch_for_silence(self, pid: int) -> None:
-        pulse = process.Pulse(pid)
+        pulse = process.CpuActivity(pid)
         while True:
             await asyncio.sleep(1)
             if not pulse.beats() and (silence := time.monotonic() - self._heard_at) > _SILENT_SECONDS:

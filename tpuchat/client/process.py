@@ -32,7 +32,7 @@ def spawn(options: msgspec.Struct, module: str = "tpuchat.engine") -> subprocess
             except BlockingIOError:
                 return None
             lock.truncate(0)
-            paths.last_words_file().unlink(missing_ok=True)
+            paths.exit_reason_file().unlink(missing_ok=True)
             with suppress(FileNotFoundError):
                 paths.log_file().replace(paths.log_file().with_suffix(".previous.log"))
             with paths.log_file().open("ab") as log:
@@ -111,7 +111,7 @@ async def cause_of_death(engine: subprocess.Popen[bytes] | None) -> Problem:
     while (engine.poll() is None if engine else running_pid()) and time.monotonic() < deadline:
         await asyncio.sleep(POLL_SECONDS)
     with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(paths.last_words_file().read_bytes(), type=Problem)
+        return msgspec.json.decode(paths.exit_reason_file().read_bytes(), type=Problem)
     return exit_problem("The engine", engine.returncode if engine else None)
 
 
@@ -128,16 +128,16 @@ def exit_problem(who: str, code: int | None) -> Problem:
     return Problem("\n".join([f"{who} {how}.", *(line[:400] for line in fatal[:1])]), where)
 
 
-def leave_last_words(problem: Problem) -> None:
+def write_exit_reason(problem: Problem) -> None:
     """The first words stand: later failures are only consequences."""
-    draft = paths.last_words_file().with_suffix(f".{os.getpid()}")
+    draft = paths.exit_reason_file().with_suffix(f".{os.getpid()}")
     with suppress(OSError):
         draft.write_bytes(msgspec.json.encode(problem))
-        os.link(draft, paths.last_words_file())
+        os.link(draft, paths.exit_reason_file())
     draft.unlink(missing_ok=True)
 
 
-class Pulse:
+class CpuActivity:
     """Whether a process that has gone silent is still computing, as in a long compile."""
 
     def __init__(self, pid: int) -> None:

@@ -4,7 +4,7 @@ from msgspec import Raw, Struct
 
 from tpuchat.protocol.options import EngineOptions, Sampling
 from tpuchat.protocol.queries import Query
-from tpuchat.protocol.records import NO_START, Compile, Loaded, Problem, RankReading, Reply, Start, TokenOdds, Turn
+from tpuchat.protocol.records import NO_START, Compile, Loaded, Problem, RankReading, Reply, Start, TokenLogprobs, Turn
 
 
 class Tagged(Struct, tag=True):
@@ -127,15 +127,15 @@ class Token(Tagged):
     text: str
     reasoning: str
     seconds: float
-    odds: TokenOdds | None = None
+    logprobs: TokenLogprobs | None = None
 
     def add_to(self, reply: Reply) -> None:
         reply.token_ids.append(self.token_id)
         reply.token_seconds.append(self.seconds)
         reply.text += self.text
         reply.reasoning += self.reasoning
-        if self.odds:
-            reply.logprobs.append(self.odds)
+        if self.logprobs:
+            reply.logprobs.append(self.logprobs)
 
 
 class Answer(Tagged):

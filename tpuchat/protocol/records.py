@@ -44,7 +44,7 @@ class Alternative(Struct, frozen=True):
     text: str
 
 
-class TokenOdds(Struct, frozen=True):
+class TokenLogprobs(Struct, frozen=True):
     """The model's own view of one token, before any sampling setting."""
 
     id: int
@@ -58,7 +58,7 @@ class Start(Struct, frozen=True):
     """Tokens that a reply begins with, to go on from a cut or from another token."""
 
     ids: list[int] = []
-    odds: list[TokenOdds] = []
+    logprobs: list[TokenLogprobs] = []
     prompt_ids: list[int] = []  # What they first followed.
 
 
@@ -176,7 +176,7 @@ class Reply(Struct, kw_only=True):
     compiles: list[Compile] = []
     timings: Timings = field(default_factory=Timings)
     token_seconds: list[float] = []
-    logprobs: list[TokenOdds] = []
+    logprobs: list[TokenLogprobs] = []
     sampling: Sampling = Sampling()
     setup: Setup | None = None
     score: float | None = None  # Of a beam.

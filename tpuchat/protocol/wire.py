@@ -8,7 +8,7 @@ import msgspec
 import tpuchat
 from tpuchat.protocol.messages import Command, Event
 
-VERSION = f"{tpuchat.__version__}/1"  # Raise the last part when a message changes within a version.
+VERSION = f"{tpuchat.__version__}/2"  # Raise the last part when a message changes within a version.
 _LENGTH_BYTES = 4
 
 _commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)

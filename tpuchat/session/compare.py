@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tpuchat.config.settings import Settings, Values
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol.options import MAX_ALTERNATIVES
-from tpuchat.protocol.records import Reply, TokenOdds
+from tpuchat.protocol.records import Reply, TokenLogprobs
 from tpuchat.session.session import Session
 from tpuchat.store.history import Message
 
@@ -25,19 +25,19 @@ class Comparison:
     second: Side
 
     @property
-    def parting(self) -> int | None:
+    def first_difference(self) -> int | None:
         """The place of the first token that differs, or None if none does."""
         one, other = self.first.reply, self.second.reply
         same_model = one.setup and other.setup and one.setup.model == other.setup.model
         by_id = same_model or not (one.logprobs and other.logprobs)  # Two models' ids need not mean the same.
         left, right = (
-            [*reply.token_ids] if by_id else [odds.text for odds in reply.logprobs] for reply in (one, other)
+            [*reply.token_ids] if by_id else [logprobs.text for logprobs in reply.logprobs] for reply in (one, other)
         )
         differing = (place for place, pair in enumerate(zip(left, right, strict=False)) if pair[0] != pair[1])
         return next(differing, None if len(left) == len(right) else min(len(left), len(right)))
 
-    def odds_at_parting(self, side: Side) -> TokenOdds | None:
-        place = self.parting
+    def logprobs_at_first_difference(self, side: Side) -> TokenLogprobs | None:
+        place = self.first_difference
         return side.reply.logprobs[place] if place is not None and place < len(side.reply.logprobs) else None
 
 

@@ -15,7 +15,7 @@ async def of_reply(session: Session, message: Message) -> list[Detection]:
 
 
 async def of_text(session: Session, text: str) -> list[Detection]:
-    pieces = await session.link.ask(Tokenize(text), list[Piece])
+    pieces = await session.client.ask(Tokenize(text), list[Piece])
     return await _detect(session, [piece.id for piece in pieces], "off")
 
 
@@ -23,4 +23,4 @@ async def _detect(session: Session, ids: list[int], known: str) -> list[Detectio
     """With the detector that matches, or with both if the mark is not known."""
     keys = session.settings.preferences.watermark_keys
     methods = [method for method in _METHODS if known in (method, "off")]
-    return [await session.link.ask(Detect(method, keys, ids), Detection) for method in methods]
+    return [await session.client.ask(Detect(method, keys, ids), Detection) for method in methods]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tpuchat.client.engine_client import Link
+from tpuchat.client.engine_client import EngineClient
 from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Problem, Reply
@@ -19,7 +19,7 @@ _SAVE_SECONDS = 0.5
 
 
 @dataclass
-class Owed:
+class PendingReply:
     conversation: Conversation
     message: Message
     command: m.Generate | m.Follow
@@ -29,65 +29,65 @@ class Owed:
 
 
 class ReplyQueue:
-    def __init__(self, link: Link, on_end: Callable[[Owed, Problem | None], None]) -> None:
-        self._link = link
+    def __init__(self, client: EngineClient, on_end: Callable[[PendingReply, Problem | None], None]) -> None:
+        self._client = client
         self._on_end = on_end
-        self._owed: deque[Owed] = deque()
+        self._pending: deque[PendingReply] = deque()
         self._save_at = 0.0
 
     def __bool__(self) -> bool:
-        return bool(self._owed)
+        return bool(self._pending)
 
     def __contains__(self, message: Message) -> bool:
-        return any(owed.message is message for owed in self._owed)
+        return any(pending.message is message for pending in self._pending)
 
     @property
-    def current(self) -> Owed | None:
-        return self._owed[0] if self._owed else None
+    def current(self) -> PendingReply | None:
+        return self._pending[0] if self._pending else None
 
     async def written(self, message: Message) -> Reply:
         """Wait for a reply that is owed. A refusal is raised."""
-        owed = next(owed for owed in self._owed if owed.message is message)
-        await owed.ended.wait()
-        if owed.refusal:
-            raise Failure.of(owed.refusal)
-        return owed.reply
+        pending = next(pending for pending in self._pending if pending.message is message)
+        await pending.ended.wait()
+        if pending.refusal:
+            raise Failure.of(pending.refusal)
+        return pending.reply
 
-    def add(self, owed: Owed) -> None:
-        owed.conversation.set_reply(owed.message, owed.reply)
-        owed.conversation.save()  # Before it is sent.
-        self._owed.append(owed)
-        if len(self._owed) == 1:
-            self._send(owed)
+    def add(self, pending: PendingReply) -> None:
+        pending.conversation.set_reply(pending.message, pending.reply)
+        pending.conversation.save()  # Before it is sent.
+        self._pending.append(pending)
+        if len(self._pending) == 1:
+            self._send(pending)
 
     def cancel(self) -> None:
-        while len(self._owed) > 1:
-            self._close(self._owed.pop())
-        if self._owed and not self._link.cancel(self._owed[0].message.id):
+        while len(self._pending) > 1:
+            self._close(self._pending.pop())
+        if self._pending and not self._client.cancel(self._pending[0].message.id):
             self._end()
 
     def walk_away(self) -> None:
         """Cancel, but only stop following a reply that another client may have asked for."""
-        followed = [owed for owed in self._owed if isinstance(owed.command, m.Follow)]
-        for owed in followed:
-            self._link.forget(owed.message.id)
-        self._owed = deque(owed for owed in self._owed if isinstance(owed.command, m.Generate))
+        followed = [pending for pending in self._pending if isinstance(pending.command, m.Follow)]
+        for pending in followed:
+            self._client.forget(pending.message.id)
+        self._pending = deque(pending for pending in self._pending if isinstance(pending.command, m.Generate))
         self.cancel()
 
     def handle(self, event: m.ReplyEvent) -> None:
-        owed = self._owed[0]
+        pending = self._pending[0]
         if isinstance(event, m.Refused):
             self._end(event.problem)
             return
         if isinstance(event, m.Snapshot):
-            owed.reply = event.reply
+            pending.reply = event.reply
         else:
-            event.add_to(owed.reply)
-        owed.conversation.set_reply(owed.message, owed.reply)
-        if owed.reply.finish_reason:
+            event.add_to(pending.reply)
+        pending.conversation.set_reply(pending.message, pending.reply)
+        if pending.reply.finish_reason:
             self._end()
-        elif (started := time.monotonic()) > self._save_at and owed.reply.token_ids:
-            owed.conversation.save()
+        elif (started := time.monotonic()) > self._save_at and pending.reply.token_ids:
+            pending.conversation.save()
             # However long the reply grows, saving it takes a small share of the time.
             self._save_at = started + max(_SAVE_SECONDS, 30 * (time.monotonic() - started))
 
@@ -97,27 +97,27 @@ class ReplyQueue:
             self.current.reply.notices.append("The engine ended during this reply.")
             self._end()
 
-    def _send(self, owed: Owed) -> None:
-        if isinstance(owed.command, m.Generate):
-            owed.command = replace(owed.command, turns=owed.conversation.turns_before(owed.message))
-        self._link.request(owed.command)
+    def _send(self, pending: PendingReply) -> None:
+        if isinstance(pending.command, m.Generate):
+            pending.command = replace(pending.command, turns=pending.conversation.turns_before(pending.message))
+        self._client.request(pending.command)
 
     def _end(self, problem: Problem | None = None) -> None:
-        owed = self._owed.popleft()
-        self._link.forget(owed.message.id)
-        if self._owed:
-            self._send(self._owed[0])
-        self._close(owed, problem)
+        pending = self._pending.popleft()
+        self._client.forget(pending.message.id)
+        if self._pending:
+            self._send(self._pending[0])
+        self._close(pending, problem)
 
-    def _close(self, owed: Owed, problem: Problem | None = None) -> None:
-        if problem and isinstance(owed.command, m.Follow):  # It stays unfinished: its owner may yet send it.
-            self._on_end(owed, None)
+    def _close(self, pending: PendingReply, problem: Problem | None = None) -> None:
+        if problem and isinstance(pending.command, m.Follow):  # It stays unfinished: its owner may yet send it.
+            self._on_end(pending, None)
             return
-        owed.reply.finish_reason = owed.reply.finish_reason or "cancelled"
+        pending.reply.finish_reason = pending.reply.finish_reason or "cancelled"
         if problem:
-            owed.reply.notices.append(problem.cause)
-        owed.conversation.set_reply(owed.message, owed.reply)
-        owed.conversation.save()
-        owed.refusal = problem
-        owed.ended.set()
-        self._on_end(owed, problem)
+            pending.reply.notices.append(problem.cause)
+        pending.conversation.set_reply(pending.message, pending.reply)
+        pending.conversation.save()
+        pending.refusal = problem
+        pending.ended.set()
+        self._on_end(pending, problem)

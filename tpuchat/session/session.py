@@ -9,7 +9,7 @@ import msgspec
 
 from tpuchat.catalog.source import locate
 from tpuchat.client.connection import Unusable, connect
-from tpuchat.client.engine_client import Link
+from tpuchat.client.engine_client import EngineClient
 from tpuchat.client.engine_state import EngineState
 from tpuchat.config.settings import Settings, Values, remember
 from tpuchat.errors import BadInput, Failure
@@ -19,7 +19,7 @@ from tpuchat.protocol.queries import Preflight
 from tpuchat.protocol.records import NO_START, Alternative, Problem, Reply, Start, Turn
 from tpuchat.session.conversation import Conversation
 from tpuchat.session.downloads import Downloads
-from tpuchat.session.replies import Owed, ReplyQueue
+from tpuchat.session.replies import PendingReply, ReplyQueue
 from tpuchat.store.history import Chat, History, Message
 from tpuchat.store.schema import IN_MEMORY
 
@@ -48,8 +48,8 @@ class Session:
         """`stays_warm`: whether the engine outlives this process being killed."""
         self.settings = settings
         self.observer = observer
-        self.link = Link(self._on_event)
-        self.replies = ReplyQueue(self.link, self._on_reply_end)
+        self.client = EngineClient(self._on_event)
+        self.replies = ReplyQueue(self.client, self._on_reply_end)
         self.downloads = Downloads(lambda text: self.observer.notice(text))
         self.adapters: list[str] = []  # Those that have been loaded in this run.
         self._stays_warm = stays_warm
@@ -63,7 +63,7 @@ class Session:
 
     @property
     def engine(self) -> EngineState:
-        return self.link.state
+        return self.client.state
 
     # The engine
 
@@ -80,13 +80,13 @@ class Session:
                         self.settings = self.settings.adopting(connection.status.options)
             if continued:
                 self.settings = self.settings.over({"model": continued})
-        await self.link.start(self.settings.engine, self._keep_warm_s)
+        await self.client.start(self.settings.engine, self._keep_warm_s)
 
     async def restart(self, by_force: bool = False) -> None:
         """Free the chips, then load with the settings in force. A message that waits is sent to the new engine."""
         self.replies.engine_lost()
-        await self.link.close(keep=False)
-        await self.link.start(self.settings.engine, self._keep_warm_s, by_force)
+        await self.client.close(keep=False)
+        await self.client.start(self.settings.engine, self._keep_warm_s, by_force)
 
     async def change(self, values: Values) -> None:
         """Set values. If the engine must load again for them and that fails, the old settings come back."""
@@ -101,7 +101,7 @@ class Session:
             return
         worked = self.engine.loaded is not None
         await self.restart()
-        if (problem := (await self.link.settled()).problem) and worked and self.settings.engine == wanted:
+        if (problem := (await self.client.settled()).problem) and worked and self.settings.engine == wanted:
             self.settings = self.settings.changed(before.undoing(values))
             await self.restart()
             raise Failure(f"{problem.cause}\nThe previous settings are being loaded again.", problem.fix)
@@ -121,7 +121,7 @@ class Session:
             self.replies.engine_lost()
         self.conversation.save()
         await self.downloads.cancel(*self.downloads.progress)
-        await self.link.close(keep)
+        await self.client.close(keep)
         self.history.close()
 
     # The chat
@@ -146,7 +146,7 @@ class Session:
         for message in conversation.branch[-4:]:  # The engine may still be writing one, or hold its end.
             reply = conversation.reply(message)
             if reply and not reply.finish_reason and message not in self.replies:
-                self.replies.add(Owed(conversation, message, m.Follow(message.id), reply))
+                self.replies.add(PendingReply(conversation, message, m.Follow(message.id), reply))
             elif reply and reply.beams and conversation.siblings(message)[-1] is message:
                 conversation.add_beams(message, reply)  # The engine finished it alone.
         self.observer.branch_changed()
@@ -241,11 +241,13 @@ class Session:
         preferences = settings.preferences
         conversation.chat.model = settings.engine.model or ""
         message = conversation.add("assistant", "", parent_id)
-        logprobs = preferences.logprobs if len(start.ids) == len(start.odds) else None  # For every token or for none.
-        start = start if logprobs is not None else msgspec.structs.replace(start, odds=[])
+        logprobs = (
+            preferences.logprobs if len(start.ids) == len(start.logprobs) else None
+        )  # For every token or for none.
+        start = start if logprobs is not None else msgspec.structs.replace(start, logprobs=[])
         keys = preferences.watermark_keys
         command = m.Generate(message.id, [], time.time(), settings.sampling, preferences.raw, logprobs, start, keys)
-        self.replies.add(Owed(conversation, message, command, Reply()))
+        self.replies.add(PendingReply(conversation, message, command, Reply()))
         self.observer.branch_changed()
         return message
 
@@ -269,7 +271,7 @@ class Session:
         if self.engine.loaded and not self.engine.trouble and (wanted.device, wanted.hosts) == (now.device, now.hosts):
             if self.replies:
                 self.observer.notice("The change waits for this reply to end. Esc ends it now.")
-            await self.link.ask(Preflight(wanted), type(None))
+            await self.client.ask(Preflight(wanted), type(None))
         elif wanted.model and (wanted.model, wanted.revision) != (now.model, now.revision):
             await asyncio.to_thread(locate, wanted.model, wanted.revision)
 
@@ -296,8 +298,8 @@ class Session:
     def _on_event(self, event: m.StateEvent | m.ReplyEvent | None) -> None:
         if isinstance(event, m.ReplyEvent):
             self.replies.handle(event)
-            if (owed := self.replies.current) and owed.message.id == event.id:
-                self.observer.reply_grew(owed.message, owed.reply)
+            if (pending := self.replies.current) and pending.message.id == event.id:
+                self.observer.reply_grew(pending.message, pending.reply)
             return
         if isinstance(event, m.Notice):
             self.observer.notice(event.text)
@@ -313,16 +315,16 @@ class Session:
             self.replies.engine_lost()
         self.observer.engine_changed(event)
 
-    def _on_reply_end(self, owed: Owed, refusal: Problem | None) -> None:
-        conversation = owed.conversation
-        if refusal and conversation.chat.leaf_id == owed.message.id:
+    def _on_reply_end(self, pending: PendingReply, refusal: Problem | None) -> None:
+        conversation = pending.conversation
+        if refusal and conversation.chat.leaf_id == pending.message.id:
             # Step back, or a message that cannot fit would push all before it out of every later prompt.
-            conversation.withdraw(owed.message)
+            conversation.withdraw(pending.message)
             self.observer.branch_changed()
-        if owed.reply.beams:
-            conversation.add_beams(owed.message, owed.reply)
+        if pending.reply.beams:
+            conversation.add_beams(pending.message, pending.reply)
             self.observer.branch_changed()
-        self.observer.reply_ended(owed.message, owed.reply, refusal)
+        self.observer.reply_ended(pending.message, pending.reply, refusal)
 
 
 def check_size(text: str) -> None:

@@ -100,7 +100,7 @@ class ChatScreen(Screen[None]):
         if trouble:
             cure = (
                 "Ctrl+R ends that engine and starts yours"
-                if self.session.link.blocked
+                if self.session.client.blocked
                 else "Ctrl+R restarts the engine"
             )
             keys = plain(f"{cure} · F3 models · F8 doctor · F9 log", "bold")

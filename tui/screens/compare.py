@@ -31,8 +31,12 @@ class CompareScreen(Screen[Side]):
         self._comparison = comparison
 
     def compose(self) -> ComposeResult:
-        first, second, parting = self._comparison.first, self._comparison.second, self._comparison.parting
-        verdict = "the same tokens" if parting is None else f"they part at token {parting + 1}"
+        first, second, first_difference = (
+            self._comparison.first,
+            self._comparison.second,
+            self._comparison.first_difference,
+        )
+        verdict = "the same tokens" if first_difference is None else f"they part at token {first_difference + 1}"
         yield Static(plain("Compare") + plain(f"  {verdict}", "not bold"), id="heading")
         with Horizontal():
             for side, other in ((first, second), (second, first)):
@@ -53,16 +57,17 @@ class CompareScreen(Screen[Side]):
         """What both said is muted, and the cursor is where they part."""
         if not side.reply.logprobs:
             return Static(plain(side.reply.text))
-        flow, parting = TokenFlow(), self._comparison.parting
-        flow.cursor = len(side.reply.logprobs) if parting is None else parting
+        flow, first_difference = TokenFlow(), self._comparison.first_difference
+        flow.cursor = len(side.reply.logprobs) if first_difference is None else first_difference
         flow.tokens = [
-            (odds.text, MUTED if place < (parting or 0) else "") for place, odds in enumerate(side.reply.logprobs)
+            (entry.text, MUTED if place < (first_difference or 0) else "")
+            for place, entry in enumerate(side.reply.logprobs)
         ]
         return flow
 
     def _figures(self, side: Side, other: Side) -> Content:
         lines = []
-        own, theirs = map(self._comparison.odds_at_parting, (side, other))
+        own, theirs = map(self._comparison.logprobs_at_first_difference, (side, other))
         if own:
             lines.append(plain(f"{math.exp(own.logprob):6.1%}  {token(own.text)}", "bold"))
         if own and theirs:

@@ -31,7 +31,7 @@ class LensScreen(Page):
         waiting = self.set_interval(0.3, lambda: self.remark(self.session.engine.activity))
         try:
             query = Lens(reply.prompt_token_ids + reply.token_ids[: self._place], chosen.id)
-            layers = await self.session.link.ask(query, list[LayerGuess])
+            layers = await self.session.client.ask(query, list[LayerGuess])
         finally:
             waiting.stop()
         self.remark()

@@ -134,7 +134,7 @@ class ShardingScreen(ListPage):
             self._draw()
 
     async def _replan(self) -> None:
-        self._verdict = await self.session.link.ask(Replan(self._tp, self._rules), Replanned)
+        self._verdict = await self.session.client.ask(Replan(self._tp, self._rules), Replanned)
         if problem := self._verdict.problem:
             if cure := self._verdict.nearest_rules:
                 changes = ", ".join(f"{pattern.rpartition('.')[2]}={style}" for pattern, style in cure.items())

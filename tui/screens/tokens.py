@@ -3,7 +3,7 @@ from textual.widgets import Static, TabbedContent, TabPane
 
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.screens.page import TabbedPage
-from tpuchat.tui.widgets.logprobs import OddsView
+from tpuchat.tui.widgets.logprobs import LogprobsView
 from tpuchat.tui.widgets.pieces import Playground, PromptView
 
 
@@ -19,7 +19,7 @@ class TokensScreen(TabbedPage):
         with TabbedContent(initial="reply" if reply else "tokenizer"):
             with TabPane("Reply", id="reply"):
                 if message and reply and reply.logprobs:
-                    yield OddsView(self, message, reply)
+                    yield LogprobsView(self, message, reply)
                 else:
                     why = "This reply has no probabilities on record. Regenerate it to get them."
                     yield Static(plain(why if message else "There is no reply yet.", MUTED), classes="legend")

@@ -31,7 +31,7 @@ _MARKED, _UNMARKED = "bold underline $text-success", "$text"
 _ROWS = 5
 
 
-class OddsView(Vertical, can_focus=True):
+class LogprobsView(Vertical, can_focus=True):
     BINDINGS = [
         Binding("left", "move(-1)", "Token", key_display="←→"),
         Binding("right", "move(1)", show=False),
@@ -40,7 +40,7 @@ class OddsView(Vertical, can_focus=True):
         Binding("up", "pick(-1)", "Pick", key_display="↑↓"),
         Binding("down", "pick(1)", show=False),
         Binding("enter", "branch", "Go on"),
-        Binding("n", "next_doubt", "Doubt"),
+        Binding("n", "next_uncertain", "Next uncertain"),
         Binding("l", "lens", "Lens"),
         Binding("w", "watermark", "Mark"),
     ]
@@ -48,7 +48,7 @@ class OddsView(Vertical, can_focus=True):
     def __init__(self, page: "Page", message: Message, reply: Reply) -> None:
         super().__init__()
         self._page, self._message, self._reply = page, message, reply
-        self._odds = list(reply.logprobs)
+        self._logprobs = list(reply.logprobs)
         self._flow, self._legend, self._detail = TokenFlow(), Static(classes="legend"), Static(classes="detail")
         self._picked = 0
         self._by_mark = False
@@ -62,26 +62,28 @@ class OddsView(Vertical, can_focus=True):
 
     def action_move(self, by: int) -> None:
         self._flow.move_to(self._flow.cursor + by)
-        odds = self._odds[self._flow.cursor]
-        self._picked = next((place for place, other in enumerate(odds.top) if other.id == odds.id), 0)
+        entry = self._logprobs[self._flow.cursor]
+        self._picked = next((place for place, other in enumerate(entry.top) if other.id == entry.id), 0)
         self._describe()
 
-    def action_next_doubt(self) -> None:
+    def action_next_uncertain(self) -> None:
         """To the next token that the model gave less than an even chance."""
-        here, count = self._flow.cursor, len(self._odds)
+        here, count = self._flow.cursor, len(self._logprobs)
         places = ((here + step) % count for step in range(1, count + 1))
-        self.action_move(next((place for place in places if self._odds[place].logprob < math.log(0.5)), here) - here)
+        self.action_move(
+            next((place for place in places if self._logprobs[place].logprob < math.log(0.5)), here) - here
+        )
 
     def action_pick(self, by: int) -> None:
-        self._picked = (self._picked + by) % max(len(self._odds[self._flow.cursor].top), 1)
+        self._picked = (self._picked + by) % max(len(self._logprobs[self._flow.cursor].top), 1)
         self._describe()
 
     def action_branch(self) -> None:
         async def branch() -> None:
-            self._page.session.branch_at(self._message, place, self._odds[place].top[self._picked])
+            self._page.session.branch_at(self._message, place, self._logprobs[place].top[self._picked])
             self._page.leave()
 
-        if self._odds[place := self._flow.cursor].top:
+        if self._logprobs[place := self._flow.cursor].top:
             self._page.attempt(branch)
 
     def action_lens(self) -> None:
@@ -99,29 +101,30 @@ class OddsView(Vertical, can_focus=True):
             return next(style for least, _, style in _BANDS if math.exp(logprob) >= least)
 
         self._page.remark()
-        self._flow.show([(odds.text, style(odds.logprob)) for odds in self._odds])
+        self._flow.show([(entry.text, style(entry.logprob)) for entry in self._logprobs])
         self._legend.update(Content("  ").join(plain(label, style) for _, label, style in _BANDS))
 
     async def _colour_by_mark(self) -> None:
         found = max(await detection.of_reply(self._page.session, self._message), key=lambda one: one.z)
         styles = [MUTED if mark is None else _MARKED if mark > 0.5 else _UNMARKED for mark in found.marks]
-        self._flow.show([(odds.text, style) for odds, style in zip(self._odds, styles, strict=False)])
+        self._flow.show([(entry.text, style) for entry, style in zip(self._logprobs, styles, strict=False)])
         key = (("favoured by the mark", _MARKED), ("not favoured", _UNMARKED), ("not scored", MUTED))
         self._legend.update(Content("  ").join(plain(*entry) for entry in key))
         self._page.remark(describe_detection(found))
 
     def _describe(self) -> None:
-        odds = self._odds[self._flow.cursor]
-        about = f"  {math.exp(odds.logprob):.1%} · id {odds.id} · entropy {odds.entropy:.2f} nats"
+        entry = self._logprobs[self._flow.cursor]
+        about = f"  {math.exp(entry.logprob):.1%} · id {entry.id} · entropy {entry.entropy:.2f} nats"
         lines = [
-            plain(token(odds.text), "bold") + plain(f"{about} · {self._flow.cursor + 1} of {len(self._odds)}", MUTED)
+            plain(token(entry.text), "bold")
+            + plain(f"{about} · {self._flow.cursor + 1} of {len(self._logprobs)}", MUTED)
         ]
         first = max(0, self._picked - _ROWS + 1)
-        for place, other in enumerate(odds.top[first : first + _ROWS], first):
+        for place, other in enumerate(entry.top[first : first + _ROWS], first):
             name = plain(
                 f"{'›' if place == self._picked else ' '} {token(other.text)}", "bold" if place == self._picked else ""
             )
             share = math.exp(other.logprob)
-            chosen = plain("  chosen" if other.id == odds.id else "", MUTED)
+            chosen = plain("  chosen" if other.id == entry.id else "", MUTED)
             lines.append(name.truncate(22, ellipsis=True, pad=True) + bar(share, 30) + plain(f" {share:6.1%}") + chosen)
         self._detail.update(stack(lines))

@@ -77,7 +77,7 @@ class ModuleTree(Vertical):
         name = await self.app.push_screen_wait(AskText("Which one?", one.first)) if one.repeats > 1 else one.first
         if name:
             self._page.remark("Measuring…")
-            self._detail.update(_statistics(name, await session.link.ask(MeasureTensor(name), TensorStats)))
+            self._detail.update(_statistics(name, await session.client.ask(MeasureTensor(name), TensorStats)))
             self._page.remark()
 
     def _draw(self, place: int) -> None:

@@ -60,9 +60,9 @@ class PromptView(Vertical, can_focus=True):
     async def _load(self) -> None:
         session = self._page.session
         reply, turns = session.own_reply(self._message), session.conversation.turns_before(self._message)
-        pieces = await session.link.ask(ExplainPrompt(reply.prompt_token_ids, turns), list[Piece])
+        pieces = await session.client.ask(ExplainPrompt(reply.prompt_token_ids, turns), list[Piece])
         eos_ids = session.engine.loaded.eos_ids if session.engine.loaded else []
-        ends = await session.link.ask(ExplainPrompt(eos_ids, []), list[Piece])
+        ends = await session.client.ask(ExplainPrompt(eos_ids, []), list[Piece])
         self._pieces, self._cached = pieces, reply.cached_tokens
         self._ends = ", ".join(f"{token(piece.text)} ({piece.id})" for piece in ends) or "no token"
         self._flow.show([(piece.text, self._style(place, piece)) for place, piece in enumerate(pieces)])
@@ -87,7 +87,7 @@ class Playground(Vertical):
         self._page.attempt(lambda: self._show(event.value))
 
     async def _show(self, text: str) -> None:
-        pieces = await self._page.session.link.ask(Tokenize(text), list[Piece])
+        pieces = await self._page.session.client.ask(Tokenize(text), list[Piece])
         shown = [plain(token(piece.text) or "◌", _ALTERNATING[place % 4]) for place, piece in enumerate(pieces)]
         self._coloured.update(Content("").join(shown))
         rows = [

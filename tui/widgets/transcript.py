@@ -94,8 +94,8 @@ class Transcript(VerticalScroll):
 
     def add_note(self, note: Note, last: bool = False) -> None:
         """Above a message that still waits, so that the reply ends up last."""
-        owed = self._session.replies.current
-        waiting = owed and not owed.reply.token_ids and self._views.get(owed.message.parent_id or "")
+        pending = self._session.replies.current
+        waiting = pending and not pending.reply.token_ids and self._views.get(pending.message.parent_id or "")
         self._notes.append(note)
         self.mount(note, before=None if last else waiting or None)
         self._drop_notes(keep=_MOST_NOTES)

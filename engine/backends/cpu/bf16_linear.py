@@ -12,7 +12,7 @@ _ROWS_AT_ONCE = 8192  # Bounds the float32 copy of an output layer.
 _MOST_WIDENED = 0.25
 
 
-class WideningLinear(nn.Linear):
+class BF16Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         x = input.float()
         if kernels.loaded:
@@ -23,12 +23,12 @@ class WideningLinear(nn.Linear):
         return out if self.bias is None else out + self.bias
 
 
-class WideningEmbedding(nn.Embedding):
+class BF16Embedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(input, self.weight).float()
 
 
-_WIDENING: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: WideningLinear, nn.Embedding: WideningEmbedding}
+_WIDENING: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: BF16Linear, nn.Embedding: BF16Embedding}
 
 
 def _stays_narrow(module: nn.Module, name: str) -> bool:

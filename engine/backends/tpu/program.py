@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tpuchat.engine.backends.base import Policy
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.runtime.model_runner import Shape, StaticDecoder
 
 
@@ -20,7 +20,9 @@ class _ProgramsDiffer(Exception):
     pass
 
 
-def rehearse_fused(decoder: StaticDecoder, shape: Shape, model: Any, policy: Policy, group: Group) -> Tensor | None:
+def rehearse_fused(
+    decoder: StaticDecoder, shape: Shape, model: Any, policy: Policy, group: ControlGroup
+) -> Tensor | None:
     """None, on every rank, if their programs are not all the same."""
     verdicts: list[bool] = []
 

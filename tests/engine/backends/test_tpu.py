@@ -51,9 +51,9 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
         assert len(sampled.logprobs[0].top) == 20
         assert chat.engine.compiles == warm_up
 
-        stats = await chat.link.ask(MeasureTensor("model.norm.weight"), TensorStats)
+        stats = await chat.client.ask(MeasureTensor("model.norm.weight"), TensorStats)
         assert (stats.count, stats.mean) == (48, 1)
-        layers = await chat.link.ask(Lens(sampled.prompt_token_ids, sampled.token_ids[0]), list[LayerGuess])
+        layers = await chat.client.ask(Lens(sampled.prompt_token_ids, sampled.token_ids[0]), list[LayerGuess])
         assert layers[-1].chosen_logprob == pytest.approx(sampled.logprobs[0].logprob, abs=1e-3)
         assert [one.kind for one in chat.engine.compiles[len(warm_up) :]] == ["lens"]
         tpu.take_counts()
@@ -110,9 +110,9 @@ async def test_tied_experts_with_an_adapter_on_two_chips_have_a_fused_decode_ste
     async with chatting(model=adapter, tp=2, **ON_TPU | {"context": 32}) as chat:
         reply = await chat.say(tiny.words(9))
         assert reply.token_ids == tiny.greedy(reference, reply.prompt_token_ids, 12)
-        stats = await chat.link.ask(MeasureTensor("lm_head.weight"), TensorStats)
+        stats = await chat.client.ask(MeasureTensor("lm_head.weight"), TensorStats)
         assert stats.mean == pytest.approx(float(reference.lm_head.weight.mean()), abs=1e-6)
-        layers = await chat.link.ask(Lens(reply.prompt_token_ids, reply.token_ids[0]), list[LayerGuess])
+        layers = await chat.client.ask(Lens(reply.prompt_token_ids, reply.token_ids[0]), list[LayerGuess])
         assert layers[-1].top[0].id == reply.token_ids[0]
         tpu.take_counts()
         assert await launches_a_token(chat, tpu) == 5

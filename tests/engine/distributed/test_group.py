@@ -16,7 +16,7 @@ from tests.support.driving import ROOT, SMOL, TPUCHAT, chatting, has_ended, play
 from tests.support.loading import prepare
 from tests.support.loop import assert_tokens_are_transformers
 from tpuchat.client import process
-from tpuchat.engine.distributed.heartbeat import Heard, diagnose
+from tpuchat.engine.distributed.heartbeat import Heartbeat, diagnose
 from tpuchat.errors import Failure
 from tpuchat.protocol.queries import LayerGuess, Lens, MeasureTensor, TensorStats
 from tpuchat.protocol.records import RankReading
@@ -80,11 +80,11 @@ async def test_a_compiled_group_from_its_start_to_the_death_of_torchrun(saved):
         ids = sampled.prompt_token_ids + sampled.token_ids
         expected = tiny.logprobs(model, ids[:-1])[ids[-1]]
         assert sampled.logprobs[-1].logprob == pytest.approx(float(expected), abs=1e-3)
-        layers = await chat.link.ask(Lens(ids[:-1], ids[-1]), list[LayerGuess])
+        layers = await chat.client.ask(Lens(ids[:-1], ids[-1]), list[LayerGuess])
         assert layers[-1].chosen_logprob == pytest.approx(float(expected), abs=1e-3)
         assert not any(one.unexpected for one in chat.engine.compiles)
         for name in ("model.layers.1.mlp.down_proj.weight", "model.embed_tokens.weight", "model.norm.weight"):
-            stats, weight = await chat.link.ask(MeasureTensor(name), TensorStats), model.get_parameter(name).detach()
+            stats, weight = await chat.client.ask(MeasureTensor(name), TensorStats), model.get_parameter(name).detach()
             assert stats.count == sum(stats.histogram) == weight.numel()
             assert (stats.min, stats.deviation) == pytest.approx((float(weight.min()), float(weight.std(correction=0))))
 
@@ -127,7 +127,7 @@ async def test_the_chat_survives_a_frozen_rank_a_killed_one_and_a_plan_that_fail
 
 def test_a_long_compile_is_not_taken_for_a_frozen_rank():
     def silent_for_ten_minutes(**state):
-        return diagnose([Heard(RankReading(rank=1, host="far", pid=1, **state), at=0)], now=600, stalled_for=600)[
+        return diagnose([Heartbeat(RankReading(rank=1, host="far", pid=1, **state), at=0)], now=600, stalled_for=600)[
             0
         ].state
 

@@ -72,12 +72,16 @@ async def test_a_comparison_finds_the_first_differing_token_and_either_side_goes
         with pytest.raises(Failure, match="both sides would be the same"):
             await compare(chat, {"seed": "3"})
         comparison = await compare(chat, {"temperature": "0.5"})
-        left, right, place = comparison.first.reply.token_ids, comparison.second.reply.token_ids, comparison.parting
+        left, right, place = (
+            comparison.first.reply.token_ids,
+            comparison.second.reply.token_ids,
+            comparison.first_difference,
+        )
         assert left[:place] == right[:place]
         assert left[place] != right[place]
         expected = tiny.logprobs(model, prompt + left[:place])
         for side in (comparison.first, comparison.second):
-            odds = comparison.odds_at_parting(side)
+            odds = comparison.logprobs_at_first_difference(side)
             assert math.exp(odds.logprob) == pytest.approx(float(expected[odds.id].exp()), abs=1e-4)
         await keep(chat, comparison.first)
         assert (chat.conversation.branch[-1].content, chat.settings.sampling.temperature) == (

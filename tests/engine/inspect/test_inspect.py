@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from tests.support import tiny
 from tests.support.driving import ROOT, SMOL, chatting, tpuchat, tpuchat_json
-from tpuchat.engine.distributed.control_group import Group
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.inspect import explore
 from tpuchat.engine.inspect.summary import describe
 from tpuchat.engine.text.vocabulary import Vocabulary
@@ -83,7 +83,7 @@ def test_a_tensors_statistics_leave_out_and_count_what_is_not_finite():
     model = tiny.model("llama")
     weight = model.lm_head.weight
     weight[0, :3] = torch.tensor([torch.nan, torch.nan, torch.inf])
-    stats, finite = explore.measure(model, "lm_head.weight", Group()), weight[weight.isfinite()].double()
+    stats, finite = explore.measure(model, "lm_head.weight", ControlGroup()), weight[weight.isfinite()].double()
     assert (stats.count, stats.nans, stats.infinities) == (weight.numel(), 2, 1)
     expected = [finite.min(), finite.max(), finite.mean(), finite.std(correction=0)]
     assert [stats.min, stats.max, stats.mean, stats.deviation] == pytest.approx([*map(float, expected)])
@@ -107,7 +107,7 @@ async def test_the_lens_is_each_layers_prediction_and_an_alternative_goes_on_fro
     async with chatting(**warm, max_new_tokens=8, logprobs=3) as chat:
         reply = await chat.say("w9 w10")
         before = reply.prompt_token_ids + reply.token_ids[:4]
-        layers = await chat.link.ask(Lens(before, reply.token_ids[4]), list[LayerGuess])
+        layers = await chat.client.ask(Lens(before, reply.token_ids[4]), list[LayerGuess])
         after_first_layer = model(torch.tensor([before]), output_hidden_states=True).hidden_states[1][0, -1]
         expected = [
             model.lm_head(model.model.norm(after_first_layer)).detach().log_softmax(0),

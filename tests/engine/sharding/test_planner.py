@@ -10,7 +10,7 @@ from tests.support.loading import prepare
 from tpuchat.chips import GIB
 from tpuchat.engine.loading import hf_config, weights
 from tpuchat.engine.sharding import tp_plan
-from tpuchat.engine.sharding.model_spec import draw_up
+from tpuchat.engine.sharding.model_spec import ModelSpec
 
 GLM, MOE, QWEN = (ROOT / "tests/fixtures" / name for name in ("glm-4-9b", "qwen3-30b-a3b", "qwen3-8b"))
 GUIDE = {f"layers.*.self_attn.{name}_proj": "replicated_with_grad_allreduce" for name in "qkvo"}
@@ -86,12 +86,12 @@ def is_proven(styles, heads, kv_heads, ranks):
 def test_every_accepted_plan_is_a_proven_form(kv_heads, group, ranks, overrides):
     heads = kv_heads * group
     config = tiny.config("llama", num_attention_heads=heads, num_key_value_heads=kv_heads, hidden_size=8 * heads)
-    blueprint = draw_up(hf_config.skeleton(config, "m", None, False), "m", "", "float32", widened=False)
+    spec = ModelSpec.from_model(hf_config.skeleton(config, "m", None, False), "m", "", "float32", widened=False)
     try:
-        accepted = tp_plan.resolve(blueprint, ranks, overrides)
+        accepted = tp_plan.resolve(spec, ranks, overrides)
     except tp_plan.WrongOutput as refused:
         assert overrides
-        accepted = tp_plan.resolve(blueprint, ranks, overrides | refused.cure)
+        accepted = tp_plan.resolve(spec, ranks, overrides | refused.cure)
     assert is_proven({pattern: rule.style for pattern, rule in accepted.items()}, heads, kv_heads, ranks)
 
 
