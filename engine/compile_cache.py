@@ -30,9 +30,9 @@ def turn_on(scratch: Path) -> Iterator[str]:
     shutil.rmtree(memory_copy(), ignore_errors=True)
     for variable, name in VARIABLES.items():
         folder = Path(os.environ.setdefault(variable, str(ours / name)))
-        if trouble := _trouble_with(folder):  # torch_tpu would abort the process.
+        if reason := _why_unusable(folder):  # torch_tpu would abort the process.
             os.environ[variable] = str(scratch / name)
-            yield f"The compile cache {folder} {trouble}, so this run's compiles will not be kept."
+            yield f"The compile cache {folder} {reason}, so this run's compiles will not be kept."
 
 
 def take_inventory() -> None:
@@ -40,10 +40,10 @@ def take_inventory() -> None:
     folder, known, inventory = paths.compile_cache_folder(), _inventory(), {}
     for path in folder.glob("*/**/*"):
         with suppress(OSError):
-            name, about = str(path.relative_to(folder)), path.stat()
-            unchanged = known.get(name, ())[:2] == (about.st_size, about.st_mtime_ns)
+            name, stat = str(path.relative_to(folder)), path.stat()
+            unchanged = known.get(name, ())[:2] == (stat.st_size, stat.st_mtime_ns)
             inventory[name] = (
-                known[name] if unchanged else (about.st_size, about.st_mtime_ns, zlib.crc32(path.read_bytes()))
+                known[name] if unchanged else (stat.st_size, stat.st_mtime_ns, zlib.crc32(path.read_bytes()))
             )
     with suppress(OSError):
         paths.write_atomically(_inventory_file(), msgspec.json.encode(inventory))
@@ -84,12 +84,12 @@ def _damaged_files() -> Iterator[str]:
     for name, (size, modified, checksum) in _inventory().items():
         path = paths.compile_cache_folder() / name
         with suppress(OSError):  # A file that is gone is only a miss.
-            about = path.stat()
-            if about.st_size != size or (about.st_mtime_ns != modified and zlib.crc32(path.read_bytes()) != checksum):
+            stat = path.stat()
+            if stat.st_size != size or (stat.st_mtime_ns != modified and zlib.crc32(path.read_bytes()) != checksum):
                 yield name
 
 
-def _trouble_with(folder: Path) -> str:
+def _why_unusable(folder: Path) -> str:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -8,16 +8,16 @@ from tpuchat.protocol.records import Problem
 
 log = logging.getLogger(__name__)
 _OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "can't allocate memory", "cannot allocate memory", "hbmoom")
-_LOST_PEER = ("connection closed by peer", "connection reset by peer", "broken pipe", "socket closed", "pair closure")
+_LOST_RANK = ("connection closed by peer", "connection reset by peer", "broken pipe", "socket closed", "pair closure")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
+    return isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)
 
 
 def is_lost_peer(error: BaseException) -> bool:
     """Then the rank that matters is the one that went away."""
-    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _LOST_PEER)
+    return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _LOST_RANK)
 
 
 def describe(error: BaseException, who: str) -> Problem:

@@ -20,7 +20,7 @@ async def chat() -> str:
     async with app.run_test(size=(124, 34)) as pilot:
         await session.client.settled()
         for prompt in PROMPTS:
-            await session.replies.written(session.send(prompt))
+            await session.replies.wait_for(session.send(prompt))
         await pilot.pause(2)  # For the next reading of the chips.
         return app.export_screenshot(title="tpuchat")
 

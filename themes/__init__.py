@@ -33,13 +33,13 @@ class Palette(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 def load_all() -> tuple[dict[str, Theme], list[str]]:
     """Each theme by its file's name, and a complaint for each file that was skipped."""
-    themes, complaints = {}, []
+    themes, warnings = {}, []
     for path in (*sorted(Path(__file__).parent.glob("*.toml")), *sorted(paths.themes_folder().glob("*.toml"))):
         try:
             themes[path.stem] = _load(path)
         except (Failure, ValueError) as error:
-            complaints.append(f"Skipped the theme {path}: {error}")
-    return themes, complaints
+            warnings.append(f"Skipped the theme {path}: {error}")
+    return themes, warnings
 
 
 def _load(path: Path) -> Theme:

@@ -49,5 +49,9 @@ def install_command(extra: str) -> str:
     """By the packages' own names, which works however tpuchat itself was installed."""
     from importlib.metadata import requires
 
-    needs = [need.partition(";")[0] for need in requires("tpuchat") or [] if need.endswith(f'extra == "{extra}"')]
-    return pip("install", *needs)
+    requirements = [
+        requirement.partition(";")[0]
+        for requirement in requires("tpuchat") or []
+        if requirement.endswith(f'extra == "{extra}"')
+    ]
+    return pip("install", *requirements)

@@ -100,9 +100,9 @@ def socket_address(name: str = _SOCKET) -> Iterator[str]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    draft.write_bytes(data)
-    draft.replace(path)
+    temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    temporary.write_bytes(data)
+    temporary.replace(path)
 
 
 def tail(path: Path, lines: int) -> list[str]:

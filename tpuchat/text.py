@@ -14,14 +14,14 @@ _BYTE_ORDER_MARKS = {
 }
 
 
-def _picture(match: re.Match[str]) -> str:
+def _escape(match: re.Match[str]) -> str:
     code = ord(match.group())
     return chr(0x2400 + code) if code < 0x20 else f"<U+{code:04X}>"
 
 
 def visible(text: str) -> str:
     """Spell out whatever a terminal would act on. For display only: the raw text is what is stored."""
-    return _UNSAFE.sub(_picture, text)
+    return _UNSAFE.sub(_escape, text)
 
 
 def one_line(text: str, limit: int) -> str:

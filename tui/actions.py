@@ -46,14 +46,14 @@ async def regenerate(app: "ChatApp", _: str) -> None:
     app.chat.back_to_prompt()
 
 
-async def go_on(app: "ChatApp", _: str) -> None:
+async def continue_reply(app: "ChatApp", _: str) -> None:
     app.session.extend(app.chat.transcript.selected)
     app.chat.back_to_prompt()
 
 
 async def edit(app: "ChatApp", _: str) -> None:
     app.chat.editing = message = target(app, "user")
-    app.chat.prompt.shelve()
+    app.chat.prompt.stash()
     app.chat.prompt.put(message.content)
     app.chat.prompt.focus()
     app.chat.show_hints()
@@ -79,14 +79,14 @@ async def change(app: "ChatApp", values: Values) -> None:
     await app.session.change(values)
     for name, value in values.items():
         shown = "set" if name == "watermark_keys" else value
-        app.chat.tell(f"{name} is back to its default." if value is None else f"{name} is now {shown}.")
+        app.chat.show_note(f"{name} is back to its default." if value is None else f"{name} is now {shown}.")
 
 
 async def set_system(app: "ChatApp", text: str) -> None:
     if text:
         await app.session.change({"system": "" if text == "off" else text})
     system = app.session.conversation.chat.system
-    app.chat.tell(f"System prompt, from the next reply on: {system}" if system else "There is no system prompt.")
+    app.chat.show_note(f"System prompt, from the next reply on: {system}" if system else "There is no system prompt.")
 
 
 async def switch_model(app: "ChatApp", model: str) -> None:
@@ -97,7 +97,7 @@ async def rename(app: "ChatApp", title: str) -> None:
     chat = app.session.conversation.chat
     if title := title or await app.ask(AskText("Title", chat.title)):
         app.session.rename_chat(chat.id, title)
-        app.chat.tell(f"This chat is now called {title}.")
+        app.chat.show_note(f"This chat is now called {title}.")
 
 
 async def save_chat(app: "ChatApp", name: str) -> None:
@@ -167,7 +167,7 @@ async def set_theme(app: "ChatApp", name: str) -> None:
 
 
 async def restart(app: "ChatApp", _: str) -> None:
-    await app.session.restart(by_force=app.session.client.blocked or bool(app.session.engine.trouble))
+    await app.session.restart(force=app.session.client.blocked or bool(app.session.engine.trouble))
 
 
 async def detach(app: "ChatApp", _: str) -> None:
@@ -175,7 +175,7 @@ async def detach(app: "ChatApp", _: str) -> None:
     app.exit()
 
 
-async def leave(app: "ChatApp", _: str) -> None:
+async def quit_app(app: "ChatApp", _: str) -> None:
     app.exit()
 
 

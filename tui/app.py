@@ -30,7 +30,7 @@ class ChatApp(App[None]):
         self.keep = keep
         self.crash: Exception | None = None
         self.animation_level = "none"  # Each frame of one is a repaint over SSH.
-        self._complaints = self._load_themes()
+        self._theme_warnings = self._load_themes()
 
     def get_theme_variable_defaults(self) -> dict[str, str]:
         """The styles are first read under Textual's own theme."""
@@ -44,36 +44,36 @@ class ChatApp(App[None]):
         """After the first paint."""
         gc.freeze()
         gc.enable()
-        for complaint in self._complaints:
-            self.chat.tell(complaint)
+        for warning in self._theme_warnings:
+            self.chat.show_note(warning)
         with suppress(OSError, Failure):  # What was being typed at a hangup.
             self.chat.prompt.put(files.read_text(paths.draft_file()))
             paths.draft_file().unlink()
         if not self.is_headless:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hang_up)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup)
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.action_command, "detach")
-        self.attempt(self.session.start)
+        self.run_in_background(self.session.start)
 
     async def on_unmount(self) -> None:
         self.session.observer = Observer()
         await self.session.close(self.keep or self.crash is not None)
 
     def action_command(self, name: str, argument: str = "") -> None:
-        self.attempt(partial(commands.BY_NAME[name].run, self, argument))
+        self.run_in_background(partial(commands.BY_NAME[name].run, self, argument))
 
     async def ask(self, dialog: AskText | Choose) -> str:
         """Empty if the user backs out."""
         answer = await self.push_screen_wait(dialog)
         return answer or ""
 
-    def attempt(self, work: Callable[[], Awaitable[None]]) -> None:
+    def run_in_background(self, work: Callable[[], Awaitable[None]]) -> None:
         """In the background, with a failure shown in the chat."""
 
         async def guarded() -> None:
             try:
                 await work()
             except Failure as failure:
-                self.chat.complain(failure.problem)
+                self.chat.show_error(failure.problem)
                 if self.screen is not self.chat:
                     self.notify(str(failure), severity="error")
 
@@ -82,7 +82,7 @@ class ChatApp(App[None]):
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for command in commands.TABLE:
             where = "  ".join(filter(None, (f"/{command.name}", command.key_label)))
-            yield SystemCommand(command.about, where, partial(self._from_palette, command))
+            yield SystemCommand(command.description, where, partial(self._from_palette, command))
 
     def notify(self, message: str, **options: Any) -> None:
         options["markup"] = False
@@ -90,24 +90,24 @@ class ChatApp(App[None]):
 
     def _from_palette(self, command: commands.Command) -> None:
         if command.argument and not command.argument.startswith("["):
-            self.chat.prompt.shelve()
+            self.chat.prompt.stash()
             self.chat.prompt.put(f"/{command.name} ")
         else:
             self.action_command(command.name)
 
     def _load_themes(self) -> list[str]:
-        loaded, complaints = themes.load_all()
+        loaded, warnings = themes.load_all()
         wanted = self.session.settings.preferences.theme or themes.DEFAULT
         if wanted not in loaded:
-            complaints.append(f"There is no theme {wanted!r}. {nearest(wanted, loaded)}")
+            warnings.append(f"There is no theme {wanted!r}. {nearest(wanted, loaded)}")
         for theme in loaded.values():
             self.register_theme(theme)
         self.theme = wanted if wanted in loaded else themes.DEFAULT
         for name in BUILTIN_THEMES.keys() - loaded.keys():
             self.unregister_theme(name)
-        return complaints
+        return warnings
 
-    def _hang_up(self) -> None:
+    def _on_hangup(self) -> None:
         """There is no terminal left to restore. The engine finishes the reply, and waits."""
         self.session.conversation.save()
         if draft := self.chat.prompt.whole_text:

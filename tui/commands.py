@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Command:
     name: str
     run: Callable[["ChatApp", str], Awaitable[None]]
-    about: str
+    description: str
     argument: str = ""
     key: str = ""
     aliases: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ TABLE = (
     Command("help", actions.page("help"), "Show commands and keys", key="f1"),
     Command("new", actions.new_chat, "Start a new chat", key="ctrl+n", aliases=("clear",)),
     Command("regen", actions.regenerate, "Write the reply again, as a branch", key="ctrl+r", aliases=("retry",)),
-    Command("continue", actions.go_on, "Go on with a reply that was cut"),
+    Command("continue", actions.continue_reply, "Go on with a reply that was cut"),
     Command("edit", actions.edit, "Edit your last message, as a branch"),
     Command("set", actions.set_value, "Change a setting; no value resets it", "NAME [VALUE]"),
     Command("settings", actions.page("settings"), "See and change all settings", key="f7", aliases=("show",)),
@@ -63,7 +63,7 @@ TABLE = (
     Command("theme", actions.set_theme, "Switch theme", "[NAME]"),
     Command("restart", actions.restart, "Restart the engine"),
     Command("detach", actions.detach, "Quit, and leave the engine running"),
-    Command("exit", actions.leave, "Quit, and free the chips", key="ctrl+q", aliases=("quit",)),
+    Command("exit", actions.quit_app, "Quit, and free the chips", key="ctrl+q", aliases=("quit",)),
 )
 BY_NAME = {name: command for command in TABLE for name in (command.name, *command.aliases)}
 
@@ -89,7 +89,7 @@ def completions(typed: str, app: App[Any]) -> list[tuple[str, str]]:
         return []
     name, spaced, _ = typed[1:].partition(" ")
     if not spaced:
-        offers = [(f"/{command.name}", f"{command.argument}  {command.about}".strip()) for command in TABLE]
+        offers = [(f"/{command.name}", f"{command.argument}  {command.description}".strip()) for command in TABLE]
     elif name == "theme":
         offers = [(f"/theme {theme}", "") for theme in app.available_themes]
     else:
@@ -100,4 +100,4 @@ def completions(typed: str, app: App[Any]) -> list[tuple[str, str]]:
             for choice in field.choices
             if typed.count(" ") > 1
         ]
-    return [(text, about) for text, about in offers if text.startswith(typed)]
+    return [(text, description) for text, description in offers if text.startswith(typed)]

@@ -44,7 +44,7 @@ def code_blocks(source: str) -> list[str]:
     return [token.content for token in _parser().parse(source) if token.type in ("fence", "code_block")]
 
 
-def opens_code(line: Content) -> bool:
+def starts_code_block(line: Content) -> bool:
     return any(span.style == MUTED and line.plain.startswith(_FENCE_TOP, span.start) for span in line.spans)
 
 
@@ -61,9 +61,9 @@ class Document:
         tail = source[len(self._frozen_source) :]
         blocks = _tree(_parser().parse(tail)).children
         # More text can still merge the last block into the one before it, as a list's next item does.
-        if len(blocks) > 2 and (place := blocks[-2].map):
+        if len(blocks) > 2 and (line_range := blocks[-2].map):
             self._frozen += [*_spaced(blocks[:-2], self.width), _BLANK]
-            self._frozen_source += "".join(f"{line}\n" for line in tail.split("\n")[: place[0]])
+            self._frozen_source += "".join(f"{line}\n" for line in tail.split("\n")[: line_range[0]])
             blocks = blocks[-2:]
         return [*self._frozen, *_spaced(blocks, self.width)]
 
@@ -79,8 +79,8 @@ def plain_lines(text: str, width: int, style: str = "") -> list[Content]:
 
 
 def _spaced(blocks: Sequence[SyntaxTreeNode], width: int) -> Iterator[Content]:
-    for place, block in enumerate(blocks):
-        if place and not blocks[place - 1].hidden:  # A tight list's paragraphs are "hidden".
+    for index, block in enumerate(blocks):
+        if index and not blocks[index - 1].hidden:  # A tight list's paragraphs are "hidden".
             yield _BLANK
         yield from _block(block, max(width, 8))
 
@@ -156,14 +156,17 @@ def _table(node: SyntaxTreeNode, width: int) -> Iterator[Content]:
     widths = [min(max(1, *(cell.cell_length for cell in column)), width) for column in zip(*cells, strict=True)]
     while sum(widths) + 3 * (len(widths) - 1) > width and max(widths) > 2:
         widths[widths.index(max(widths))] -= 1
-    to_the_right = ["right" in str(cell.attrs.get("style")) for cell in rows[0]]
-    for place, row in enumerate(cells):
-        wrapped = [(cell if place else cell.stylize("bold")).wrap(room) for cell, room in zip(row, widths, strict=True)]
-        for depth in range(max(map(len, wrapped))):
-            parts = [cell[depth] if depth < len(cell) else _BLANK for cell in wrapped]
+    right_aligned = ["right" in str(cell.attrs.get("style")) for cell in rows[0]]
+    for index, row in enumerate(cells):
+        wrapped = [
+            (cell if index else cell.stylize("bold")).wrap(column_width)
+            for cell, column_width in zip(row, widths, strict=True)
+        ]
+        for line_number in range(max(map(len, wrapped))):
+            parts = [cell[line_number] if line_number < len(cell) else _BLANK for cell in wrapped]
             yield plain(" │ ", MUTED).join(
-                (part.pad_left if right else part.pad_right)(room - part.cell_length)
-                for part, room, right in zip(parts, widths, to_the_right, strict=True)
+                (part.pad_left if right else part.pad_right)(column_width - part.cell_length)
+                for part, column_width, right in zip(parts, widths, right_aligned, strict=True)
             )
-        if place == 0:
-            yield plain("─┼─".join("─" * room for room in widths), MUTED)
+        if index == 0:
+            yield plain("─┼─".join("─" * column_width for column_width in widths), MUTED)

@@ -29,7 +29,7 @@ def heading(text: str) -> Content:
     return plain(text, "bold $text-primary")
 
 
-def facts(rows: Sequence[tuple[str, object]]) -> list[Content]:
+def key_values(rows: Sequence[tuple[str, object]]) -> list[Content]:
     width = max(len(label) for label, _ in rows) + 2
     return [plain(label.ljust(width), MUTED) + plain(str(value)) for label, value in rows]
 

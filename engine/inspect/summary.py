@@ -21,7 +21,7 @@ from tpuchat.engine.sharding.planner import styles_of
 from tpuchat.protocol.description import Description, Module
 from tpuchat.protocol.options import EngineOptions
 
-USUAL_CHIPS = 4
+DEFAULT_TP_SIZE = 4
 
 
 def describe(options: EngineOptions) -> tuple[Description, list[Tensor]]:
@@ -36,7 +36,7 @@ def describe(options: EngineOptions) -> tuple[Description, list[Tensor]]:
     else:
         stored = [Tensor(name, list(weight.shape), "BF16", weight.nbytes) for name, weight in model.named_parameters()]
         notices.append("There are no safetensors headers to read, so the tensors are those that the config implies.")
-    ranks = (USUAL_CHIPS if spec.default_rules else 1) if options.tp == "auto" else options.tp
+    ranks = (DEFAULT_TP_SIZE if spec.default_rules else 1) if options.tp == "auto" else options.tp
     text_config, card = config.get_text_config(), source.text("README.md")
     description = Description(
         model=source.name,
@@ -79,14 +79,14 @@ def _license(card: str) -> str | None:
 def _chat_template(source: Source) -> str:
     declared: Any = source.text("chat_template.jinja") or source.table("tokenizer_config.json").get("chat_template")
     if isinstance(declared, list):  # Several, by name.
-        return "\n\n".join(f"{{# {one.get('name')} #}}\n{one.get('template')}" for one in declared)
+        return "\n\n".join(f"{{# {entry.get('name')} #}}\n{entry.get('template')}" for entry in declared)
     return str(declared or source.table("chat_template.json").get("chat_template", ""))
 
 
 @dataclass
 class _Node:
     children: dict[str, "_Node"] = field(default_factory=dict)
-    alike: list[Tensor] = field(default_factory=list)  # At a leaf: the tensors that differ only in their numbers.
+    repeated: list[Tensor] = field(default_factory=list)  # At a leaf: the tensors that differ only in their numbers.
     elements: int = 0
 
 
@@ -100,29 +100,38 @@ class _Tree:
         for tensor in sorted(stored, key=lambda tensor: tensor.name):
             folded.setdefault((wildcard(tensor.name), tuple(tensor.shape), tensor.dtype), []).append(tensor)
         root = _Node()
-        for (pattern, shape, dtype), alike in folded.items():
+        for (pattern, shape, dtype), repeated in folded.items():
             node, (*parents, leaf) = root, pattern.split(".")
             for part in (*parents, f"{leaf}\0{shape}{dtype}"):  # Layers of different sizes keep separate rows.
                 node = node.children.setdefault(part, _Node())
-                node.elements += len(alike) * alike[0].elements
-            node.alike = alike
+                node.elements += len(repeated) * repeated[0].elements
+            node.repeated = repeated
         return list(self._walk(root, "", 0))
 
-    def _walk(self, parent: _Node, above: str, depth: int) -> Iterator[Module]:
+    def _walk(self, parent: _Node, prefix: str, depth: int) -> Iterator[Module]:
         for label, node in parent.children.items():
             while len(node.children) == 1:
                 [(part, node)] = node.children.items()
                 label += f".{part}"
             label = label.partition("\0")[0]
-            path = above + label
-            if not node.alike:
+            path = prefix + label
+            if not node.repeated:
                 yield Module(path, label, depth, _repeats(path, node), node.elements)
                 yield from self._walk(node, f"{path}.", depth + 1)
                 continue
-            first = node.alike[0]
+            first = node.repeated[0]
             style, shard = self._sharding(path, first.shape)
             yield Module(
-                path, label, depth, len(node.alike), node.elements, first.shape, first.dtype, style, shard, first.name
+                path,
+                label,
+                depth,
+                len(node.repeated),
+                node.elements,
+                first.shape,
+                first.dtype,
+                style,
+                shard,
+                first.name,
             )
 
     def _sharding(self, pattern: str, shape: list[int]) -> tuple[str, list[int] | None]:
@@ -143,6 +152,6 @@ def _repeats(path: str, node: _Node) -> int:
     """How many modules the row stands for."""
     parts, names, nodes = path.count(".") + 1, set(), [node]
     while nodes and "*" in path:
-        names |= {tuple(tensor.name.split(".")[:parts]) for tensor in nodes[-1].alike}
+        names |= {tuple(tensor.name.split(".")[:parts]) for tensor in nodes[-1].repeated}
         nodes += nodes.pop().children.values()
     return len(names) or 1

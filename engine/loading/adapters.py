@@ -62,7 +62,7 @@ def check(adapter: Source, base: Source, skeleton: Any) -> None:
         )
         return BadInput(f"The adapter {adapter.name} does not fit {base.name}: {how}", fix)
 
-    whole = {name: list(weight.shape) for name, weight in skeleton.state_dict().items()}
+    base_shapes = {name: list(weight.shape) for name, weight in skeleton.state_dict().items()}
     try:
         with torch.device("meta"):
             adapted = peft.get_peft_model(skeleton, config, low_cpu_mem_usage=True)
@@ -72,9 +72,11 @@ def check(adapter: Source, base: Source, skeleton: Any) -> None:
     needed, saved = {name: list(weight.shape) for name, weight in state.items()}, _saved_shapes(adapter)
     for name in sorted(needed.keys() | saved.keys()):
         # An adapter may also carry whole layers of the base, such as its embedding.
-        own = name.removeprefix("base_model.model.").replace(".base_layer", "")
-        if (wanted := needed.get(name, whole.get(own))) != saved.get(name):
-            raise wrong_base(f"{own} is {saved.get(name, 'missing')} in it, and the model takes {wanted or 'none'}.")
+        base_name = name.removeprefix("base_model.model.").replace(".base_layer", "")
+        if (wanted := needed.get(name, base_shapes.get(base_name))) != saved.get(name):
+            raise wrong_base(
+                f"{base_name} is {saved.get(name, 'missing')} in it, and the model takes {wanted or 'none'}."
+            )
 
 
 def _saved_shapes(adapter: Source) -> dict[str, list[int]]:

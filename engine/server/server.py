@@ -51,20 +51,20 @@ class Server:
         self._state: dict[object, m.StateEvent] = {}  # What a client that attaches late must be told, in order.
         self._lock = threading.RLock()
         self._keep_warm_s: float = _FIRST_CLIENT_SECONDS
-        self._needed_at = time.monotonic()
+        self._last_used_at = time.monotonic()
         self._listener = socket.socket(socket.AF_UNIX)
         self._inode = 0
 
     def listen(self) -> None:
         """Take the socket's name in one step, from a dead engine or from this engine's launcher."""
-        draft = paths.run_folder() / f"{os.getpid()}.sock"
-        draft.unlink(missing_ok=True)
-        with paths.socket_address(draft.name) as address:
+        temporary = paths.run_folder() / f"{os.getpid()}.sock"
+        temporary.unlink(missing_ok=True)
+        with paths.socket_address(temporary.name) as address:
             self._listener.bind(address)
         self._listener.listen()
-        draft.chmod(0o600)
-        self._inode = draft.stat().st_ino
-        draft.replace(paths.socket_file())
+        temporary.chmod(0o600)
+        self._inode = temporary.stat().st_ino
+        temporary.replace(paths.socket_file())
         threading.Thread(target=self._accept, daemon=True).start()
         threading.Thread(target=self._tick, daemon=True).start()
 
@@ -112,12 +112,12 @@ class Server:
                 client.send(m.Status(self.options, ready, self._busy, len(self._attached), self.device, self.pids))
                 for command in commands:
                     with self._lock:
-                        self._obey(command, client)
+                        self._handle(command, client)
         finally:
             self._detach(client)
             client.close()
 
-    def _obey(self, command: m.Command, client: ClientConnection) -> None:
+    def _handle(self, command: m.Command, client: ClientConnection) -> None:
         match command:
             case m.Attach():
                 client.keep_warm_s = command.keep_warm_s
@@ -155,7 +155,7 @@ class Server:
                 stream.unfollow(client.send)
             if client in self._attached:
                 self._attached.remove(client)
-                self._keep_warm_s, self._needed_at = client.keep_warm_s, time.monotonic()
+                self._keep_warm_s, self._last_used_at = client.keep_warm_s, time.monotonic()
 
     def _has_moved(self) -> bool:
         try:
@@ -168,8 +168,8 @@ class Server:
             self.emit(m.Readings(self.read_ranks()))
             with self._lock:
                 if self._attached or (self._busy and self._keep_warm_s):
-                    self._needed_at = time.monotonic()
-                elif time.monotonic() - self._needed_at > self._keep_warm_s:
+                    self._last_used_at = time.monotonic()
+                elif time.monotonic() - self._last_used_at > self._keep_warm_s:
                     self.exit(Problem("The engine had no client, and freed its chips."))
             time.sleep(TICK_SECONDS)
         with self._lock:

@@ -38,8 +38,8 @@ def resolve(spec: ModelSpec, ranks: int, overrides: Styles) -> Rules:
     }
     experts = [pattern for pattern, kind in spec.kinds.items() if kind == "experts"]
     for block in dict.fromkeys(valid_layouts.block_of(spec, pattern) for pattern in (*rules, *experts, *wanted)):
-        rules |= _settle_block(spec, block, ranks, wanted)
-    return rules | _settle_tie(spec, rules, wanted)
+        rules |= _resolve_block(spec, block, ranks, wanted)
+    return rules | _resolve_tied_weights(spec, rules, wanted)
 
 
 def normalize(spec: ModelSpec, overrides: Styles) -> Styles:
@@ -58,42 +58,44 @@ def normalize(spec: ModelSpec, overrides: Styles) -> Styles:
     return wanted
 
 
-def _settle_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> Rules:
+def _resolve_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> Rules:
     default = valid_layouts.open_styles(spec, spec.default_rules, block)
-    mine = {pattern: style for pattern, style in wanted.items() if valid_layouts.block_of(spec, pattern) == block}
-    every = valid_layouts.layouts_for(spec, block, ranks)
-    usable = [layout for layout in every if not layout.obstacle]
-    obstacle = next((layout.obstacle for layout in every if layout.obstacle), "")
+    block_overrides = {
+        pattern: style for pattern, style in wanted.items() if valid_layouts.block_of(spec, pattern) == block
+    }
+    layouts = valid_layouts.layouts_for(spec, block, ranks)
+    usable = [layout for layout in layouts if not layout.obstacle]
+    obstacle = next((layout.obstacle for layout in layouts if layout.obstacle), "")
     closed = {pattern: valid_layouts.closed_style(spec, pattern, style) for pattern, style in default.items()}
-    closing = valid_layouts.Layout(closed, f"{obstacle}, so every rank works on the whole output of each weight")
+    fallback = valid_layouts.Layout(closed, f"{obstacle}, so every rank works on the whole output of each weight")
 
     # The user's rules lie over the planner's own choice. They never get another form put under them unasked.
-    base = (usable or [closing])[0]
-    styles = base.styles | mine
-    if f"{block}.k_proj" in styles and block not in mine:  # Our style simply follows unit_colwise.
+    base = (usable or [fallback])[0]
+    styles = base.styles | block_overrides
+    if f"{block}.k_proj" in styles and block not in block_overrides:  # Our style simply follows unit_colwise.
         styles.pop(block, None)
         if styles[f"{block}.k_proj"] == "unit_colwise":
             styles[block] = valid_layouts.LOCAL_GROUPS
     if valid_layouts.open_styles(spec, styles, block) not in [{}, *(layout.styles for layout in usable)]:
-        cures = [layout.styles for layout in usable if mine.items() <= layout.styles.items()]
+        cures = [layout.styles for layout in usable if block_overrides.items() <= layout.styles.items()]
         cure = cures[0] if cures else {p: valid_layouts.closed_style(spec, p, style) for p, style in styles.items()}
-        if not cures and block not in mine and styles.get(block) == valid_layouts.LOCAL_GROUPS:
+        if not cures and block not in block_overrides and styles.get(block) == valid_layouts.LOCAL_GROUPS:
             del cure[block]
         why = obstacle if obstacle and not usable else f"in {block}, a weight's shard would meet another's whole"
         raise WrongOutput(why, {pattern: style for pattern, style in cure.items() if styles.get(pattern) != style})
     reason = base.reason or "Goes with unit_colwise"
     return {
-        pattern: Rule(style, "user", "Your override") if pattern in mine else Rule(style, "auto", reason)
+        pattern: Rule(style, "user", "Your override") if pattern in block_overrides else Rule(style, "auto", reason)
         for pattern, style in styles.items()
-        if pattern in mine or style != spec.default_rules.get(pattern)
+        if pattern in block_overrides or style != spec.default_rules.get(pattern)
     }
 
 
-def _settle_tie(spec: ModelSpec, rules: Rules, wanted: Styles) -> Rules:
+def _resolve_tied_weights(spec: ModelSpec, rules: Rules, wanted: Styles) -> Rules:
     if not spec.tied:
         return {}
     styles = {pattern: rules[pattern].style if pattern in rules else "replicate" for pattern in spec.tied}
-    if any(set(styles.values()) <= set(alike) for alike in (valid_layouts.WHOLE, _ROW_SPLITS)):
+    if any(set(styles.values()) <= set(compatible) for compatible in (valid_layouts.WHOLE, _ROW_SPLITS)):
         return {}
     why = f"{' and '.join(spec.tied)} are one tied tensor, so they must be split alike"
     cure = {pattern: "replicate" for pattern, style in styles.items() if style not in valid_layouts.WHOLE}

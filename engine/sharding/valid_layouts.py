@@ -79,13 +79,13 @@ def layouts_for(spec: ModelSpec, block: str, ranks: int) -> list[Layout]:
     counts = {(heads.query, heads.kv) for heads in spec.heads}
     uneven = [(query, kv) for query, kv in sorted(counts) if query % ranks or kv % ranks]
     obstacle = f"{uneven[0][0]} heads and {uneven[0][1]} KV heads do not divide among {ranks} ranks" if uneven else ""
-    forms = [Layout(default, obstacle=obstacle)]
+    layouts = [Layout(default, obstacle=obstacle)]
     if block in spec.groupable and default == {f"{block}.{name}": style for name, style in _PROJECTIONS.items()}:
         lines_up = len(counts) == 1 and all(query % ranks == 0 and ranks % kv == 0 for query, kv in uneven)
         shared = {f"{block}.k_proj": "unit_colwise", f"{block}.v_proj": "unit_colwise", block: LOCAL_GROUPS}
         reason = f"{obstacle}, so each rank holds the one KV head that its query heads use"
-        forms.append(Layout(default | shared, reason, "" if lines_up else obstacle or "its layers' heads differ"))
-    return forms
+        layouts.append(Layout(default | shared, reason, "" if lines_up else obstacle or "its layers' heads differ"))
+    return layouts
 
 
 def _experts(spec: ModelSpec, block: str, ranks: int) -> Layout:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-_BROKEN = "\ufffd"
+_REPLACEMENT_CHARACTER = "\ufffd"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _CLEAN_UP_REACH = 4  # clean_up_tokenization_spaces can take back a space this far from the end.
 
@@ -30,19 +30,21 @@ class Detokenizer:
         if _BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(token_id) or ""):
             return ""
         if self._backend is None:
-            return self._take(self._whole().rstrip(_BROKEN)[:-_CLEAN_UP_REACH])
+            return self._take_new(self._decode_all().rstrip(_REPLACEMENT_CHARACTER)[:-_CLEAN_UP_REACH])
         text: str = self._stream.step(self._backend, self._ids[self._streamed_ids :]) or ""
         self._streamed_ids = len(self._ids)
         self._streamed_characters += len(text)
         return text
 
     def finish(self, drop_half_character: bool) -> str:
-        return self._take(self._whole().rstrip(_BROKEN) if drop_half_character else self._whole())
+        return self._take_new(
+            self._decode_all().rstrip(_REPLACEMENT_CHARACTER) if drop_half_character else self._decode_all()
+        )
 
-    def _whole(self) -> str:
+    def _decode_all(self) -> str:
         return str(self._tokenizer.decode(self._ids))
 
-    def _take(self, text: str) -> str:
+    def _take_new(self, text: str) -> str:
         new = text[self._streamed_characters :]
         self._streamed_characters += len(new)
         return new
@@ -60,10 +62,10 @@ class StopStrings:
         if self.found:
             return ""
         text = self._held + text
-        places = [place for stop in self._stops if (place := text.find(stop)) >= 0]
-        if places:
+        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        if starts:
             self.found = True
-            return text[: min(places)]
+            return text[: min(starts)]
         safe = len(text) - (0 if last else max((overlap(text, stop) for stop in self._stops), default=0))
         self._held = text[safe:]
         return text[:safe]

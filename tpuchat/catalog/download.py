@@ -48,9 +48,9 @@ def _download(source: Source, names: list[str], on_progress: OnProgress) -> None
                 on_progress(sum(done.values()), total)
 
         report(0)
-        with hub.explained(source.name):
-            _fetch_resumably(source, name, _bar(report))
-            hf_hub_download(source.repo, name, revision=source.commit, tqdm_class=_bar(report))
+        with hub.translate_errors(source.name):
+            _fetch_resumably(source, name, _progress_bar_class(report))
+            hf_hub_download(source.repo, name, revision=source.commit, tqdm_class=_progress_bar_class(report))
         report(source.remote_sizes[name])
 
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
@@ -68,11 +68,11 @@ def _fetch_resumably(source: Source, name: str, bar: Any) -> None:
     from huggingface_hub.utils._runtime import is_xet_available
 
     url = hf_hub_url(source.repo, name, revision=source.commit)
-    about = get_hf_file_metadata(url)
-    is_sha256 = about.etag and len(about.etag) == 64 and about.etag.isalnum()
-    if not is_sha256 or (about.xet_file_data and is_xet_available()):
+    metadata = get_hf_file_metadata(url)
+    is_sha256 = metadata.etag and len(metadata.etag) == 64 and metadata.etag.isalnum()
+    if not is_sha256 or (metadata.xet_file_data and is_xet_available()):
         return
-    blob = source.folder.parents[1] / "blobs" / str(about.etag)
+    blob = source.folder.parents[1] / "blobs" / str(metadata.etag)
     if blob.exists():
         return
     blob.parent.mkdir(exist_ok=True)
@@ -81,15 +81,15 @@ def _fetch_resumably(source: Source, name: str, bar: Any) -> None:
         if blob.exists():  # Another process fetched it while we waited.
             return
         headers = build_hf_headers()
-        http_get(url, part, resume_size=part.seek(0, 2), headers=headers, expected_size=about.size, tqdm_class=bar)
+        http_get(url, part, resume_size=part.seek(0, 2), headers=headers, expected_size=metadata.size, tqdm_class=bar)
         part.seek(0)
-        if hashlib.file_digest(part, "sha256").hexdigest() != about.etag:
+        if hashlib.file_digest(part, "sha256").hexdigest() != metadata.etag:
             Path(part.name).unlink()
             raise Failure(f"{name} of {source.name} arrived damaged, and was discarded.", "Try again.")
         Path(part.name).rename(blob)
 
 
-def _bar(report: Callable[[int], None]) -> Any:
+def _progress_bar_class(report: Callable[[int], None]) -> Any:
     class Bar:
         """The part of tqdm that huggingface_hub uses. Xet also counts network bytes, which must not be added."""
 

@@ -22,7 +22,7 @@ def folder_with_head(source: Source) -> Path:
         return source.folder
     if source.gguf not in source.remote_sizes:
         raise BadInput(f"{source.name} is not downloaded. {source.unreachable}", "Run it once online.")
-    return Path(_stand_in(source.repo, source.commit, source.gguf, source.size(source.gguf)).name)
+    return Path(_sparse_copy(source.repo, source.commit, source.gguf, source.size(source.gguf)).name)
 
 
 def table_of_tensors(path: Path) -> list[tuple[str, list[int], str, int]]:
@@ -38,11 +38,13 @@ def _read_table(path: Path, _modified: int) -> list[tuple[str, list[int], str, i
     tensors = GGUFReader(path).tensors
     if not tensors:
         raise ValueError("it holds no tensors")
-    return [(one.name, one.shape.tolist()[::-1], one.tensor_type.name, int(one.n_bytes)) for one in tensors]
+    return [
+        (tensor.name, tensor.shape.tolist()[::-1], tensor.tensor_type.name, int(tensor.n_bytes)) for tensor in tensors
+    ]
 
 
 @cache
-def _stand_in(repo: str, commit: str | None, name: str, size: int) -> tempfile.TemporaryDirectory[str]:
+def _sparse_copy(repo: str, commit: str | None, name: str, size: int) -> tempfile.TemporaryDirectory[str]:
     """A sparse file of the true length."""
     folder = tempfile.TemporaryDirectory(dir=paths.scratch_folder(), ignore_cleanup_errors=True)
     path = Path(folder.name, name)

@@ -24,7 +24,7 @@ class Listing(Struct, frozen=True):
 
 
 @contextmanager
-def explained(model: str) -> Iterator[None]:
+def translate_errors(model: str) -> Iterator[None]:
     import httpx2
     from huggingface_hub import errors
 
@@ -67,7 +67,7 @@ def search(text: str, limit: int = 40) -> list[Listing]:
     url = f"{constants.ENDPOINT}/api/models?{urlencode(query)}&expand=downloads&expand=gated&expand=safetensors"
     found: list[ModelInfo] = []
     try:
-        with explained(text):
+        with translate_errors(text):
             while url and len(found) < limit:
                 response = get_session().get(url, headers=build_hf_headers(), timeout=TIMEOUT_SECONDS)
                 hf_raise_for_status(response)
@@ -76,8 +76,8 @@ def search(text: str, limit: int = 40) -> list[Listing]:
     except (BadInput, ValueError, TypeError, KeyError) as error:
         raise Failure("This Hub endpoint offers no search.", "Type a model's whole id instead.") from error
     return [
-        Listing(one.id, one.downloads, one.safetensors.total if one.safetensors else None, bool(one.gated))
-        for one in found[:limit]
+        Listing(info.id, info.downloads, info.safetensors.total if info.safetensors else None, bool(info.gated))
+        for info in found[:limit]
     ]
 
 
@@ -89,7 +89,10 @@ def read_range(model: str, commit: str | None, name: str, start: int, length: in
 
     headers = build_hf_headers() | {"Range": f"bytes={start}-{start + max(length, 1) - 1}"}
     url = hf_hub_url(model, name, revision=commit)
-    with explained(model), get_session().stream("GET", url, headers=headers, timeout=6 * TIMEOUT_SECONDS) as response:
+    with (
+        translate_errors(model),
+        get_session().stream("GET", url, headers=headers, timeout=6 * TIMEOUT_SECONDS) as response,
+    ):
         hf_raise_for_status(response)
         skip = 0 if response.status_code == 206 else start
         data = bytearray()

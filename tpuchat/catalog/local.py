@@ -14,12 +14,12 @@ _MARKERS = ("config.json", "adapter_config.json")
 
 def find(folders: Iterable[str] = ()) -> list[LocalModel]:
     """The Hub's cache, the given folders, and those in the working folder. Asks nothing of the network."""
-    cached = [model for repo in _cached_repos() for model in _in_repo(repo)]
-    places = [Path(folder) for folder in folders]
+    cached = [model for repo in _cached_repos() for model in _models_in_repo(repo)]
+    candidates = [Path(folder) for folder in folders]
     with suppress(OSError):
-        places += sorted(Path.cwd().iterdir())
-    own = [model for place in dict.fromkeys(places) if (model := _at(place))]
-    return sorted(cached, key=lambda one: one.model.lower()) + own
+        candidates += sorted(Path.cwd().iterdir())
+    in_folders = [model for path in dict.fromkeys(candidates) if (model := _model_at(path))]
+    return sorted(cached, key=lambda model: model.model.lower()) + in_folders
 
 
 def delete(model: str) -> int:
@@ -29,8 +29,8 @@ def delete(model: str) -> int:
     if Path(model).is_absolute():
         raise BadInput(f"{model} is your own, and may be the only copy.", "Remove it yourself if you are sure.")
     repos = {repo.repo_id: repo for repo in _cached_repos()}
-    cached = (one for repo in repos.values() for one in _in_repo(repo))
-    if model.endswith(".gguf") and (gguf := next((one for one in cached if one.model == model), None)):
+    cached = (entry for repo in repos.values() for entry in _models_in_repo(repo))
+    if model.endswith(".gguf") and (gguf := next((entry for entry in cached if entry.model == model), None)):
         Path(gguf.path).resolve().unlink()  # The blob, and then the link to it.
         Path(gguf.path).unlink(missing_ok=True)
         return gguf.bytes
@@ -59,8 +59,8 @@ def _cached_repos() -> list[Any]:
         return []
 
 
-def _in_repo(repo: Any) -> Iterator[LocalModel]:
-    revision = repo.refs.get("main") or max(repo.revisions, key=lambda one: one.last_modified)
+def _models_in_repo(repo: Any) -> Iterator[LocalModel]:
+    revision = repo.refs.get("main") or max(repo.revisions, key=lambda revision: revision.last_modified)
     folder: Path = revision.snapshot_path
     if any((folder / name).is_file() for name in _MARKERS):
         yield LocalModel(repo.repo_id, str(folder), repo.size_on_disk, bool(_weight_bytes(folder)))
@@ -68,13 +68,13 @@ def _in_repo(repo: Any) -> Iterator[LocalModel]:
         yield LocalModel(f"{repo.repo_id}/{file.relative_to(folder)}", str(file), file.stat().st_size, True)
 
 
-def _at(place: Path) -> LocalModel | None:
+def _model_at(path: Path) -> LocalModel | None:
     with suppress(OSError):
-        if place.suffix == ".gguf" and place.is_file():
-            return LocalModel(str(place), str(place), place.stat().st_size, True)
-        if any((place / name).is_file() for name in _MARKERS):
-            size = _weight_bytes(place)
-            return LocalModel(str(place), str(place), size, bool(size))
+        if path.suffix == ".gguf" and path.is_file():
+            return LocalModel(str(path), str(path), path.stat().st_size, True)
+        if any((path / name).is_file() for name in _MARKERS):
+            size = _weight_bytes(path)
+            return LocalModel(str(path), str(path), size, bool(size))
     return None
 
 

@@ -88,18 +88,18 @@ class Source:
 
 def locate(model: str, revision: str | None = None, with_code: bool = False) -> Source:
     """`model` is an absolute path or a Hub id. Either may end in the name of a GGUF file."""
-    place, gguf = model, None
+    location, gguf = model, None
     if model.endswith(".gguf") and not Path(model).is_dir():
         parts = model.split("/")
         split = -1 if Path(model).is_absolute() else 2
-        place, gguf = "/".join(parts[:split]) or "/", "/".join(parts[split:]) or None
-    if Path(place).is_absolute():
-        source = _in_folder(Path(place))
+        location, gguf = "/".join(parts[:split]) or "/", "/".join(parts[split:]) or None
+    if Path(location).is_absolute():
+        source = _in_folder(Path(location))
     else:
         try:
-            source = _on_hub(place, revision, with_code)
+            source = _on_hub(location, revision, with_code)
         except hub.Unreachable as error:
-            source = _in_cache(place, revision, gguf, error)
+            source = _in_cache(location, revision, gguf, error)
     if gguf or not (source.has("config.json") or source.is_adapter):
         return _as_gguf(source, gguf)
     source.table("config.json")
@@ -107,8 +107,8 @@ def locate(model: str, revision: str | None = None, with_code: bool = False) -> 
 
 
 def _as_gguf(source: Source, name: str | None) -> Source:
-    there = {*source.remote_sizes, *(path.name for path in source.folder.glob("*.gguf"))}
-    files = sorted(file for file in there if file.endswith(".gguf"))
+    available = {*source.remote_sizes, *(path.name for path in source.folder.glob("*.gguf"))}
+    files = sorted(file for file in available if file.endswith(".gguf"))
     choices = f"Name one of its files, such as {source.name}/{files[0]}." if files else ""
     if name and not source.has(name):
         raise BadInput(f"{source.name} has no file {name}.", choices or "Check the name.")
@@ -132,7 +132,7 @@ def _on_hub(model: str, revision: str | None, with_code: bool) -> Source:
     from huggingface_hub import HfApi, snapshot_download
 
     suffixes = (*_SMALL_SUFFIXES, ".py") if with_code else _SMALL_SUFFIXES
-    with hub.explained(model):
+    with hub.translate_errors(model):
         info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=hub.TIMEOUT_SECONDS)
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
         small = [

@@ -11,7 +11,7 @@ import click
 
 import tpuchat
 from tpuchat import paths
-from tpuchat.cli.output import complain
+from tpuchat.cli.output import print_error
 from tpuchat.errors import Failure, summarize
 
 _COMMANDS = ("chat", "ask", "engine", "plan", "worker", "doctor", "cache", "inspect", "models", "history", "bench")
@@ -50,18 +50,18 @@ def main() -> None:
     except (click.Abort, KeyboardInterrupt):
         status = 130
     except Failure as failure:
-        complain(failure.problem)
+        print_error(failure.problem)
         status = 2 if failure.problem.bad_input else 1
-    except BrokenPipeError:  # The reader has seen enough. Python would complain again as it flushes at exit.
+    except BrokenPipeError:  # The reader has seen enough. Python would print_error again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
     except Exception as error:
-        complain(_unforeseen(error).problem)
+        print_error(_log_unexpected(error).problem)
         status = 1
     sys.exit(status)
 
 
-def _unforeseen(error: Exception) -> Failure:
+def _log_unexpected(error: Exception) -> Failure:
     where = ""
     with suppress(OSError, Failure), paths.client_log_file().open("a") as log:
         traceback.print_exception(error, file=log)

@@ -31,7 +31,7 @@ def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool,
     piped = "" if sys.stdin is None or sys.stdin.isatty() else read_stream(sys.stdin.buffer, "The piped input")
     text = "\n\n".join(part for part in (piped.rstrip("\n"), prompt) if part)
     printer = Printer(streams=not as_json)
-    printer.session = session = Session(settings, printer, stays_warm=keep)
+    printer.session = session = Session(settings, printer, keep_warm=keep)
     if resume:
         session.continue_latest()
     if messages:
@@ -68,7 +68,7 @@ class Printer(Observer):
             await self.session.start()
             await self._ended.wait()
         finally:
-            output.passing("")
+            output.progress("")
             await self.session.close(keep)
         if self._printed and not isinstance(self._outcome, BrokenPipeError):
             output.result("")
@@ -76,8 +76,8 @@ class Printer(Observer):
             raise self._outcome
         if advice := _CUT_SHORT.get(self._outcome.finish_reason or ""):
             self.notice(advice)
-        for place, beam in enumerate(self._outcome.beams if self._streams else [], 1):
-            output.note(f"Beam {place}, score {beam.score:.4f}: {one_line(beam.text, 200)}")
+        for number, beam in enumerate(self._outcome.beams if self._streams else [], 1):
+            output.note(f"Beam {number}, score {beam.score:.4f}: {one_line(beam.text, 200)}")
         return self._outcome
 
     def engine_changed(self, event: m.StateEvent | None) -> None:
@@ -91,7 +91,7 @@ class Printer(Observer):
                 output.note(describe_compile(event.compile))
         elif sys.stderr.isatty():
             if not self._printed:
-                output.passing(engine.activity)
+                output.progress(engine.activity)
         elif isinstance(event, m.Progress) and not engine.loaded and event.activity != self._activity:
             self._activity = event.activity
             output.note(event.activity)
@@ -103,7 +103,7 @@ class Printer(Observer):
             self.notice(notice)
         if self._streams and len(reply.text) > self._printed:
             if not self._printed:
-                output.passing("")
+                output.progress("")
             try:
                 output.result(reply.text[self._printed :], end="")
             except BrokenPipeError as error:

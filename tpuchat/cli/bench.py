@@ -25,7 +25,7 @@ def command(prompt_tokens: int, new_tokens: int, rounds: int, as_json: bool, **g
     options = flags.to_settings(given).engine
     options = replace(options, compile="always") if options.compile == "auto" else options
     result = asyncio.run(compare_with_transformers(options, prompt_tokens, new_tokens, rounds, _show_progress))
-    output.passing("")
+    output.progress("")
     for notice in result.notices:
         output.note(notice)
     if as_json:
@@ -36,17 +36,17 @@ def command(prompt_tokens: int, new_tokens: int, rounds: int, as_json: bool, **g
 
 def host_processor() -> str:
     name = platform.machine()
-    with suppress(OSError, StopIteration), open("/proc/cpuinfo") as about:
-        name = next(line for line in about if line.startswith("model name")).partition(":")[2].strip()
+    with suppress(OSError, StopIteration), open("/proc/cpuinfo") as cpuinfo:
+        name = next(line for line in cpuinfo if line.startswith("model name")).partition(":")[2].strip()
     return f"{name}, {os.cpu_count()} logical cores"
 
 
-def _show_progress(activity: str, share: float) -> None:
-    output.passing(f"{('█' * round(share * _BAR_CELLS)).ljust(_BAR_CELLS, '·')} {activity}")
+def _show_progress(activity: str, fraction: float) -> None:
+    output.progress(f"{('█' * round(fraction * _BAR_CELLS)).ljust(_BAR_CELLS, '·')} {activity}")
 
 
 def _print(result: Result) -> None:
-    setup, share = result.setup, result.bandwidth_share
+    setup, fraction = result.setup, result.bandwidth_share
     order = "alternating rounds" if result.alternated else "rounds"
     output.print_table(
         [
@@ -54,7 +54,7 @@ def _print(result: Result) -> None:
             ("Hardware", f"{setup.tp_size} × {setup.chip}; host: {host_processor()}"),
             ("Versions", ", ".join(f"{name} {version}" for name, version in setup.versions.items())),
             ("Method", f"{result.new_tokens} tokens after {result.prompt_tokens}; median of {result.rounds} {order}"),
-            ("Bandwidth", "not available" if share is None else f"decoding uses {share:.0%} of the memory's"),
+            ("Bandwidth", "not available" if fraction is None else f"decoding uses {fraction:.0%} of the memory's"),
         ]
     )
     output.report()

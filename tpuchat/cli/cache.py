@@ -20,12 +20,12 @@ def command() -> None:
 def size(as_json: bool) -> None:
     """Say where they are and how much room they take."""
     folder = paths.compile_cache_folder()
-    own = {name: os.environ[name] for name in compile_cache.VARIABLES if name in os.environ}
+    set_by_user = {name: os.environ[name] for name in compile_cache.VARIABLES if name in os.environ}
     if as_json:
-        output.print_json({"path": str(folder), "bytes": compile_cache.bytes_in(folder), "set_by_you": own})
+        output.print_json({"path": str(folder), "bytes": compile_cache.bytes_in(folder), "set_by_you": set_by_user})
         return
     output.report(f"{text.size(compile_cache.bytes_in(folder))} in {folder}")
-    for name, path in own.items():
+    for name, path in set_by_user.items():
         output.report(
             f"{text.size(compile_cache.bytes_in(Path(path)))} in {path}, set by {name}; `clear` leaves it alone"
         )

@@ -12,9 +12,9 @@ from tpuchat.doctor.findings import MARKS
 @output.json_flag
 def command(env_file: Path | None, as_json: bool) -> int:
     """Say why the chips can or cannot be used. Exits with 1 if it finds an error."""
-    output.passing("Examining this host")
+    output.progress("Examining this host")
     report = examine(env_file)
-    output.passing("")
+    output.progress("")
     if as_json:
         output.print_json(report)
     else:

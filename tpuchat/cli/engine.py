@@ -47,14 +47,26 @@ async def _status() -> dict[str, object]:
     }
     fields["pids"] = [pid] if pid else []
     try:
-        connection = await connect(patience=5)
+        connection = await connect(timeout_s=5)
     except Unusable as error:
         return fields | {"running": True, "problem": error.problem.cause}
     if connection is None:
         return fields
     connection.close()
-    now = connection.status
-    known = {"running": True, "busy": now.busy, "model": now.options.model, "device": now.device, "pids": now.pids}
+    reported = connection.status
+    known = {
+        "running": True,
+        "busy": reported.busy,
+        "model": reported.options.model,
+        "device": reported.device,
+        "pids": reported.pids,
+    }
     return (
-        fields | known | {"tp_size": len(now.pids) if now.ready else None, "ready": now.ready, "clients": now.clients}
+        fields
+        | known
+        | {
+            "tp_size": len(reported.pids) if reported.ready else None,
+            "ready": reported.ready,
+            "clients": reported.clients,
+        }
     )

@@ -32,7 +32,7 @@ def _print_chats(chats: list[tuple[Chat, str | None]], as_json: bool) -> None:
     if as_json:
         fields = ("id", "title", "model", "created_at", "updated_at")
         output.print_json(
-            [{name: getattr(chat, name) for name in fields} | {"excerpt": found} for chat, found in chats]
+            [{name: getattr(chat, name) for name in fields} | {"excerpt": excerpt} for chat, excerpt in chats]
         )
     elif chats:
         output.print_table(
@@ -40,9 +40,9 @@ def _print_chats(chats: list[tuple[Chat, str | None]], as_json: bool) -> None:
                 chat.id,
                 time.strftime("%Y-%m-%d %H:%M", time.localtime(chat.updated_at)),
                 Path(chat.model).name,
-                found or chat.title,
+                excerpt or chat.title,
             )
-            for chat, found in chats
+            for chat, excerpt in chats
         )
     else:
         output.note("No chats.")

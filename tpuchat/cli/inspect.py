@@ -36,13 +36,13 @@ def _print(description: Description) -> None:
     total = description.stored_elements
     rows = [
         (
-            "  " * one.depth + one.label + (f" ×{one.repeats}" if "*" in one.label else ""),
-            shape(one.shape or []),
-            one.dtype,
-            f"{one.elements / total:.1%}",
-            one.style,
-            shape(one.shard_shape or []) if one.style else "",
+            "  " * module.depth + module.label + (f" ×{module.repeats}" if "*" in module.label else ""),
+            shape(module.shape or []),
+            module.dtype,
+            f"{module.elements / total:.1%}",
+            module.style,
+            shape(module.shard_shape or []) if module.style else "",
         )
-        for one in description.modules
+        for module in description.modules
     ]
     output.print_table([("MODULE", "SHAPE", "DTYPE", "SHARE", "TP STYLE", f"SHARD OF {description.tp_size}"), *rows])

@@ -35,11 +35,11 @@ def list_models(as_json: bool, **options: Any) -> None:
     models = local.find(_known_folders(settings))
     if models:
         with output.library_noise_logged():
-            models = _planned(models, settings.engine)
+            models = _with_fit(models, settings.engine)
     if as_json:
         output.print_json(models)
     elif models:
-        output.print_table((one.model, text.size(one.bytes), describe_fit(one)) for one in models)
+        output.print_table((model.model, text.size(model.bytes), describe_fit(model)) for model in models)
     else:
         output.note("No models yet. `tpuchat models search TEXT` finds some.")
 
@@ -54,8 +54,8 @@ def search(words: str, as_json: bool) -> None:
         output.print_json(found)
     elif found:
         output.print_table(
-            (one.id, text.count(one.parameters) if one.parameters else "", "gated" if one.gated else "")
-            for one in found
+            (listing.id, text.count(listing.parameters) if listing.parameters else "", "gated" if listing.gated else "")
+            for listing in found
         )
     else:
         output.note("No models match.")
@@ -74,11 +74,11 @@ def download(model: str, revision: str | None, as_json: bool) -> None:
         nonlocal shown
         if shown != (shown := 100 * done // max(total, 1)):
             line = f"Downloading {text.size(done)} of {text.size(total)}, {shown}%"
-            (output.passing if sys.stderr.isatty() else output.note)(line)
+            (output.progress if sys.stderr.isatty() else output.note)(line)
 
     source = locate(model_key(model), revision)
     fetch_weights(source, show)
-    output.passing("")
+    output.progress("")
     if as_json:
         output.print_json({"model": source.name, "revision": source.commit, "path": str(source.folder)})
     else:
@@ -105,7 +105,7 @@ def _known_folders(settings: Settings) -> list[str]:
     return [name for name in names if Path(name).is_absolute()]
 
 
-def _planned(models: list[LocalModel], wanted: EngineOptions) -> list[LocalModel]:
+def _with_fit(models: list[LocalModel], wanted: EngineOptions) -> list[LocalModel]:
     load_backend_only_for(wanted.device)
     from tpuchat.engine.backends import detect
     from tpuchat.engine.loading import load_plan

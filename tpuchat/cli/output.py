@@ -31,7 +31,7 @@ def print_json(value: object) -> None:
     text = msgspec.json.format(msgspec.json.encode(value)).decode()
     # JSON lets C1 and bidi controls stand bare. Escaped, they mean the same and are safe on a terminal.
     if visible(text) != text:
-        text = "".join(one if visible(one) == one else f"\\u{ord(one):04x}" for one in text)
+        text = "".join(char if visible(char) == char else f"\\u{ord(char):04x}" for char in text)
     print(text)
 
 
@@ -43,19 +43,19 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def note(text: str) -> None:
-    passing("")
+    progress("")
     click.echo(click.style(visible(text), dim=True), err=True)
 
 
-def passing(text: str) -> None:
+def progress(text: str) -> None:
     """Progress that the next line replaces. Only a terminal gets it."""
     if sys.stderr.isatty():
         sys.stderr.write(f"\r\x1b[K{visible(text)[: shutil.get_terminal_size().columns - 1]}")
         sys.stderr.flush()
 
 
-def complain(problem: Problem) -> None:
-    passing("")
+def print_error(problem: Problem) -> None:
+    progress("")
     click.echo(click.style("Error: ", fg="red", bold=True) + visible(str(problem)), err=True)
 
 

@@ -55,7 +55,7 @@ def _serve(args: AgentArgs) -> bool:
             agent.wait(5)
     if status == NO_RENDEZVOUS:
         return False
-    problem = asyncio.run(process.cause_of_death(agent))
+    problem = asyncio.run(process.read_exit_reason(agent))
     if status:
         raise Failure.of(problem)
     output.note(f"The group has ended. Waiting {min(args.wait_s, _RELAUNCH_SECONDS):g} s in case it starts again.")
@@ -63,9 +63,9 @@ def _serve(args: AgentArgs) -> bool:
 
 
 def _own_index(names: list[str]) -> int:
-    addresses = {address.address for card in psutil.net_if_addrs().values() for address in card}
-    own = {socket.gethostname(), os.environ.get("HOSTNAME", "")}
-    places = [place for place, name in enumerate(names) if name in addresses or name.partition(".")[0] in own]
-    if len(places) != 1:
+    addresses = {address.address for interface in psutil.net_if_addrs().values() for address in interface}
+    own_names = {socket.gethostname(), os.environ.get("HOSTNAME", "")}
+    matches = [index for index, name in enumerate(names) if name in addresses or name.partition(".")[0] in own_names]
+    if len(matches) != 1:
         raise BadInput("Cannot tell which of the hosts this is.", "Give --index, or set TPU_WORKER_ID.")
-    return places[0]
+    return matches[0]

@@ -35,7 +35,7 @@ class Connection:
     async def receive(self) -> Event | None:
         return await wire.read_event(self._reader)
 
-    async def hangs_up_within(self, seconds: float) -> bool:
+    async def closes_within(self, seconds: float) -> bool:
         with suppress(ConnectionError):
             try:
                 await asyncio.wait_for(self._reader.read(), seconds)
@@ -47,7 +47,7 @@ class Connection:
         self._writer.close()
 
 
-async def connect(patience: float = HANDSHAKE_SECONDS) -> Connection | None:
+async def connect(timeout_s: float = HANDSHAKE_SECONDS) -> Connection | None:
     """None when nothing listens, which includes the socket file that a killed engine leaves."""
     try:
         with paths.socket_address() as address:
@@ -57,14 +57,14 @@ async def connect(patience: float = HANDSHAKE_SECONDS) -> Connection | None:
     connection = None
     try:
         writer.write(wire.frame(Hello(wire.VERSION, os.getpid())))
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout_s):
             hello = await wire.read_event(reader)
             if isinstance(hello, Hello) and hello.version != wire.VERSION:
                 raise Unusable(f"The running engine is version {hello.version}, and this is {wire.VERSION}.")
             if isinstance(status := await wire.read_event(reader), Status):
                 connection = Connection(status, reader, writer)
     except TimeoutError:
-        raise Unusable(f"The running engine has not answered for {patience:g} s.") from None
+        raise Unusable(f"The running engine has not answered for {timeout_s:g} s.") from None
     except msgspec.DecodeError:
         raise Unusable("The running engine speaks another protocol.") from None
     finally:

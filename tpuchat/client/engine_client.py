@@ -36,16 +36,16 @@ class EngineClient:
         self._process: subprocess.Popen[bytes] | None = None
         self._task: asyncio.Task[None] | None = None
         self._requests: dict[str, m.Generate | m.Follow] = {}  # Sent again after a handover or a restart.
-        self._questions: dict[str, asyncio.Future[m.Answer | m.Refused]] = {}
-        self._heard_at = 0.0
+        self._open_queries: dict[str, asyncio.Future[m.Answer | m.Refused]] = {}
+        self._last_event_at = 0.0
         self._settled = asyncio.Event()
 
-    async def start(self, options: EngineOptions, keep_warm_s: float, by_force: bool = False) -> None:
-        """Returns at once. `by_force` ends whatever engine is there, even another client's."""
-        await self._let_go()
+    async def start(self, options: EngineOptions, keep_warm_s: float, force: bool = False) -> None:
+        """Returns at once. `force` ends whatever engine is there, even another client's."""
+        await self._release()
         self.state, self.blocked, self._process = EngineState(), False, None
         self._settled.clear()
-        self._task = asyncio.create_task(self._run(options, keep_warm_s, by_force))
+        self._task = asyncio.create_task(self._run(options, keep_warm_s, force))
         self._on_event(None)
 
     async def settled(self) -> EngineState:
@@ -58,15 +58,15 @@ class EngineClient:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
-        members = process.family()
+        processes = process.family()
         if self._connection:
             self._connection.send(m.Leave(keep))
-            hung_up = await self._connection.hangs_up_within(3)
+            hung_up = await self._connection.closes_within(3)
             if not keep and (not hung_up or paths.exit_reason_file().exists()):
-                await process.kill(members)
+                await process.kill(processes)
         elif self._process and self._process.poll() is None and not keep:
-            await process.kill(members)
-        await self._let_go()
+            await process.kill(processes)
+        await self._release()
 
     def request(self, command: m.Generate | m.Follow) -> None:
         self._requests[command.id] = command
@@ -88,25 +88,25 @@ class EngineClient:
     async def ask(self, query: Query, answer_type: type[_Answer]) -> _Answer:
         if not (self._connection and self.state.loaded):
             raise Failure("No model is loaded yet.", "Wait for the engine, then try again.")
-        question_id = secrets.token_hex(8)
-        self._questions[question_id] = asyncio.get_running_loop().create_future()
-        self._connection.send(m.Ask(question_id, query))
+        query_id = secrets.token_hex(8)
+        self._open_queries[query_id] = asyncio.get_running_loop().create_future()
+        self._connection.send(m.Ask(query_id, query))
         try:
-            answer = await self._questions[question_id]
+            answer = await self._open_queries[query_id]
         finally:
-            del self._questions[question_id]
+            del self._open_queries[query_id]
         if isinstance(answer, m.Refused):
             raise Failure.of(answer.problem)
         return msgspec.msgpack.decode(answer.value, type=answer_type)
 
-    async def _run(self, options: EngineOptions, keep_warm_s: float, by_force: bool) -> None:
+    async def _run(self, options: EngineOptions, keep_warm_s: float, force: bool) -> None:
         try:
-            if by_force:
+            if force:
                 await process.stop()
             connection: Connection | None = await self._open(options)
             while connection and await self._listen(connection, keep_warm_s):
                 connection = await connect()
-            self.state.problem = await process.cause_of_death(self._process)
+            self.state.problem = await process.read_exit_reason(self._process)
         except Failure as failure:
             self.state.problem, self.blocked = failure.problem, isinstance(failure, InUse | Unusable)
         self.state.loaded = self.state.compiling = None
@@ -118,31 +118,31 @@ class EngineClient:
         deadline = time.monotonic() + 3 * HANDSHAKE_SECONDS
         while time.monotonic() < deadline:
             if connection := await connect():
-                theirs = connection.status
-                if self._process or theirs.options == options:
+                running = connection.status
+                if self._process or running.options == options:
                     return connection
                 connection.close()
-                if theirs.busy or theirs.clients:
-                    cause = f"The engine is in use by another client, with {theirs.options.model} and other options."
+                if running.busy or running.clients:
+                    cause = f"The engine is in use by another client, with {running.options.model} and other options."
                     raise InUse(cause, "Give the same options to share it, or end it with `tpuchat engine stop`.")
-                self._on_event(m.Notice(f"Replacing the idle engine that holds {theirs.options.model}."))
+                self._on_event(m.Notice(f"Replacing the idle engine that holds {running.options.model}."))
                 await process.stop()
             elif self._process is None:
                 self._process = process.spawn(options)
             elif self._process.poll() is not None:
-                raise Failure.of(await process.cause_of_death(self._process))
+                raise Failure.of(await process.read_exit_reason(self._process))
             await asyncio.sleep(process.POLL_SECONDS)
         raise Unusable("An engine is running, but has not opened its socket.")
 
     async def _listen(self, connection: Connection, keep_warm_s: float) -> bool:
         """True if the engine has moved, False if it has gone."""
-        self._connection, self._heard_at = connection, time.monotonic()
+        self._connection, self._last_event_at = connection, time.monotonic()
         for command in (m.Attach(keep_warm_s), *self._requests.values()):
             connection.send(command)
         watchdog = asyncio.create_task(self._watch_for_silence(connection.status.pids[0]))
         try:
             while (event := await connection.receive()) and not isinstance(event, m.Moved):
-                self._heard_at = time.monotonic()
+                self._last_event_at = time.monotonic()
                 self._dispatch(event)
         finally:
             watchdog.cancel()
@@ -150,7 +150,7 @@ class EngineClient:
         return event is not None
 
     def _dispatch(self, event: m.Event) -> None:
-        if isinstance(event, m.Answer | m.Refused) and (waiting := self._questions.get(event.id)):
+        if isinstance(event, m.Answer | m.Refused) and (waiting := self._open_queries.get(event.id)):
             if not waiting.done():
                 waiting.set_result(event)
         elif isinstance(event, m.ReplyEvent):
@@ -163,14 +163,14 @@ class EngineClient:
                 self._settled.set()
 
     async def _watch_for_silence(self, pid: int) -> None:
-        pulse = process.CpuActivity(pid)
+        cpu_activity = process.CpuActivity(pid)
         while True:
             await asyncio.sleep(1)
-            if not pulse.beats() and (silence := time.monotonic() - self._heard_at) > _SILENT_SECONDS:
+            if not cpu_activity.beats() and (silence := time.monotonic() - self._last_event_at) > _SILENT_SECONDS:
                 self.state.silent_s = silence
                 self._on_event(None)
 
-    async def _let_go(self) -> None:
+    async def _release(self) -> None:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
@@ -182,6 +182,6 @@ class EngineClient:
         if self._connection:
             self._connection.close()
         self._connection = None
-        for waiting in self._questions.values():
+        for waiting in self._open_queries.values():
             if not waiting.done():
                 waiting.set_exception(Failure("The engine went away before it answered."))

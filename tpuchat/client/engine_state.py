@@ -42,8 +42,10 @@ class EngineState:
         """A rank that lives but does not work."""
         if self.silent_s:
             return f"Rank 0 is frozen: it has been silent for {self.silent_s:.0f} s"
-        troubled = (f"Rank {one.rank} is {one.state}: it {one.trouble}" for one in self.ranks if one.trouble)
-        return next(troubled, "")
+        descriptions = (
+            f"Rank {reading.rank} is {reading.state}: it {reading.trouble}" for reading in self.ranks if reading.trouble
+        )
+        return next(descriptions, "")
 
     @property
     def activity(self) -> str:
@@ -52,8 +54,8 @@ class EngineState:
             return "Engine stopped"
         if self.trouble:
             return self.trouble
-        if now := self.compiling:
-            return f"Compiling {now.kind} {now.shape}, {time.time() - now.started_at:.0f} s"
+        if compiling := self.compiling:
+            return f"Compiling {compiling.kind} {compiling.shape}, {time.time() - compiling.started_at:.0f} s"
         return describe_progress(self.progress)
 
 

@@ -74,38 +74,38 @@ def family() -> list[psutil.Process]:
 
 async def stop() -> bool:
     """End the engine and wait until its chips are free. False if none was running."""
-    members = family()
+    processes = family()
     with suppress(Unusable):
-        if members and (connection := await connect(patience=2)):
+        if processes and (connection := await connect(timeout_s=2)):
             connection.send(Shutdown())
-            await wait_until_gone(members[:1])
+            await wait_until_gone(processes[:1])
             connection.close()
-    await kill(members)
-    return bool(members)
+    await kill(processes)
+    return bool(processes)
 
 
-async def kill(members: list[psutil.Process]) -> None:
-    for member in members:
+async def kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
-            member.kill()  # psutil checks that the pid has not been reused.
-    await wait_until_gone(members)
+            process.kill()  # psutil checks that the pid has not been reused.
+    await wait_until_gone(processes)
 
 
-async def wait_until_gone(members: list[psutil.Process]) -> None:
+async def wait_until_gone(processes: list[psutil.Process]) -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
-    while any(map(_alive, members)) and time.monotonic() < deadline:
+    while any(map(_alive, processes)) and time.monotonic() < deadline:
         await asyncio.sleep(POLL_SECONDS)
 
 
-def _alive(member: psutil.Process) -> bool:
+def _alive(process: psutil.Process) -> bool:
     try:
         # A process turns zombie when its first thread ends, and holds its files until the last one does.
-        return member.is_running() and (member.status() != psutil.STATUS_ZOMBIE or member.num_threads() > 1)
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.NoSuchProcess:
         return False
 
 
-async def cause_of_death(engine: subprocess.Popen[bytes] | None) -> Problem:
+async def read_exit_reason(engine: subprocess.Popen[bytes] | None) -> Problem:
     """Why the engine went away: in its own words if it left any, else from how it exited."""
     deadline = time.monotonic() + _GRACE_SECONDS
     while (engine.poll() is None if engine else running_pid()) and time.monotonic() < deadline:
@@ -130,11 +130,11 @@ def exit_problem(who: str, code: int | None) -> Problem:
 
 def write_exit_reason(problem: Problem) -> None:
     """The first words stand: later failures are only consequences."""
-    draft = paths.exit_reason_file().with_suffix(f".{os.getpid()}")
+    temporary = paths.exit_reason_file().with_suffix(f".{os.getpid()}")
     with suppress(OSError):
-        draft.write_bytes(msgspec.json.encode(problem))
-        os.link(draft, paths.exit_reason_file())
-    draft.unlink(missing_ok=True)
+        temporary.write_bytes(msgspec.json.encode(problem))
+        os.link(temporary, paths.exit_reason_file())
+    temporary.unlink(missing_ok=True)
 
 
 class CpuActivity:
@@ -143,12 +143,12 @@ class CpuActivity:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._cpu_seconds = 0.0
-        self._rose_at = 0.0
+        self._last_active_at = 0.0
 
     def beats(self) -> bool:
         with suppress(psutil.Error):
             times = psutil.Process(self._pid).cpu_times()
             if (spent := times.user + times.system) > self._cpu_seconds + _IDLE_CPU_SECONDS:
-                self._rose_at = time.monotonic()
+                self._last_active_at = time.monotonic()
             self._cpu_seconds = spent
-        return time.monotonic() - self._rose_at < _GRACE_SECONDS
+        return time.monotonic() - self._last_active_at < _GRACE_SECONDS

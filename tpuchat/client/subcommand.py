@@ -16,7 +16,10 @@ _ERROR = "Error: "
 
 
 async def run(
-    command: Sequence[str], operand: str | None, kind: type[_Result], on_note: Callable[[str], None] = lambda _: None
+    command: Sequence[str],
+    operand: str | None,
+    result_type: type[_Result],
+    on_note: Callable[[str], None] = lambda _: None,
 ) -> _Result:
     """Cancelling it ends the command."""
     arguments = [*command, "--json", *(["--", operand] if operand else [])]
@@ -26,24 +29,24 @@ async def run(
     )
     assert child.stdout
     try:
-        result, said = await asyncio.gather(child.stdout.read(), _relay(child, on_note))
+        result, stderr = await asyncio.gather(child.stdout.read(), _relay_stderr(child, on_note))
         status = await child.wait()
     finally:
         with suppress(ProcessLookupError):
             child.kill()
         await child.wait()
     if result:
-        return await asyncio.to_thread(msgspec.json.decode, result, type=kind)
-    if _ERROR in said:
-        raise Failure(said.partition(_ERROR)[2])
+        return await asyncio.to_thread(msgspec.json.decode, result, type=result_type)
+    if _ERROR in stderr:
+        raise Failure(stderr.partition(_ERROR)[2])
     raise Failure.of(exit_problem(f"`tpuchat {command[0]}`", status))
 
 
-async def _relay(child: asyncio.subprocess.Process, on_note: Callable[[str], None]) -> str:
+async def _relay_stderr(child: asyncio.subprocess.Process, on_note: Callable[[str], None]) -> str:
     assert child.stderr
-    said = ""
+    stderr = ""
     async for line in child.stderr:
-        said += (text := line.decode(errors="replace"))
-        if _ERROR not in said:
+        stderr += (text := line.decode(errors="replace"))
+        if _ERROR not in stderr:
             on_note(text.strip())
-    return said.strip()
+    return stderr.strip()

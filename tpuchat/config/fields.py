@@ -63,13 +63,13 @@ def _number(text: str) -> object:
 
 
 def _describe(owner: type[msgspec.Struct], field: msgspec.structs.FieldInfo) -> Field:
-    kind, *_, about = typing.get_args(field.type)
+    kind, *_, meta = typing.get_args(field.type)
     choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
-    expects = about.extra["expects"] or ("true or false" if kind is bool else _ANY_TEXT)
+    expects = meta.extra["expects"] or ("true or false" if kind is bool else _ANY_TEXT)
     if choices:
         expects = f"one of {', '.join(choices)}"
     default = getattr(owner(), field.name)
-    return Field(field.name, owner, field.type, default, about.description, expects, choices)
+    return Field(field.name, owner, field.type, default, meta.description, expects, choices)
 
 
 FIELDS = {

@@ -31,15 +31,15 @@ def from_file(path: Path) -> dict[str, str]:
     source = _FENCE.sub("", read_text(path)).strip("\n")
     if not source.strip():
         raise BadInput(f"{path} is empty.", _EXAMPLE)
-    complaints = []
+    parse_errors = []
     for language, parse in (("JSON", json.loads), ("TOML", tomllib.loads), ("Python", _python_dict)):
         try:
             table = parse(source)
         except (ValueError, SyntaxError, TypeError, RecursionError) as error:
-            complaints.append(f"As {language}: {error}.")
+            parse_errors.append(f"As {language}: {error}.")
         else:
             return dict(_flatten(_unwrap(table), "", path))
-    raise BadInput("\n".join([f"{path} is not a tp_plan.", *complaints]), _EXAMPLE)
+    raise BadInput("\n".join([f"{path} is not a tp_plan.", *parse_errors]), _EXAMPLE)
 
 
 def _python_dict(source: str) -> object:

@@ -44,19 +44,19 @@ class Settings:
                 chosen[setting.name] = setting.parse(value)
         return replace(self, chosen=chosen, inherited=inherited)
 
-    def undoing(self, values: Values) -> Values:
+    def values_to_undo(self, values: Values) -> Values:
         """The values that lead back here from `changed(values)`."""
-        mine = self.inherited | self.chosen | {"model": self.engine.model}
-        return {name: mine.get(fields.find(name).name) for name in values}
+        current = self.inherited | self.chosen | {"model": self.engine.model}
+        return {name: current.get(fields.find(name).name) for name in values}
 
     def adopting(self, running: EngineOptions) -> Self:
         """A copy that asks for the running engine, but for what was set in this run."""
-        with_model = self.over({"model": running.model})
-        own, theirs = map(msgspec.structs.asdict, (with_model.engine, running))
+        with_model = self.inheriting({"model": running.model})
+        configured, actual = map(msgspec.structs.asdict, (with_model.engine, running))
         # Only what the config does not explain, so that another model's section still counts later.
-        return with_model.over({name: value for name, value in theirs.items() if value != own[name]})
+        return with_model.inheriting({name: value for name, value in actual.items() if value != configured[name]})
 
-    def over(self, values: Values) -> Self:
+    def inheriting(self, values: Values) -> Self:
         """A copy in which `values` outrank the config file, but not what was set in this run."""
         return replace(self, inherited=self.inherited | values)
 

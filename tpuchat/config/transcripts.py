@@ -44,7 +44,7 @@ def chats_in(values: list[Any], path: Path) -> list[list[Turn]]:
     chats = [values] if None in lists else [messages for messages in lists if messages]
     if not chats:
         raise BadInput(f"{path} holds no messages.", _SHAPE)
-    return [[_turn(item, f"Message {place} of {path}") for place, item in enumerate(chat, 1)] for chat in chats]
+    return [[_turn(item, f"Message {number} of {path}") for number, item in enumerate(chat, 1)] for chat in chats]
 
 
 def read_turns(path: Path) -> list[Turn]:

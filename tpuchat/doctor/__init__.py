@@ -18,7 +18,7 @@ def examine(env_file: Path | None = None, root: Path = Path("/"), environ: Mappi
     present = chips.on_the_bus(root)
     with ThreadPoolExecutor() as pool:
         hub = pool.submit(software.hub_access)
-        torch = software.ask_torch(environ)
+        torch = software.probe_torch(environ)
     on_tpu = bool(present) or torch.device == "tpu"
     findings = [
         *software.versions(on_tpu),

@@ -21,13 +21,13 @@ def device_nodes(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
         message = f"{unbound} of {len(present)} chips have no node in /dev/vfio, so no driver has taken them."
         yield Finding("error", "permissions", message, "sudo modprobe vfio-pci")
     nodes = [chip.node for chip in present if chip.node]
-    if closed := [node for node in nodes if not os.access(_under(root, node), os.R_OK | os.W_OK)]:
-        fix = f"sudo chmod a+rw {' '.join(closed)}"
+    if forbidden := [node for node in nodes if not os.access(_under(root, node), os.R_OK | os.W_OK)]:
+        fix = f"sudo chmod a+rw {' '.join(forbidden)}"
         with suppress(KeyError):
-            about = _under(root, closed[0]).stat()
-            if about.st_gid and about.st_mode & 0o060 == 0o060:
-                fix = f'sudo usermod -aG {shlex.quote(grp.getgrgid(about.st_gid).gr_name)} "$USER"  # then log in again'
-        yield Finding("error", "permissions", f"You may not read and write {', '.join(closed)}.", fix)
+            stat = _under(root, forbidden[0]).stat()
+            if stat.st_gid and stat.st_mode & 0o060 == 0o060:
+                fix = f'sudo usermod -aG {shlex.quote(grp.getgrgid(stat.st_gid).gr_name)} "$USER"  # then log in again'
+        yield Finding("error", "permissions", f"You may not read and write {', '.join(forbidden)}.", fix)
     elif nodes:
         yield Finding("ok", "permissions", f"You may use {', '.join(nodes)}.")
 
@@ -66,7 +66,7 @@ def free_disk() -> Iterator[Finding]:
         ("models", Path(constants.HF_HUB_CACHE), "HF_HOME"),
         ("compiles", paths.compile_cache_folder(), "TPUCHAT_HOME"),
     ):
-        existing = next(one for one in (folder, *folder.absolute().parents) if os.path.exists(one))
+        existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
         free = shutil.disk_usage(existing).free
         message, fix = f"{text.size(free)} is free for {what}, in {folder}.", f"export {variable}=/a/larger/disk/{what}"
         if not (existing.is_dir() and os.access(existing, os.W_OK)):

@@ -16,7 +16,7 @@ from tpuchat import chips, text
 from tpuchat.doctor.findings import Finding
 from tpuchat.errors import install_command, pip, summarize
 
-_PATIENCE_SECONDS = 120
+_PROBE_TIMEOUT_SECONDS = 120
 _HUB_SECONDS = 5
 _ANSWER = "tpuchat-probe "
 # Importing and counting claim no chip.
@@ -30,7 +30,7 @@ print({_ANSWER!r} + json.dumps([found.type, torch.accelerator.device_count()] if
 """
 
 
-class TorchView(NamedTuple):
+class TorchProbe(NamedTuple):
     device: str | None
     chips: int | None
     failure: str = ""
@@ -39,48 +39,54 @@ class TorchView(NamedTuple):
 
 def versions(on_tpu: bool) -> Iterator[Finding]:
     """Against the ranges that tpuchat and torch_tpu declare."""
-    fine, extra = {}, {"extra": "tpu" if on_tpu else ""}
-    for needer in ("tpuchat", "torch_tpu") if on_tpu and _installed("torch_tpu") else ("tpuchat",):
-        for need in map(Requirement, importlib.metadata.requires(needer) or []):
-            if need.marker and not need.marker.evaluate(extra):
+    in_range, extra = {}, {"extra": "tpu" if on_tpu else ""}
+    for package in ("tpuchat", "torch_tpu") if on_tpu and _installed("torch_tpu") else ("tpuchat",):
+        for requirement in map(Requirement, importlib.metadata.requires(package) or []):
+            if requirement.marker and not requirement.marker.evaluate(extra):
                 continue
-            have = _installed(need.name)
-            if have and need.specifier.contains(have, prereleases=True):
-                fine[need.name] = have
+            version = _installed(requirement.name)
+            if version and requirement.specifier.contains(version, prereleases=True):
+                in_range[requirement.name] = version
                 continue
-            state = f"{have} is installed" if have else "it is not installed"
-            wanted = f"{need.name}{need.specifier}"
-            level = "warning" if have and not need.name.startswith(("torch", "transformers", "libtpu")) else "error"
-            yield Finding(level, "versions", f"{needer} needs {wanted}, and {state}.", pip("install", wanted))  # type: ignore[arg-type]
+            state = f"{version} is installed" if version else "it is not installed"
+            wanted = f"{requirement.name}{requirement.specifier}"
+            level = (
+                "warning"
+                if version and not requirement.name.startswith(("torch", "transformers", "libtpu"))
+                else "error"
+            )
+            yield Finding(level, "versions", f"{package} needs {wanted}, and {state}.", pip("install", wanted))  # type: ignore[arg-type]
     if _installed("torch_xla"):
         message = "torch_xla is installed beside torch. It pins another libtpu than torch_tpu does."
         yield Finding("warning", "versions", message, pip("uninstall", "torch_xla"))
-    if main := [f"{name} {fine[name]}" for name in ("torch", "transformers", "torch_tpu", "libtpu") if name in fine]:
+    if main := [
+        f"{name} {in_range[name]}" for name in ("torch", "transformers", "torch_tpu", "libtpu") if name in in_range
+    ]:
         yield Finding("ok", "versions", f"In range: {', '.join(main)}.")
 
 
-def ask_torch(environ: Mapping[str, str]) -> TorchView:
+def probe_torch(environ: Mapping[str, str]) -> TorchProbe:
     """In a process of its own, since a bad setting makes `import torch` abort."""
     settings = dict(environ) | {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOG_DIR": "disabled"}
     settings.pop("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", None)  # torch_tpu would make the folder.
     command, by_hand = [sys.executable, "-P", "-B", "-c", _PROBE], f"{shlex.quote(sys.executable)} -c 'import torch'"
     try:
         done = subprocess.run(
-            command, env=settings, capture_output=True, errors="replace", timeout=_PATIENCE_SECONDS, input=""
+            command, env=settings, capture_output=True, errors="replace", timeout=_PROBE_TIMEOUT_SECONDS, input=""
         )
     except subprocess.TimeoutExpired:
-        return TorchView(None, None, f"did not finish in {_PATIENCE_SECONDS} s", by_hand)
+        return TorchProbe(None, None, f"did not finish in {_PROBE_TIMEOUT_SECONDS} s", by_hand)
     if _ANSWER in done.stdout:
-        return TorchView(*json.loads(done.stdout.rpartition(_ANSWER)[2].splitlines()[0]))
+        return TorchProbe(*json.loads(done.stdout.rpartition(_ANSWER)[2].splitlines()[0]))
     lines = done.stderr.strip().splitlines()
     fatal = [line.partition("] ")[2] for line in lines if re.match(r"F\d{4}", line)]
     reason = "".join(fatal[:1] or lines[-1:])
     how = "aborts" if fatal or done.returncode < 0 else "fails"
     fix = "unset TPU_LIBRARY_PATH" if "TPU_LIBRARY_PATH" in environ else by_hand
-    return TorchView(None, None, f"{how}: {text.one_line(reason, 300)}", fix)
+    return TorchProbe(None, None, f"{how}: {text.one_line(reason, 300)}", fix)
 
 
-def chips_seen(torch: TorchView, present: list[chips.Chip]) -> Finding:
+def chips_seen(torch: TorchProbe, present: list[chips.Chip]) -> Finding:
     on_bus = text.plural(len(present), f"TPU {present[0].generation.name} device") if present else "no TPU"
     if torch.failure:
         return Finding("error", "torch", f"The PCI bus has {on_bus}, and `import torch` {torch.failure}", torch.fix)

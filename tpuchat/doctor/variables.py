@@ -34,7 +34,7 @@ def of_environment(environ: Mapping[str, str]) -> list[Setting]:
 
 def check(settings: list[Setting], on_tpu: bool) -> Iterator[Finding]:
     for setting in settings:
-        verdict, why = _judge(setting, on_tpu)
+        verdict, why = _classify(setting, on_tpu)
         if not verdict:
             continue
         name, value, where = setting
@@ -55,7 +55,7 @@ def check_file(settings: list[Setting], path: Path) -> list[Finding]:
     return [*found, Finding("ok", "env-file", read)]
 
 
-def _judge(setting: Setting, on_tpu: bool) -> tuple[str, str]:
+def _classify(setting: Setting, on_tpu: bool) -> tuple[str, str]:
     name, value, _ = setting
     if name == "LD_PRELOAD" and not value:
         return ("harmful", "it drops tcmalloc, which torch_tpu asks for") if setting.where else ("", "")

@@ -42,7 +42,7 @@ def to_archive(conversation: Conversation) -> Archive:
     return Archive(
         **msgspec.structs.asdict(chat),
         messages=system + [Turn(message.role, message.content) for message in conversation.branch],
-        tree=[Node(**msgspec.structs.asdict(one), reply=conversation.reply(one)) for one in conversation.messages],
+        tree=[Node(**msgspec.structs.asdict(node), reply=conversation.reply(node)) for node in conversation.messages],
     )
 
 

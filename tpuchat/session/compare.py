@@ -27,24 +27,24 @@ class Comparison:
     @property
     def first_difference(self) -> int | None:
         """The place of the first token that differs, or None if none does."""
-        one, other = self.first.reply, self.second.reply
-        same_model = one.setup and other.setup and one.setup.model == other.setup.model
-        by_id = same_model or not (one.logprobs and other.logprobs)  # Two models' ids need not mean the same.
+        first, second = self.first.reply, self.second.reply
+        same_model = first.setup and second.setup and first.setup.model == second.setup.model
+        by_id = same_model or not (first.logprobs and second.logprobs)  # Two models' ids need not mean the same.
         left, right = (
-            [*reply.token_ids] if by_id else [logprobs.text for logprobs in reply.logprobs] for reply in (one, other)
+            [*reply.token_ids] if by_id else [logprobs.text for logprobs in reply.logprobs] for reply in (first, second)
         )
-        differing = (place for place, pair in enumerate(zip(left, right, strict=False)) if pair[0] != pair[1])
+        differing = (index for index, pair in enumerate(zip(left, right, strict=False)) if pair[0] != pair[1])
         return next(differing, None if len(left) == len(right) else min(len(left), len(right)))
 
     def logprobs_at_first_difference(self, side: Side) -> TokenLogprobs | None:
-        place = self.first_difference
-        return side.reply.logprobs[place] if place is not None and place < len(side.reply.logprobs) else None
+        index = self.first_difference
+        return side.reply.logprobs[index] if index is not None and index < len(side.reply.logprobs) else None
 
 
 async def compare(session: Session, given: Values) -> Comparison:
     """Answer the last message as things are, then with the `given` settings. Follow this with `keep`."""
-    asked = next((message for message in reversed(session.conversation.branch) if message.role == "user"), None)
-    if asked is None:
+    prompt = next((message for message in reversed(session.conversation.branch) if message.role == "user"), None)
+    if prompt is None:
         raise BadInput("There is no message to compare replies to.", "Send one first.")
     if "system" in given:
         raise BadInput("The system prompt belongs to the chat, not to a set-up.", "Use /system, then regenerate.")
@@ -59,16 +59,16 @@ async def compare(session: Session, given: Values) -> Comparison:
         seed = session.settings.sampling.seed
         if session.conversation is conversation and len(conversation.messages) == count:  # The user has not moved on.
             message = session.answer(
-                asked.id, just_now={"seed": shared_seed if seed is None else seed, "logprobs": MAX_ALTERNATIVES}
+                prompt.id, overrides={"seed": shared_seed if seed is None else seed, "logprobs": MAX_ALTERNATIVES}
             )
-            reply = await session.replies.written(message)
+            reply = await session.replies.wait_for(message)
             count += max(len(reply.beams), 1)
             if reply.finish_reason != "cancelled":
                 return Side(_label(session.settings, reply, given), values, message, reply)
         raise Failure("The comparison was stopped.")
 
     session.replies.cancel()
-    first = await answer(before.undoing(changes))
+    first = await answer(before.values_to_undo(changes))
     await session.change(changes)
     try:
         return Comparison(first, await answer(changes))

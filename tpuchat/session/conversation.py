@@ -14,16 +14,16 @@ TITLE_LENGTH = 60
 
 
 class Conversation:
-    def __init__(self, history: History, chat: Chat, on_trouble: Callable[[Failure], None] | None = None) -> None:
-        """With `on_trouble`, a history that cannot be written does not end the chat: the next save tries again."""
+    def __init__(self, history: History, chat: Chat, on_history_error: Callable[[Failure], None] | None = None) -> None:
+        """With `on_history_error`, a failed save is reported instead of raised, and the next save tries again."""
         self.chat = chat
         self._history = history
-        self._on_trouble = on_trouble
+        self._on_history_error = on_history_error
         self._messages: dict[str, Message] = {}
         self._children: defaultdict[str | None, list[Message]] = defaultdict(list)
         self._replies: dict[str, Reply | None] = {}
-        self._displaced: dict[str, str | None] = {}  # For each new message, the leaf that was shown before it.
-        self._forgotten = False
+        self._previous_leaf: dict[str, str | None] = {}  # For each new message, the leaf that was shown before it.
+        self._deleted = False
         self._unsaved_messages: list[Message] = []
         self._unsaved_replies: dict[str, Reply] = {}
         for message in history.messages(chat.id):
@@ -52,12 +52,16 @@ class Conversation:
         """What the model is given. A reply that was stopped before its first word is left out."""
         system = [Turn("system", self.chat.system)] if self.chat.system else []
         earlier = self._path_to(message.parent_id)
-        return system + [Turn(one.role, one.content) for one in earlier if one.content or one.role != "assistant"]
+        return system + [
+            Turn(ancestor.role, ancestor.content)
+            for ancestor in earlier
+            if ancestor.content or ancestor.role != "assistant"
+        ]
 
     def reply(self, message: Message) -> Reply | None:
         """None for the user's messages and for imported ones."""
         if message.role == "assistant" and message.id not in self._replies:
-            with self._tolerantly():
+            with self._reporting_history_errors():
                 self._replies[message.id] = self._history.reply(message.id)
         return self._replies.get(message.id)
 
@@ -65,7 +69,7 @@ class Conversation:
         message = Message(role, content, parent_id)
         self._link(message)
         self._unsaved_messages.append(message)
-        self._displaced[message.id] = self.chat.leaf_id
+        self._previous_leaf[message.id] = self.chat.leaf_id
         self.chat.leaf_id, self.chat.updated_at = message.id, time.time()
         if role == "user" and not self.chat.title:
             self.chat.title = one_line(content, TITLE_LENGTH)
@@ -85,7 +89,7 @@ class Conversation:
 
     def show(self, message: Message) -> None:
         """Switch to the branch through `message`, following the newest child from there on."""
-        if all(one is not message for one in self.branch):
+        if all(ancestor is not message for ancestor in self.branch):
             while self._children[message.id]:
                 message = self._children[message.id][-1]
             self.chat.leaf_id = message.id
@@ -93,19 +97,19 @@ class Conversation:
 
     def withdraw(self, refused: Message) -> None:
         """Show what was shown before this reply was asked for, and before its prompt if that was new too."""
-        leaf_id = self._displaced[refused.id]
+        leaf_id = self._previous_leaf[refused.id]
         if leaf_id and leaf_id == refused.parent_id:
-            leaf_id = self._displaced.get(leaf_id, self[leaf_id].parent_id)
+            leaf_id = self._previous_leaf.get(leaf_id, self[leaf_id].parent_id)
         self.chat.leaf_id = leaf_id
         self.save()
 
-    def forget(self) -> None:
+    def mark_deleted(self) -> None:
         """Never save again: the end of a cancelled reply must not bring a deleted chat back."""
-        self._forgotten = True
+        self._deleted = True
 
     def save(self) -> None:
-        if self._messages and not self._forgotten:
-            with self._tolerantly():
+        if self._messages and not self._deleted:
+            with self._reporting_history_errors():
                 with self._history.writing():
                     self._history.save(self.chat, self._unsaved_messages)
                     for message_id, reply in self._unsaved_replies.items():
@@ -124,10 +128,10 @@ class Conversation:
         return path[::-1]
 
     @contextmanager
-    def _tolerantly(self) -> Iterator[None]:
+    def _reporting_history_errors(self) -> Iterator[None]:
         try:
             yield
         except Failure as failure:
-            if self._on_trouble is None:
+            if self._on_history_error is None:
                 raise
-            self._on_trouble(failure)
+            self._on_history_error(failure)

@@ -8,10 +8,10 @@ from tpuchat.errors import Failure
 
 
 class Downloads:
-    def __init__(self, tell: Callable[[str], None]) -> None:
+    def __init__(self, notify: Callable[[str], None]) -> None:
         self.progress: dict[str, str] = {}  # Of those under way, by model.
         self.failures: dict[str, str] = {}
-        self._tell = tell
+        self._notify = notify
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def start(self, model: str) -> None:
@@ -31,9 +31,9 @@ class Downloads:
     async def _fetch(self, model: str) -> None:
         try:
             await subcommand.run(["models", "download"], model, dict, lambda note: self.progress.update({model: note}))
-            self._tell(f"{model} is downloaded.")
+            self._notify(f"{model} is downloaded.")
         except Failure as failure:
             self.failures[model] = str(failure)
-            self._tell(str(failure))
+            self._notify(str(failure))
         finally:
             del self.progress[model]

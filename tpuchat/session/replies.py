@@ -45,7 +45,7 @@ class ReplyQueue:
     def current(self) -> PendingReply | None:
         return self._pending[0] if self._pending else None
 
-    async def written(self, message: Message) -> Reply:
+    async def wait_for(self, message: Message) -> Reply:
         """Wait for a reply that is owed. A refusal is raised."""
         pending = next(pending for pending in self._pending if pending.message is message)
         await pending.ended.wait()
@@ -66,7 +66,7 @@ class ReplyQueue:
         if self._pending and not self._client.cancel(self._pending[0].message.id):
             self._end()
 
-    def walk_away(self) -> None:
+    def cancel_or_unfollow(self) -> None:
         """Cancel, but only stop following a reply that another client may have asked for."""
         followed = [pending for pending in self._pending if isinstance(pending.command, m.Follow)]
         for pending in followed:

@@ -44,15 +44,15 @@ class Observer:
 
 
 class Session:
-    def __init__(self, settings: Settings, observer: Observer, stays_warm: bool = True) -> None:
-        """`stays_warm`: whether the engine outlives this process being killed."""
+    def __init__(self, settings: Settings, observer: Observer, keep_warm: bool = True) -> None:
+        """`keep_warm`: whether the engine outlives this process being killed."""
         self.settings = settings
         self.observer = observer
         self.client = EngineClient(self._on_event)
         self.replies = ReplyQueue(self.client, self._on_reply_end)
         self.downloads = Downloads(lambda text: self.observer.notice(text))
         self.adapters: list[str] = []  # Those that have been loaded in this run.
-        self._stays_warm = stays_warm
+        self._stays_warm = keep_warm
         self._told: set[str] = set()
         self._history_trouble: Failure | None = None
         try:
@@ -79,14 +79,14 @@ class Session:
                     if continued in ("", connection.status.options.model):
                         self.settings = self.settings.adopting(connection.status.options)
             if continued:
-                self.settings = self.settings.over({"model": continued})
+                self.settings = self.settings.inheriting({"model": continued})
         await self.client.start(self.settings.engine, self._keep_warm_s)
 
-    async def restart(self, by_force: bool = False) -> None:
+    async def restart(self, force: bool = False) -> None:
         """Free the chips, then load with the settings in force. A message that waits is sent to the new engine."""
         self.replies.engine_lost()
         await self.client.close(keep=False)
-        await self.client.start(self.settings.engine, self._keep_warm_s, by_force)
+        await self.client.start(self.settings.engine, self._keep_warm_s, force)
 
     async def change(self, values: Values) -> None:
         """Set values. If the engine must load again for them and that fails, the old settings come back."""
@@ -102,7 +102,7 @@ class Session:
         worked = self.engine.loaded is not None
         await self.restart()
         if (problem := (await self.client.settled()).problem) and worked and self.settings.engine == wanted:
-            self.settings = self.settings.changed(before.undoing(values))
+            self.settings = self.settings.changed(before.values_to_undo(values))
             await self.restart()
             raise Failure(f"{problem.cause}\nThe previous settings are being loaded again.", problem.fix)
 
@@ -117,7 +117,7 @@ class Session:
     async def close(self, keep: bool) -> None:
         """A kept engine finishes the reply that it is writing."""
         if not keep:
-            self.replies.walk_away()
+            self.replies.cancel_or_unfollow()
             self.replies.engine_lost()
         self.conversation.save()
         await self.downloads.cancel(*self.downloads.progress)
@@ -138,7 +138,7 @@ class Session:
 
     def open_chat(self, chat: Chat, showing: str | None = None) -> None:
         if chat.id != self.conversation.chat.id or (showing and showing not in self.conversation):
-            self.replies.walk_away()
+            self.replies.cancel_or_unfollow()
             self.conversation = self._converse(chat)
         conversation = self.conversation
         if showing and showing in conversation:
@@ -158,7 +158,7 @@ class Session:
 
     def delete_chat(self, chat_id: str) -> None:
         if chat_id == self.conversation.chat.id:
-            self.conversation.forget()
+            self.conversation.mark_deleted()
             self.new_chat()
         self.history.delete(chat_id)
 
@@ -233,11 +233,11 @@ class Session:
         self.observer.branch_changed()
         return sibling
 
-    def answer(self, parent_id: str | None, start: Start = NO_START, just_now: Values | None = None) -> Message:
-        """Ask for a reply under a message. `just_now`: settings for this reply alone."""
+    def answer(self, parent_id: str | None, start: Start = NO_START, overrides: Values | None = None) -> Message:
+        """Ask for a reply under a message. `overrides`: settings for this reply alone."""
         if parent_id is None:
             raise BadInput("There is no message to reply to.", "Send one first.")
-        conversation, settings = self.conversation, self.settings.changed(just_now or {})
+        conversation, settings = self.conversation, self.settings.changed(overrides or {})
         preferences = settings.preferences
         conversation.chat.model = settings.engine.model or ""
         message = conversation.add("assistant", "", parent_id)
@@ -309,7 +309,7 @@ class Session:
             if (adapter := event.loaded.setup.adapter) and adapter not in self.adapters:
                 self.adapters.append(adapter)
             if self.settings.engine.model is None:
-                self.settings = self.settings.over({"model": model})
+                self.settings = self.settings.inheriting({"model": model})
             self.conversation.chat.model = self.conversation.chat.model or model
         elif self.engine.problem:
             self.replies.engine_lost()

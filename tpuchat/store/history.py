@@ -46,7 +46,7 @@ class History:
         self._database.close()
 
     def rows(self, query: str, *values: object) -> list[Any]:
-        with schema.explained(self.path):
+        with schema.translate_errors(self.path):
             return self._database.execute(query, values).fetchall()
 
     @contextmanager
@@ -55,7 +55,7 @@ class History:
         if self._database.in_transaction:
             yield
             return
-        with schema.explained(self.path), schema.transaction(self._database):
+        with schema.translate_errors(self.path), schema.transaction(self._database):
             yield
 
     def save(self, chat: Chat, new_messages: Sequence[Message] = ()) -> None:

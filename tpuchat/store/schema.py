@@ -43,7 +43,7 @@ MIGRATIONS: list[list[str]] = [
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    with explained(path):
+    with translate_errors(path):
         if path != IN_MEMORY and not path.exists():  # Closing a file that SQLite has open would drop its locks.
             os.close(os.open(path, os.O_CREAT | os.O_RDONLY, 0o600))
         database = sqlite3.connect(path, timeout=15, isolation_level=None)
@@ -90,7 +90,7 @@ def transaction(database: sqlite3.Connection) -> Iterator[None]:
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def translate_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

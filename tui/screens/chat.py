@@ -26,7 +26,7 @@ from tpuchat.tui.widgets.transcript import SELECTION_HINTS, Transcript
 WIDE = 120
 _FRAME_SECONDS = 0.16  # On two cores, whatever the app spends is taken from the model.
 _HINTS = "Enter sends · Ctrl+J new line · Tab selects · F2 chips · F1 help"
-_MOST_COMPLETIONS = 6
+_MAX_COMPLETIONS = 6
 
 
 class ChatScreen(Screen[None]):
@@ -38,7 +38,11 @@ class ChatScreen(Screen[None]):
         Binding("pageup", "page(-1)", priority=True),
         Binding("pagedown", "page(1)", priority=True),
         Binding("end", "end", priority=True),
-        *(Binding(one.key, f"app.command({one.name!r})", priority=True) for one in commands.TABLE if one.key),
+        *(
+            Binding(command.key, f"app.command({command.name!r})", priority=True)
+            for command in commands.TABLE
+            if command.key
+        ),
     ]
 
     def __init__(self, session: Session) -> None:
@@ -53,8 +57,8 @@ class ChatScreen(Screen[None]):
         self._side = VerticalScroll(self._panel, id="side", can_focus=False)
         self._banner = Static(id="banner", classes="hidden")
         self._completions = Static(id="completions", classes="hidden")
-        self._grown: Message | None = None
-        self._next_frame = self._next_figures = 0.0
+        self._dirty: Message | None = None
+        self._next_frame = self._next_status_redraw = 0.0
 
     def compose(self) -> ComposeResult:
         with Horizontal():
@@ -64,7 +68,7 @@ class ChatScreen(Screen[None]):
         yield self._status
 
     def on_mount(self) -> None:
-        self.session.observer = _Bridge(self)
+        self.session.observer = _ScreenObserver(self)
         self.show_hints()
         self.set_interval(_FRAME_SECONDS, self._draw_frame)
 
@@ -75,10 +79,10 @@ class ChatScreen(Screen[None]):
     def has_room_for_panel(self) -> bool:
         return self.app.size.width >= WIDE
 
-    def tell(self, text: str) -> None:
+    def show_note(self, text: str) -> None:
         self.transcript.add_note(Note(text))
 
-    def complain(self, problem: Problem) -> None:
+    def show_error(self, problem: Problem) -> None:
         self.transcript.add_note(Note(str(problem), "✗", "$text-error"), last=True)
         self.transcript.follow()
 
@@ -98,27 +102,27 @@ class ChatScreen(Screen[None]):
         trouble = str(engine.problem or engine.trouble)
         self._banner.set_class(not trouble, "hidden")
         if trouble:
-            cure = (
+            restart_hint = (
                 "Ctrl+R ends that engine and starts yours"
                 if self.session.client.blocked
                 else "Ctrl+R restarts the engine"
             )
-            keys = plain(f"{cure} · F3 models · F8 doctor · F9 log", "bold")
+            keys = plain(f"{restart_hint} · F3 models · F8 doctor · F9 log", "bold")
             self._banner.update(stack([plain(f"✗ {trouble}", "$text-error"), keys]))
 
-    def mark_grown(self, message: Message) -> None:
-        self._grown = message
+    def mark_dirty(self, message: Message) -> None:
+        self._dirty = message
 
     def _draw_frame(self) -> None:
         """Tokens are drawn in frames rather than one by one, and frames take at most a fifth of the time."""
         started = time.monotonic()
         if started < self._next_frame or not self.is_current:
             return
-        if self._grown and (view := self.transcript.view_of(self._grown)):
+        if self._dirty and (view := self.transcript.view_of(self._dirty)):
             view.redraw()
-        self._grown = None
-        if started >= self._next_figures:
-            self._next_figures = started + 3 * _FRAME_SECONDS
+        self._dirty = None
+        if started >= self._next_status_redraw:
+            self._next_status_redraw = started + 3 * _FRAME_SECONDS
             self._status.redraw()
             if self._side.display:
                 self._panel.redraw()
@@ -130,12 +134,12 @@ class ChatScreen(Screen[None]):
         self.show_hints()
 
     def on_text_area_changed(self) -> None:
-        found = commands.completions(self.prompt.text, self.app)[:_MOST_COMPLETIONS]
+        found = commands.completions(self.prompt.text, self.app)[:_MAX_COMPLETIONS]
         self._completions.set_class(not found, "hidden")
         if found:
             width = max(len(text) for text, _ in found) + 2
             self._completions.update(
-                stack(plain(text.ljust(width), "bold") + plain(about, MUTED) for text, about in found)
+                stack(plain(text.ljust(width), "bold") + plain(description, MUTED) for text, description in found)
             )
 
     def submit(self) -> None:
@@ -144,7 +148,7 @@ class ChatScreen(Screen[None]):
             self.prompt.check_labels()
             if commands.is_command(self.prompt.text) and not self.editing:
                 command, argument = commands.parse(text)
-                self.prompt.shelve()
+                self.prompt.stash()
                 self.app.call_next(self.app.action_command, command.name, argument)  # type: ignore[attr-defined]
                 return
             if self.editing:
@@ -152,10 +156,10 @@ class ChatScreen(Screen[None]):
             else:
                 self.session.send(text[1:] if self.prompt.text.startswith("//") and "\n" not in text else text)
         except Failure as failure:
-            self.complain(failure.problem)
+            self.show_error(failure.problem)
             return
         self.editing = None
-        self.prompt.shelve()
+        self.prompt.stash()
         self.transcript.follow()
         self.show_hints()
 
@@ -164,7 +168,7 @@ class ChatScreen(Screen[None]):
             self.back_to_prompt()
         elif self.editing:
             self.editing = None
-            self.prompt.shelve()
+            self.prompt.stash()
         else:
             self.session.replies.cancel()
         self.show_hints()
@@ -173,7 +177,7 @@ class ChatScreen(Screen[None]):
         if self.session.replies:
             self.session.replies.cancel()
         elif self.prompt.text:
-            self.prompt.shelve()
+            self.prompt.stash()
         else:
             self.notify("Ctrl+D quits. /detach leaves the engine running.")
 
@@ -193,7 +197,7 @@ class ChatScreen(Screen[None]):
         self.back_to_prompt()
 
 
-class _Bridge(Observer):
+class _ScreenObserver(Observer):
     """Carries the session's changes to the screen."""
 
     def __init__(self, screen: ChatScreen) -> None:
@@ -204,7 +208,7 @@ class _Bridge(Observer):
         if isinstance(event, m.Compiled) and event.compile.unexpected:
             self._screen.transcript.add_note(Note(describe_compile(event.compile), "!", "$text-warning"))
         elif isinstance(event, m.Compiled) and event.compile.rank == 0:
-            self._screen.tell(describe_compile(event.compile))
+            self._screen.show_note(describe_compile(event.compile))
 
     def branch_changed(self) -> None:
         if self._screen.editing and self._screen.editing.id not in self._screen.session.conversation:
@@ -213,7 +217,7 @@ class _Bridge(Observer):
         self._screen.show_hints()
 
     def reply_grew(self, message: Message, reply: Reply) -> None:
-        self._screen.mark_grown(message)
+        self._screen.mark_dirty(message)
 
     def reply_ended(self, message: Message, reply: Reply, refusal: Problem | None) -> None:
         screen = self._screen
@@ -221,9 +225,9 @@ class _Bridge(Observer):
             view.redraw()
         screen.show_hints()
         if refusal:
-            screen.complain(refusal)
+            screen.show_error(refusal)
             if not screen.prompt.text and (text := screen.session.withdrawn_text(message)):
                 screen.prompt.put(text)
 
     def notice(self, text: str) -> None:
-        self._screen.tell(text)
+        self._screen.show_note(text)

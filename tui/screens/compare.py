@@ -43,7 +43,7 @@ class CompareScreen(Screen[Side]):
                 with Vertical(classes="side"):
                     yield Static(heading(side.label), classes="legend")
                     yield VerticalScroll(self._text(side), can_focus=False)
-                    yield Static(self._figures(side, other), classes="detail")
+                    yield Static(self._statistics(side, other), classes="detail")
         yield Footer(show_command_palette=False, compact=True)
 
     def action_keep(self, number: int) -> None:
@@ -60,20 +60,22 @@ class CompareScreen(Screen[Side]):
         flow, first_difference = TokenFlow(), self._comparison.first_difference
         flow.cursor = len(side.reply.logprobs) if first_difference is None else first_difference
         flow.tokens = [
-            (entry.text, MUTED if place < (first_difference or 0) else "")
-            for place, entry in enumerate(side.reply.logprobs)
+            (entry.text, MUTED if index < (first_difference or 0) else "")
+            for index, entry in enumerate(side.reply.logprobs)
         ]
         return flow
 
-    def _figures(self, side: Side, other: Side) -> Content:
+    def _statistics(self, side: Side, other: Side) -> Content:
         lines = []
         own, theirs = map(self._comparison.logprobs_at_first_difference, (side, other))
         if own:
             lines.append(plain(f"{math.exp(own.logprob):6.1%}  {token(own.text)}", "bold"))
         if own and theirs:
-            given = next((math.exp(one.logprob) for one in own.top if one.text == theirs.text), None)
-            chance = f"{given:6.1%}" if given is not None else f"<{math.exp(own.top[-1].logprob):5.1%}"
-            lines.append(plain(f"{chance}  {token(theirs.text)}") + plain("  the other's", MUTED))
+            probability = next(
+                (math.exp(alternative.logprob) for alternative in own.top if alternative.text == theirs.text), None
+            )
+            label = f"{probability:6.1%}" if probability is not None else f"<{math.exp(own.top[-1].logprob):5.1%}"
+            lines.append(plain(f"{label}  {token(theirs.text)}") + plain("  the other's", MUTED))
         speed = side.reply.timings.decode_tokens_per_s
         return stack(
             [

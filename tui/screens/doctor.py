@@ -22,24 +22,25 @@ class DoctorScreen(ListPage):
         self.action_examine()
 
     def action_examine(self) -> None:
-        self.remark("Examining this host…")
-        self.attempt(self._examine)
+        self.show_status("Examining this host…")
+        self.run_in_background(self._examine)
 
     def action_copy(self) -> None:
         if self._findings and (fix := self._findings[self.options.highlighted or 0].fix):
             self.app.copy_to_clipboard(fix)
-            self.remark("Sent to the clipboard by OSC 52.")
+            self.show_status("Sent to the clipboard by OSC 52.")
 
     async def _examine(self) -> None:
         self._findings = (await subcommand.run(["doctor"], None, Report)).findings
         self.options.set_options(
             stack(
                 [
-                    plain(f"{MARKS[one.level]} {one.subject}  ", _STYLES[one.level]) + plain(one.message),
-                    *([plain(f"  $ {one.fix}", "$text-secondary")] if one.fix else []),
+                    plain(f"{MARKS[finding.level]} {finding.subject}  ", _STYLES[finding.level])
+                    + plain(finding.message),
+                    *([plain(f"  $ {finding.fix}", "$text-secondary")] if finding.fix else []),
                 ]
             )
-            for one in self._findings
+            for finding in self._findings
         )
         self.options.highlighted = 0
-        self.remark()
+        self.show_status()

@@ -4,7 +4,7 @@ from textual.content import Content
 from textual.widgets import Static
 
 from tpuchat.tui.commands import TABLE
-from tpuchat.tui.paint import MUTED, facts, heading, plain, stack
+from tpuchat.tui.paint import MUTED, heading, key_values, plain, stack
 from tpuchat.tui.screens.page import Page
 
 _KEYS = [
@@ -31,16 +31,17 @@ class HelpScreen(Page):
 
     def body(self) -> ComposeResult:
         commands = [
-            plain(f"{one.usage:<20}", "bold") + plain(f"{one.key_label:<8}", MUTED) + plain(one.about) for one in TABLE
+            plain(f"{command.usage:<20}", "bold") + plain(f"{command.key_label:<8}", MUTED) + plain(command.description)
+            for command in TABLE
         ]
         sections: list[Content | str] = [
             heading("Keys"),
-            *facts(_KEYS),
+            *key_values(_KEYS),
             "",
             heading("Commands"),
             *commands,
             "",
             heading("After Tab"),
-            *facts(_SELECTING),
+            *key_values(_SELECTING),
         ]
         yield VerticalScroll(Static(stack(sections)))

@@ -28,10 +28,10 @@ class HistoryScreen(ListPage):
         yield self.options
 
     def on_mount(self) -> None:
-        self.attempt(self._search)
+        self.run_in_background(self._search)
 
     def on_input_changed(self) -> None:
-        self.attempt(self._search)
+        self.run_in_background(self._search)
 
     def on_option_list_option_selected(self) -> None:
         self.action_open()
@@ -39,13 +39,13 @@ class HistoryScreen(ListPage):
     def action_open(self) -> None:
         async def open_chat(hit: Hit) -> None:
             self.session.open_chat(hit.chat, showing=hit.message_id)
-            self.leave()
+            self.return_to_chat()
             if hit.message_id and hit.message_id in self.session.conversation:
                 self.chat_app.chat.transcript.select(self.session.conversation[hit.message_id])
                 self.chat_app.chat.transcript.focus()
 
         if hit := self._current:
-            self.attempt(lambda: open_chat(hit), group="dialog")
+            self.run_in_background(lambda: open_chat(hit), group="dialog")
 
     def action_rename(self) -> None:
         async def rename(hit: Hit) -> None:
@@ -54,7 +54,7 @@ class HistoryScreen(ListPage):
                 await self._search()
 
         if hit := self._current:
-            self.attempt(lambda: rename(hit), group="dialog")
+            self.run_in_background(lambda: rename(hit), group="dialog")
 
     def action_delete(self) -> None:
         async def delete(hit: Hit) -> None:
@@ -63,7 +63,7 @@ class HistoryScreen(ListPage):
                 await self._search()
 
         if hit := self._current:
-            self.attempt(lambda: delete(hit), group="dialog")
+            self.run_in_background(lambda: delete(hit), group="dialog")
 
     @property
     def _current(self) -> Hit | None:
@@ -83,4 +83,4 @@ class HistoryScreen(ListPage):
         )
         self.options.highlighted = 0
         more = f"The latest {_LIMIT}. Type to find others." if len(self._hits) == _LIMIT else ""
-        self.remark(more if self._hits else "No chats.", MUTED)
+        self.show_status(more if self._hits else "No chats.", MUTED)

@@ -10,7 +10,7 @@ from tpuchat.errors import BadInput
 from tpuchat.protocol.description import Description
 from tpuchat.session.wording import describe_model
 from tpuchat.tui import markdown
-from tpuchat.tui.paint import facts, stack
+from tpuchat.tui.paint import key_values, stack
 from tpuchat.tui.screens.page import TabbedPage
 from tpuchat.tui.widgets.lines import Lines
 from tpuchat.tui.widgets.modules import ModuleTree
@@ -32,7 +32,7 @@ class InspectScreen(TabbedPage):
                     yield VerticalScroll(_Text(id=name))
 
     def on_mount(self) -> None:
-        self.attempt(self._read)
+        self.run_in_background(self._read)
 
     async def _read(self) -> None:
         options, loaded = self.session.settings.engine, self.session.engine.loaded
@@ -47,11 +47,11 @@ class InspectScreen(TabbedPage):
                     f"--tp={loaded.setup.tp_size}",
                     *(f"--tp-rule={k}={v}" for k, v in options.tp_rules.items()),
                 ]
-        self.retitle(model)
-        self.remark("Reading its config and headers…")
+        self.set_heading_detail(model)
+        self.show_status("Reading its config and headers…")
         found = await subcommand.run(command, model, Description)
-        self.remark(" ".join(found.notices))
-        self.query_one("#summary", Static).update(stack(facts(describe_model(found))))
+        self.show_status(" ".join(found.notices))
+        self.query_one("#summary", Static).update(stack(key_values(describe_model(found))))
         self.query_one(ModuleTree).show(found)
         texts = {
             "config": _fenced(json.dumps(found.config, indent=2, ensure_ascii=False), "json"),

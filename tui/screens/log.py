@@ -17,7 +17,7 @@ class LogScreen(Page):
         yield VerticalScroll(Static(id="log"))
 
     def on_mount(self) -> None:
-        self.retitle(str(paths.log_file()))
+        self.set_heading_detail(str(paths.log_file()))
         self.query_one(VerticalScroll).anchor()
         self._read()
         self.set_interval(1, self._read)

@@ -23,7 +23,7 @@ _TYPING_PAUSE_SECONDS = 0.4
 class _Row(NamedTuple):
     model: str
     size: str
-    about: str
+    details: str
 
 
 class ModelsScreen(ListPage):
@@ -43,13 +43,13 @@ class ModelsScreen(ListPage):
         yield from (FilterBox(placeholder="Search the Hub, or type an id or a path"), self.options)
 
     def on_mount(self) -> None:
-        self.attempt(self._list_local, group="local")
+        self.run_in_background(self._list_local, group="local")
         self.set_interval(0.3, self._follow_downloads)
 
     def on_input_changed(self) -> None:
         self._found, self.options.highlighted = [], 0
         self._draw()
-        self.attempt(self._search, group="search")
+        self.run_in_background(self._search, group="search")
 
     def on_option_list_option_selected(self) -> None:
         self.action_load()
@@ -57,22 +57,22 @@ class ModelsScreen(ListPage):
     def action_load(self) -> None:
         self._draw()  # Enter can arrive before the news of the last letters.
         if model := self._current:
-            self.leave()
+            self.return_to_chat()
             self.chat_app.action_command("model", model)
 
     def action_inspect(self) -> None:
         if model := self._current:
-            self.attempt(lambda: actions.page("inspect")(self.chat_app, model))
+            self.run_in_background(lambda: actions.page("inspect")(self.chat_app, model))
 
     async def action_download(self) -> None:
         downloads = self.session.downloads
         if (model := self._current) in downloads.progress:
             await downloads.cancel(model)
-            self.remark("Cancelled. Ctrl+D goes on from there.")
+            self.show_status("Cancelled. Ctrl+D goes on from there.")
         elif model:
             downloads.start(model)
             self._downloading.add(model)
-            self.remark()
+            self.show_status()
 
     def action_delete(self) -> None:
         async def delete(model: str) -> None:
@@ -80,11 +80,11 @@ class ModelsScreen(ListPage):
                 Confirm(f"Delete {model} from the Hub's cache, which other programs share?")
             ):
                 await self.session.downloads.cancel(model)
-                self.remark(f"Freed {text.size(await asyncio.to_thread(local.delete, model))}.")
-                self.attempt(self._list_local, group="local")
+                self.show_status(f"Freed {text.size(await asyncio.to_thread(local.delete, model))}.")
+                self.run_in_background(self._list_local, group="local")
 
         if model := self._current:
-            self.attempt(lambda: delete(model))
+            self.run_in_background(lambda: delete(model))
 
     @property
     def _typed(self) -> str:
@@ -106,57 +106,60 @@ class ModelsScreen(ListPage):
         self._draw()
 
     async def _search(self) -> None:
-        self.remark()
+        self.show_status()
         if (typed := self._typed) and not typed.startswith((".", "/", "~")):
             await asyncio.sleep(_TYPING_PAUSE_SECONDS)
-            self.remark("Searching the Hub…")
+            self.show_status("Searching the Hub…")
             self._found = await asyncio.to_thread(hub.search, typed)
-            self.remark("" if self._found else "Nothing on the Hub matches.")
+            self.show_status("" if self._found else "Nothing on the Hub matches.")
             self._draw()
 
     def _follow_downloads(self) -> None:
         downloads = self.session.downloads
         if ended := self._downloading - downloads.progress.keys():
-            self.attempt(self._list_local, group="local")
+            self.run_in_background(self._list_local, group="local")
             for model in ended & downloads.failures.keys():
-                self.remark(f"✗ {downloads.failures[model]}", "$text-error")
+                self.show_status(f"✗ {downloads.failures[model]}", "$text-error")
         self._downloading = set(downloads.progress)
         if self._downloading or ended:
             self._draw()
 
-    def _gather(self) -> list[_Row]:
+    def _build_rows(self) -> list[_Row]:
         typed, progress = self._typed, self.session.downloads.progress
-        rows = {one.model: _Row(one.model, text.size(one.bytes), describe_fit(one)) for one in self._local}
+        rows = {entry.model: _Row(entry.model, text.size(entry.bytes), describe_fit(entry)) for entry in self._local}
         rows |= {model: _Row(model, "", "") for model in progress if model not in rows}
         rows = {model: row for model, row in rows.items() if typed.lower() in model.lower()}
-        for one in self._found:
-            about = ("gated, " if one.gated else "") + f"Hub, {text.count(one.downloads or 0)} downloads"
-            rows.setdefault(one.id, _Row(one.id, text.count(one.parameters) if one.parameters else "", about))
+        for listing in self._found:
+            details = ("gated, " if listing.gated else "") + f"Hub, {text.count(listing.downloads or 0)} downloads"
+            rows.setdefault(
+                listing.id, _Row(listing.id, text.count(listing.parameters) if listing.parameters else "", details)
+            )
         if typed:  # A whole id or path comes first, so that Enter takes it and not a longer one that begins alike.
             exact = rows.pop(typed, _Row(typed, "", "as typed"))
             rows = {typed: exact} | rows if "/" in typed else rows | {typed: exact}
         return [
-            row._replace(about=progress.get(row.model, row.about).removeprefix("Downloading ")) for row in rows.values()
+            row._replace(details=progress.get(row.model, row.details).removeprefix("Downloading "))
+            for row in rows.values()
         ]
 
     def _draw(self) -> None:
         chosen = self._current if self.options.highlighted else ""
-        self._rows, loaded = self._gather(), self.session.settings.engine.model
+        self._rows, loaded = self._build_rows(), self.session.settings.engine.model
         widths = (2, min(self.app.size.width - 41, 70), 10, 26 + max(self.app.size.width - 111, 0))
         self.options.set_options(
             columns(
                 (
                     "●" if row.model == loaded else "",
-                    _ending(row.model, widths[1] - 1),
+                    _truncate_left(row.model, widths[1] - 1),
                     row.size,
-                    plain(row.about, "dim"),
+                    plain(row.details, "dim"),
                 ),
                 widths,
             )
             for row in self._rows
         )
-        self.options.highlighted = next((place for place, row in enumerate(self._rows) if row.model == chosen), 0)
+        self.options.highlighted = next((index for index, row in enumerate(self._rows) if row.model == chosen), 0)
 
 
-def _ending(name: str, width: int) -> str:
+def _truncate_left(name: str, width: int) -> str:
     return name if len(name) <= width else "…" + name[1 - width :]

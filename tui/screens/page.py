@@ -11,7 +11,7 @@ from textual.widgets import Footer, Static, TabbedContent, TabPane
 from tpuchat.errors import Failure
 from tpuchat.session.session import Session
 from tpuchat.tui.paint import MUTED, plain
-from tpuchat.tui.widgets.picker import STEERING, Picker
+from tpuchat.tui.widgets.picker import LIST_BINDINGS, Picker
 
 if TYPE_CHECKING:
     from tpuchat.tui.app import ChatApp
@@ -43,42 +43,42 @@ class Page(Screen[None]):
     def compose(self) -> ComposeResult:
         yield Static(plain(self.HEADING), id="heading")
         yield from self.body()
-        yield Static(id="remark", classes="hidden")
+        yield Static(id="page-status", classes="hidden")
         yield Footer(show_command_palette=False, compact=True)
 
-    def leave(self) -> None:
+    def return_to_chat(self) -> None:
         """Back to the chat, where something new is about to appear."""
         self.dismiss()
         self.chat_app.chat.back_to_prompt()
 
-    def retitle(self, detail: str) -> None:
+    def set_heading_detail(self, detail: str) -> None:
         self.query_one("#heading", Static).update(plain(self.HEADING) + plain(f"  {detail}", "not bold"))
 
-    def remark(self, text: str = "", style: str = MUTED) -> None:
-        for line in self.query("#remark").results(Static):  # None, once the screen has closed.
+    def show_status(self, text: str = "", style: str = MUTED) -> None:
+        for line in self.query("#page-status").results(Static):  # None, once the screen has closed.
             line.update(plain(text, style))
             line.set_class(not text, "hidden")
 
-    def attempt(self, work: Callable[[], Awaitable[object]], group: str = "default") -> None:
+    def run_in_background(self, work: Callable[[], Awaitable[object]], group: str = "default") -> None:
         """In the background, in place of earlier work of its group, with a failure shown as a remark."""
 
         async def guarded() -> None:
             try:
                 await work()
             except Failure as failure:
-                self.remark(f"✗ {failure}", "$text-error")
+                self.show_status(f"✗ {failure}", "$text-error")
 
         self.run_worker(guarded, group=group, exclusive=True)  # type: ignore[arg-type]
 
 
 class ListPage(Page):
-    BINDINGS = [*STEERING]
+    BINDINGS = [*LIST_BINDINGS]
 
     def __init__(self, argument: str = "") -> None:
         super().__init__(argument)
         self.options = Picker()
 
-    async def action_steer(self, action: str) -> None:
+    async def action_move_in_list(self, action: str) -> None:
         await self.options.run_action(action)
 
 
@@ -87,11 +87,11 @@ class TabbedPage(Page):
 
     AUTO_FOCUS = ""
     BINDINGS = [
-        Binding("tab", "turn(1)", "Next", priority=True),
-        Binding("shift+tab", "turn(-1)", show=False, priority=True),
+        Binding("tab", "switch_tab(1)", "Next", priority=True),
+        Binding("shift+tab", "switch_tab(-1)", show=False, priority=True),
     ]
 
-    def action_turn(self, by: int) -> None:
+    def action_switch_tab(self, by: int) -> None:
         tabs, names = self.query_one(TabbedContent), [pane.id or "" for pane in self.query(TabPane)]
         self.set_focus(None)
         tabs.active = names[(names.index(tabs.active) + by) % len(names)]

@@ -30,7 +30,7 @@ class SettingsScreen(ListPage):
         self.query_one(".detail", Static).update(plain(f"{field.description}: {field.expects}.{reloads}"))
 
     def action_edit(self) -> None:
-        self.attempt(self._edit)
+        self.run_in_background(self._edit)
 
     def action_reset(self) -> None:
         self._set(self._field, "")
@@ -40,7 +40,7 @@ class SettingsScreen(ListPage):
         return _SHOWN[self.options.highlighted or 0]
 
     async def _edit(self) -> None:
-        field, now = self._field, self._value(self._field)[0]
+        field, current = self._field, self._value(self._field)[0]
         choices = (
             list(self.app.available_themes)
             if field.name == "theme"
@@ -48,8 +48,8 @@ class SettingsScreen(ListPage):
             if field.is_switch
             else field.choices
         )
-        dialog = Choose(field.name, choices, now) if choices else AskText(f"{field.name}: {field.expects}", now)
-        if (typed := await self.app.push_screen_wait(dialog)) is not None and typed != now:
+        dialog = Choose(field.name, choices, current) if choices else AskText(f"{field.name}: {field.expects}", current)
+        if (typed := await self.app.push_screen_wait(dialog)) is not None and typed != current:
             self._set(field, typed)
 
     def _set(self, field: Field, typed: str) -> None:
@@ -57,16 +57,16 @@ class SettingsScreen(ListPage):
             await actions.set_value(self.chat_app, f"{field.name} {typed}")
             self._fill()
 
-        self.chat_app.attempt(change)  # The app's work, since a reload outlasts this screen.
+        self.chat_app.run_in_background(change)  # The app's work, since a reload outlasts this screen.
         self.set_timer(0.5, self._fill)
 
     def _fill(self) -> None:
-        place = self.options.highlighted or 0
+        index = self.options.highlighted or 0
         rows = [(field.name, *self._value(field)) for field in _SHOWN]
         self.options.set_options(
             plain(f"{name:<20}{one_line(value, 40):<42}") + plain(source, MUTED) for name, value, source in rows
         )
-        self.options.highlighted = place
+        self.options.highlighted = index
 
     def _value(self, field: Field) -> tuple[str, str]:
         """As it would be typed, and where it comes from."""

@@ -37,7 +37,7 @@ class ShardingScreen(ListPage):
         Binding("enter", "restyle", "Style"),
         Binding("n", "add", "New rule"),
         Binding("r", "reset", "Reset"),
-        Binding("f", "cure", show=False),
+        Binding("f", "apply_fix", show=False),
         Binding("a", "apply", "Apply"),
         Binding("x", "export", "Export"),
     ]
@@ -46,7 +46,7 @@ class ShardingScreen(ListPage):
         self._plan: Plan | None = None
         self._tp: int | Literal["auto"] = "auto"
         self._rules: dict[str, str] = {}
-        self._verdict = Replanned()
+        self._replanned = Replanned()
         yield from (Static(id="memory", classes="legend"), Static(id="columns", classes="legend"), self.options)
         yield Static(classes="detail")
 
@@ -59,25 +59,27 @@ class ShardingScreen(ListPage):
 
     def on_option_list_option_highlighted(self) -> None:
         rule = self._plan.rules.get(self._pattern) if self._plan else None
-        about = [plain(f"{self._pattern} = {rule.style}", "bold"), plain(f"{rule.reason}.")] if rule else []
-        self.query_one(".detail", Static).update(stack(about or ["One chip needs no rules. → plans for more."]))
+        lines = [plain(f"{self._pattern} = {rule.style}", "bold"), plain(f"{rule.reason}.")] if rule else []
+        self.query_one(".detail", Static).update(stack(lines or ["One chip needs no rules. → plans for more."]))
 
     def action_chips(self, by: int) -> None:
         if (loaded := self.session.engine.loaded) and self._plan:
             sizes = loaded.hardware.tp_sizes
-            place = sizes.index(self._plan.tp_size if self._tp == "auto" else self._tp) + by
-            self._tp = sizes[max(0, min(place, len(sizes) - 1))]
-            self.attempt(self._replan)
+            index = sizes.index(self._plan.tp_size if self._tp == "auto" else self._tp) + by
+            self._tp = sizes[max(0, min(index, len(sizes) - 1))]
+            self.run_in_background(self._replan)
 
     def action_restyle(self) -> None:
-        async def choose(pattern: str, now: str) -> None:
-            if style := await self.app.push_screen_wait(Choose(pattern, list(dict.fromkeys([*_STYLES, now])), now)):
+        async def choose(pattern: str, current: str) -> None:
+            if style := await self.app.push_screen_wait(
+                Choose(pattern, list(dict.fromkeys([*_STYLES, current])), current)
+            ):
                 self._rules[pattern] = style
                 await self._replan()
 
         if self._plan and (pattern := self._pattern):
-            now = self._rules.get(pattern) or self._plan.rules[pattern].style
-            self.attempt(lambda: choose(pattern, now))
+            current = self._rules.get(pattern) or self._plan.rules[pattern].style
+            self.run_in_background(lambda: choose(pattern, current))
 
     def action_add(self) -> None:
         async def add() -> None:
@@ -85,16 +87,16 @@ class ShardingScreen(ListPage):
                 self._rules |= rules.from_flags([typed])
                 await self._replan()
 
-        self.attempt(add)
+        self.run_in_background(add)
 
     def action_reset(self) -> None:
         """Drop every override."""
         self._rules = {}
-        self.attempt(self._replan)
+        self.run_in_background(self._replan)
 
-    def action_cure(self) -> None:
-        self._rules |= self._verdict.nearest_rules
-        self.attempt(self._replan)
+    def action_apply_fix(self) -> None:
+        self._rules |= self._replanned.nearest_rules
+        self.run_in_background(self._replan)
 
     def action_apply(self) -> None:
         async def apply() -> None:
@@ -103,19 +105,19 @@ class ShardingScreen(ListPage):
             finally:
                 self._plan = None  # Whatever is loaded next is shown, the previous plan included.
 
-        if self._plan and not self._verdict.problem:
-            self.remark("Relaunching…")
-            self.chat_app.attempt(apply)  # The app's work, since a relaunch may outlast this screen.
+        if self._plan and not self._replanned.problem:
+            self.show_status("Relaunching…")
+            self.chat_app.run_in_background(apply)  # The app's work, since a relaunch may outlast this screen.
 
     def action_export(self) -> None:
         async def export(snippet: str) -> None:
             self.app.copy_to_clipboard(snippet)
             question = "The snippet went to the clipboard by OSC 52. Save it too, as"
             if name := await self.app.push_screen_wait(AskText(question, "load_sharded.py")):
-                self.remark(f"Saved {files.write_new(files.typed_path(name), snippet)}")
+                self.show_status(f"Saved {files.write_new(files.typed_path(name), snippet)}")
 
         if plan := self._plan:
-            self.attempt(lambda: export(plan.snippet))
+            self.run_in_background(lambda: export(plan.snippet))
 
     @property
     def _pattern(self) -> str:
@@ -125,34 +127,34 @@ class ShardingScreen(ListPage):
     def _show_loaded(self) -> None:
         engine = self.session.engine
         if engine.loaded is None:
-            self.remark(str(engine.problem or engine.activity))
+            self.show_status(str(engine.problem or engine.activity))
         elif self._plan is None:
-            self._plan, self._verdict = engine.loaded.plan, Replanned()
+            self._plan, self._replanned = engine.loaded.plan, Replanned()
             self._tp, self._rules = engine.loaded.options.tp, dict(engine.loaded.options.tp_rules)
-            self.retitle(short_model(self._plan.model))
-            self.remark()
+            self.set_heading_detail(short_model(self._plan.model))
+            self.show_status()
             self._draw()
 
     async def _replan(self) -> None:
-        self._verdict = await self.session.client.ask(Replan(self._tp, self._rules), Replanned)
-        if problem := self._verdict.problem:
-            if cure := self._verdict.nearest_rules:
-                changes = ", ".join(f"{pattern.rpartition('.')[2]}={style}" for pattern, style in cure.items())
+        self._replanned = await self.session.client.ask(Replan(self._tp, self._rules), Replanned)
+        if problem := self._replanned.problem:
+            if fix := self._replanned.nearest_rules:
+                changes = ", ".join(f"{pattern.rpartition('.')[2]}={style}" for pattern, style in fix.items())
                 raise Failure(problem.cause, f"`f` takes the nearest valid choice: {changes}")
             raise Failure(problem.cause, f"{problem.fix} `r` drops your overrides.")
-        self._plan = self._verdict.plan
-        self.remark(self._plan.advice if self._plan else "", "$text-warning")
+        self._plan = self._replanned.plan
+        self.show_status(self._plan.advice if self._plan else "", "$text-warning")
         self._draw()
 
     def _draw(self) -> None:
         if not (plan := self._plan):
             return
-        self.query_one("#memory", Static).update(_memory(plan, predicted=self._verdict.plan is not None))
+        self.query_one("#memory", Static).update(_memory(plan, predicted=self._replanned.plan is not None))
         widths = (max(self.size.width - 53, 12), 22, 8, 11, 9)
         self.query_one("#columns", Static).update(
             columns(("rule", "style", "source", "shard", "a chip"), widths).stylize(MUTED)
         )
-        place = self.options.highlighted or 0
+        index = self.options.highlighted or 0
         self.options.set_options(
             columns(
                 (
@@ -166,7 +168,7 @@ class ShardingScreen(ListPage):
             )
             for pattern, rule in plan.rules.items()
         )
-        self.options.highlighted = place
+        self.options.highlighted = index
         self.on_option_list_option_highlighted()
 
 

@@ -14,7 +14,7 @@ class TokensScreen(TabbedPage):
         """Of the selected reply, or else of the last."""
         conversation = self.session.conversation
         candidates = (self.chat_app.chat.transcript.selected, *reversed(conversation.branch))
-        message = next((one for one in candidates if one and one.role == "assistant"), None)
+        message = next((candidate for candidate in candidates if candidate and candidate.role == "assistant"), None)
         reply = conversation.reply(message) if message else None
         with TabbedContent(initial="reply" if reply else "tokenizer"):
             with TabPane("Reply", id="reply"):

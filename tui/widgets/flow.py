@@ -15,10 +15,10 @@ class TokenFlow(Lines):
         super().__init__()
         self.cursor = 0
         self.tokens: Sequence[tuple[str, str]] = ()
-        self._spots: list[tuple[int, int, int]] = []  # Each token's line, and its first and last character there.
+        self._token_spans: list[tuple[int, int, int]] = []  # Each token's line, and its first and last character there.
 
     def on_mount(self) -> None:
-        self.call_after_refresh(self._reveal)
+        self.call_after_refresh(self._scroll_to_cursor)
 
     def show(self, tokens: Sequence[tuple[str, str]]) -> None:
         """Each token is its text and its style."""
@@ -26,14 +26,14 @@ class TokenFlow(Lines):
         self.redraw()
         self.move_to(self.cursor)
 
-    def move_to(self, place: int) -> None:
-        self.cursor = max(0, min(place, len(self.tokens) - 1))
+    def move_to(self, index: int) -> None:
+        self.cursor = max(0, min(index, len(self.tokens) - 1))
         self.refresh()
-        self.call_after_refresh(self._reveal)
+        self.call_after_refresh(self._scroll_to_cursor)
 
     def lay_out(self, width: int) -> list[Content]:
         lines: list[list[tuple[str, str]]] = [[]]
-        self._spots, cells, characters = [], 0, 0
+        self._token_spans, cells, characters = [], 0, 0
         for text, style in self.tokens:
             shown = visible(text.replace("\n", "↵").replace("\t", "→")) or "◌"  # A part of a character has no text.
             parts = [part for row in shown.replace("↵", "↵\n").split("\n") for part in chop_cells(row, width) if part]
@@ -42,7 +42,7 @@ class TokenFlow(Lines):
                     lines.append([])
                     cells = characters = 0
                 if number == 0:
-                    self._spots.append((len(lines) - 1, characters, characters + len(part)))
+                    self._token_spans.append((len(lines) - 1, characters, characters + len(part)))
                 lines[-1].append((part, style))
                 cells, characters = cells + cell_len(part), characters + len(part)
                 if part.endswith("↵"):
@@ -51,10 +51,10 @@ class TokenFlow(Lines):
 
     def line_at(self, y: int) -> Content:
         line = super().line_at(y)
-        if self.cursor < len(self._spots) and (spot := self._spots[self.cursor])[0] == y:
-            return line.stylize("reverse", *spot[1:])
+        if self.cursor < len(self._token_spans) and (span := self._token_spans[self.cursor])[0] == y:
+            return line.stylize("reverse", *span[1:])
         return line
 
-    def _reveal(self) -> None:
-        if self.cursor < len(self._spots) and (around := self.parent):
-            around.scroll_to_region(Region(0, self._spots[self.cursor][0], 1, 1), animate=False)  # type: ignore[attr-defined]
+    def _scroll_to_cursor(self) -> None:
+        if self.cursor < len(self._token_spans) and (scroller := self.parent):
+            scroller.scroll_to_region(Region(0, self._token_spans[self.cursor][0], 1, 1), animate=False)  # type: ignore[attr-defined]

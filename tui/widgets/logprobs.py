@@ -51,7 +51,7 @@ class LogprobsView(Vertical, can_focus=True):
         self._logprobs = list(reply.logprobs)
         self._flow, self._legend, self._detail = TokenFlow(), Static(classes="legend"), Static(classes="detail")
         self._picked = 0
-        self._by_mark = False
+        self._by_watermark = False
 
     def compose(self) -> ComposeResult:
         yield from (VerticalScroll(self._flow, can_focus=False), self._legend, self._detail)
@@ -63,15 +63,15 @@ class LogprobsView(Vertical, can_focus=True):
     def action_move(self, by: int) -> None:
         self._flow.move_to(self._flow.cursor + by)
         entry = self._logprobs[self._flow.cursor]
-        self._picked = next((place for place, other in enumerate(entry.top) if other.id == entry.id), 0)
+        self._picked = next((index for index, alternative in enumerate(entry.top) if alternative.id == entry.id), 0)
         self._describe()
 
     def action_next_uncertain(self) -> None:
         """To the next token that the model gave less than an even chance."""
         here, count = self._flow.cursor, len(self._logprobs)
-        places = ((here + step) % count for step in range(1, count + 1))
+        indices = ((here + step) % count for step in range(1, count + 1))
         self.action_move(
-            next((place for place in places if self._logprobs[place].logprob < math.log(0.5)), here) - here
+            next((index for index in indices if self._logprobs[index].logprob < math.log(0.5)), here) - here
         )
 
     def action_pick(self, by: int) -> None:
@@ -80,37 +80,37 @@ class LogprobsView(Vertical, can_focus=True):
 
     def action_branch(self) -> None:
         async def branch() -> None:
-            self._page.session.branch_at(self._message, place, self._logprobs[place].top[self._picked])
-            self._page.leave()
+            self._page.session.branch_at(self._message, index, self._logprobs[index].top[self._picked])
+            self._page.return_to_chat()
 
-        if self._logprobs[place := self._flow.cursor].top:
-            self._page.attempt(branch)
+        if self._logprobs[index := self._flow.cursor].top:
+            self._page.run_in_background(branch)
 
     def action_lens(self) -> None:
         self.app.push_screen(LensScreen(self._message, self._flow.cursor))
 
     def action_watermark(self) -> None:
-        self._by_mark = not self._by_mark
-        if self._by_mark:
-            self._page.attempt(self._colour_by_mark)
+        self._by_watermark = not self._by_watermark
+        if self._by_watermark:
+            self._page.run_in_background(self._colour_by_watermark)
         else:
             self._colour_by_probability()
 
     def _colour_by_probability(self) -> None:
         def style(logprob: float) -> str:
-            return next(style for least, _, style in _BANDS if math.exp(logprob) >= least)
+            return next(style for threshold, _, style in _BANDS if math.exp(logprob) >= threshold)
 
-        self._page.remark()
+        self._page.show_status()
         self._flow.show([(entry.text, style(entry.logprob)) for entry in self._logprobs])
         self._legend.update(Content("  ").join(plain(label, style) for _, label, style in _BANDS))
 
-    async def _colour_by_mark(self) -> None:
-        found = max(await detection.of_reply(self._page.session, self._message), key=lambda one: one.z)
+    async def _colour_by_watermark(self) -> None:
+        found = max(await detection.of_reply(self._page.session, self._message), key=lambda result: result.z)
         styles = [MUTED if mark is None else _MARKED if mark > 0.5 else _UNMARKED for mark in found.marks]
         self._flow.show([(entry.text, style) for entry, style in zip(self._logprobs, styles, strict=False)])
-        key = (("favoured by the mark", _MARKED), ("not favoured", _UNMARKED), ("not scored", MUTED))
-        self._legend.update(Content("  ").join(plain(*entry) for entry in key))
-        self._page.remark(describe_detection(found))
+        legend = (("favoured by the mark", _MARKED), ("not favoured", _UNMARKED), ("not scored", MUTED))
+        self._legend.update(Content("  ").join(plain(*entry) for entry in legend))
+        self._page.show_status(describe_detection(found))
 
     def _describe(self) -> None:
         entry = self._logprobs[self._flow.cursor]
@@ -120,11 +120,17 @@ class LogprobsView(Vertical, can_focus=True):
             + plain(f"{about} · {self._flow.cursor + 1} of {len(self._logprobs)}", MUTED)
         ]
         first = max(0, self._picked - _ROWS + 1)
-        for place, other in enumerate(entry.top[first : first + _ROWS], first):
+        for index, alternative in enumerate(entry.top[first : first + _ROWS], first):
             name = plain(
-                f"{'›' if place == self._picked else ' '} {token(other.text)}", "bold" if place == self._picked else ""
+                f"{'›' if index == self._picked else ' '} {token(alternative.text)}",
+                "bold" if index == self._picked else "",
             )
-            share = math.exp(other.logprob)
-            chosen = plain("  chosen" if other.id == entry.id else "", MUTED)
-            lines.append(name.truncate(22, ellipsis=True, pad=True) + bar(share, 30) + plain(f" {share:6.1%}") + chosen)
+            probability = math.exp(alternative.logprob)
+            chosen = plain("  chosen" if alternative.id == entry.id else "", MUTED)
+            lines.append(
+                name.truncate(22, ellipsis=True, pad=True)
+                + bar(probability, 30)
+                + plain(f" {probability:6.1%}")
+                + chosen
+            )
         self._detail.update(stack(lines))

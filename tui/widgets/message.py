@@ -32,8 +32,8 @@ class Note(Lines):
 
 
 class MessageView(Lines):
-    def __init__(self, session: Session, message: Message, told: set[str]) -> None:
-        """`told`: notices of the reply before, which need not be said again."""
+    def __init__(self, session: Session, message: Message, already_shown: set[str]) -> None:
+        """`already_shown`: notices of the reply before, which need not be said again."""
         super().__init__(classes=message.role)
         self.message = message
         self.unfolded = False
@@ -41,7 +41,7 @@ class MessageView(Lines):
         self._block: int | None = None
         self._session = session
         self._conversation = session.conversation
-        self._told = told
+        self._already_shown = already_shown
         self._document = markdown.Document(0)
 
     def lay_out(self, width: int) -> list[Content]:
@@ -56,12 +56,12 @@ class MessageView(Lines):
         notices = [
             line
             for text in reply.notices
-            if text not in self._told
+            if text not in self._already_shown
             for line in _marked(text, "!", "$text-warning", width)
         ]
         return [self._header(reply), *notices, *self._reasoning(reply, width), *body, *self._footer(reply)]
 
-    def point_at(self, label: str, block: int | None) -> None:
+    def set_cursor(self, label: str, block: int | None) -> None:
         """Put the transcript's cursor on the message or on one of its code blocks. An empty label takes it off."""
         self.selection, self._block = label, block
         self.refresh()
@@ -82,7 +82,7 @@ class MessageView(Lines):
     def _fence_line(self) -> int | None:
         if self._block is None:
             return None
-        tops = [y for y, line in enumerate(self.lines(self.size.width)) if markdown.opens_code(line)]
+        tops = [y for y, line in enumerate(self.lines(self.size.width)) if markdown.starts_code_block(line)]
         return tops[self._block] if self._block < len(tops) else None
 
     def _header(self, reply: Reply | None) -> Content:

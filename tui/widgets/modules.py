@@ -16,16 +16,16 @@ from tpuchat.protocol.description import Description, Module
 from tpuchat.protocol.queries import MeasureTensor, TensorStats
 from tpuchat.tui.paint import MUTED, bar, columns, plain, sparkline, stack
 from tpuchat.tui.screens.dialogs import AskText
-from tpuchat.tui.widgets.picker import STEERING, FilterBox, Picker
+from tpuchat.tui.widgets.picker import LIST_BINDINGS, FilterBox, Picker
 
 if TYPE_CHECKING:
     from tpuchat.tui.screens.page import Page
 
-MOST_ROWS = 400
+MAX_ROWS = 400
 
 
 class ModuleTree(Vertical):
-    BINDINGS = [Binding("enter", "open", "Fold, or show values"), *STEERING]
+    BINDINGS = [Binding("enter", "open", "Fold, or show values"), *LIST_BINDINGS]
 
     def __init__(self, page: "Page") -> None:
         super().__init__()
@@ -50,65 +50,73 @@ class ModuleTree(Vertical):
     def on_option_list_option_highlighted(self) -> None:
         if not (self._model and self._rows):
             return
-        one = self._rows[self._list.highlighted or 0]
-        about = f"{text.count(one.elements)} values" + (f" in {one.repeats} repeats" if one.repeats > 1 else "")
-        if one.shape is not None:
-            shard = f", {text.shape(one.shard_shape)} a chip" if one.shard_shape else ""
-            about += f" · on {text.plural(self._model.tp_size, 'chip')}: {one.style or 'whole'}{shard}"
-        self._detail.update(stack([plain(one.path, "bold"), about]))
+        module = self._rows[self._list.highlighted or 0]
+        summary = f"{text.count(module.elements)} values" + (
+            f" in {module.repeats} repeats" if module.repeats > 1 else ""
+        )
+        if module.shape is not None:
+            shard = f", {text.shape(module.shard_shape)} a chip" if module.shard_shape else ""
+            summary += f" · on {text.plural(self._model.tp_size, 'chip')}: {module.style or 'whole'}{shard}"
+        self._detail.update(stack([plain(module.path, "bold"), summary]))
 
-    async def action_steer(self, action: str) -> None:
+    async def action_move_in_list(self, action: str) -> None:
         await self._list.run_action(action)
 
     def action_open(self) -> None:
         if not self._rows:
             return
-        one = self._rows[place := self._list.highlighted or 0]
-        if one.shape is None:
-            self._folded ^= {one.path}
-            self._draw(place)
+        module = self._rows[index := self._list.highlighted or 0]
+        if module.shape is None:
+            self._folded ^= {module.path}
+            self._draw(index)
         else:
-            self._page.attempt(lambda: self._measure(one), group="measure")
+            self._page.run_in_background(lambda: self._measure(module), group="measure")
 
-    async def _measure(self, one: Module) -> None:
+    async def _measure(self, module: Module) -> None:
         session = self._page.session
         if not (self._model and (loaded := session.engine.loaded) and loaded.setup.model == self._model.model):
             raise Failure("Values are read from the loaded model, and this is another.", "Load it with /model.")
-        name = await self.app.push_screen_wait(AskText("Which one?", one.first)) if one.repeats > 1 else one.first
+        name = (
+            await self.app.push_screen_wait(AskText("Which one?", module.first)) if module.repeats > 1 else module.first
+        )
         if name:
-            self._page.remark("Measuring…")
+            self._page.show_status("Measuring…")
             self._detail.update(_statistics(name, await session.client.ask(MeasureTensor(name), TensorStats)))
-            self._page.remark()
+            self._page.show_status()
 
-    def _draw(self, place: int) -> None:
+    def _draw(self, index: int) -> None:
         if not self._model:
             return
         wanted = re.sub(r"\.\d+(?=\.|$)", ".*", self._filter.value.strip().lower())
         closed = tuple(f"{path}." for path in self._folded)
         modules = self._model.modules
         if wanted:
-            shown = (one for one in modules if one.shape is not None and wanted in one.path.lower())
+            shown = (module for module in modules if module.shape is not None and wanted in module.path.lower())
         else:
-            shown = (one for one in modules if not one.path.startswith(closed))
-        self._rows = list(islice(shown, MOST_ROWS))
-        self._list.set_options(self._row(one, flat=bool(wanted)) for one in self._rows)
-        self._list.highlighted = place
+            shown = (module for module in modules if not module.path.startswith(closed))
+        self._rows = list(islice(shown, MAX_ROWS))
+        self._list.set_options(self._row(module, flat=bool(wanted)) for module in self._rows)
+        self._list.highlighted = index
         self.on_option_list_option_highlighted()
-        self._page.remark(f"The first {MOST_ROWS} rows. Type to find others." if len(self._rows) == MOST_ROWS else "")
+        self._page.show_status(
+            f"The first {MAX_ROWS} rows. Type to find others." if len(self._rows) == MAX_ROWS else ""
+        )
 
-    def _row(self, one: Module, flat: bool) -> Content:
+    def _row(self, module: Module, flat: bool) -> Content:
         wide = self.app.size.width >= 110
         widths = (min(self.app.size.width - (68 if wide else 47), 56), 12, 5, 13, *((23, 12) if wide else (14,)))
-        mark = "  " if one.shape is not None else "▸ " if one.path in self._folded else "▾ "
-        name = one.path[1 - widths[0] :] if flat else "  " * one.depth + mark + one.label.removesuffix(".weight")
-        share = one.elements / self._total
+        mark = "  " if module.shape is not None else "▸ " if module.path in self._folded else "▾ "
+        name = (
+            module.path[1 - widths[0] :] if flat else "  " * module.depth + mark + module.label.removesuffix(".weight")
+        )
+        share = module.elements / self._total
         cells = (
-            name + (f" ×{one.repeats}" if "*" in one.label and not flat else ""),
-            text.shape(one.shape or []),
-            one.dtype,
+            name + (f" ×{module.repeats}" if "*" in module.label and not flat else ""),
+            text.shape(module.shape or []),
+            module.dtype,
             bar(share, 5) + plain(f"{share:7.1%}"),
-            one.style,
-            text.shape(one.shard_shape or []) if one.style else "",
+            module.style,
+            text.shape(module.shard_shape or []) if module.style else "",
         )
         return columns(cells, widths)
 

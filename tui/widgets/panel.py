@@ -8,12 +8,12 @@ from tpuchat import text
 from tpuchat.client.engine_state import EngineState
 from tpuchat.protocol.records import Compile, RankReading, Reply
 from tpuchat.session.session import Session
-from tpuchat.tui.paint import MUTED, bar, facts, heading, plain, sparkline
+from tpuchat.tui.paint import MUTED, bar, heading, key_values, plain, sparkline
 from tpuchat.tui.widgets.lines import Lines
 from tpuchat.tui.widgets.status import NEARLY_FULL, context_used, latest_reply
 
 UNKNOWN = "not available"
-_MOST_COMPILES = 60
+_MAX_COMPILES = 60
 _BAR_WIDTH = 40
 _MEMORY = (("█", "weights", "$text-primary"), ("▓", "cache", "$text-accent"), ("░", "other", "$text-warning"))
 
@@ -93,7 +93,7 @@ def _reply(engine: EngineState, reply: Reply | None, width: int) -> Iterator[Con
         )
     if steps := [seconds for seconds in reply.token_seconds if seconds][1:]:
         rows.append(("slowest", f"{max(steps) * 1000:.0f} ms a token"))
-    yield from facts(rows)
+    yield from key_values(rows)
     if steps:
         yield plain(sparkline(steps, width), "$text-secondary")
     context = engine.loaded.setup.context if engine.loaded else reply.setup.context
@@ -117,12 +117,12 @@ def _compiles(engine: EngineState) -> Iterator[Content]:
         yield plain(engine.compiling.reason, MUTED)
     elif not engine.compiles:
         yield plain("None", MUTED)
-    alike: dict[tuple[object, ...], list[Compile]] = {}  # One row for the ranks that compiled the same thing.
-    for compile in engine.compiles[-_MOST_COMPILES:]:
-        alike.setdefault((compile.kind, compile.shape, compile.reason, compile.cached), []).append(compile)
-    for group in reversed(alike.values()):
-        first, seconds = group[0], max(one.seconds for one in group)
-        ranks = sorted({one.rank for one in group})
+    groups: dict[tuple[object, ...], list[Compile]] = {}  # One row for the ranks that compiled the same thing.
+    for compile in engine.compiles[-_MAX_COMPILES:]:
+        groups.setdefault((compile.kind, compile.shape, compile.reason, compile.cached), []).append(compile)
+    for group in reversed(groups.values()):
+        first, seconds = group[0], max(record.seconds for record in group)
+        ranks = sorted({record.rank for record in group})
         mark = plain("! unexpected ", "bold $text-error") if first.unexpected else plain("✓ ", "$text-success")
         yield mark + plain(f"{first.kind} {first.shape}  {seconds:.1f} s  {'hit' if first.cached else 'miss'}")
         work = text.plural(first.programs, "XLA program") if first.programs else text.plural(first.graphs, "graph")

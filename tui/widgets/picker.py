@@ -3,11 +3,11 @@
 from textual.binding import Binding
 from textual.widgets import Input, OptionList
 
-STEERING = [
-    Binding("up", "steer('cursor_up')", show=False),
-    Binding("down", "steer('cursor_down')", show=False),
-    Binding("pageup", "steer('page_up')", show=False),
-    Binding("pagedown", "steer('page_down')", show=False),
+LIST_BINDINGS = [
+    Binding("up", "move_in_list('cursor_up')", show=False),
+    Binding("down", "move_in_list('cursor_down')", show=False),
+    Binding("pageup", "move_in_list('page_up')", show=False),
+    Binding("pagedown", "move_in_list('page_down')", show=False),
 ]
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _SPECIAL, _INJECTED, _CACHED = "bold $text-accent", f"italic {MUTED}", "underline"
 _ALTERNATING = ("$text-primary", "underline $text-warning", "$text-success", "underline $text-accent")
-_MOST_ROWS = 300
+_MAX_ROWS = 300
 
 
 class PromptView(Vertical, can_focus=True):
@@ -38,24 +38,24 @@ class PromptView(Vertical, can_focus=True):
         self._flow, self._detail = TokenFlow(), Static(classes="detail")
 
     def compose(self) -> ComposeResult:
-        key = (("yours", ""), ("from the template", _INJECTED), ("special", _SPECIAL), ("from the cache", _CACHED))
+        legend = (("yours", ""), ("from the template", _INJECTED), ("special", _SPECIAL), ("from the cache", _CACHED))
         yield VerticalScroll(self._flow, can_focus=False)
-        yield Static(Content("  ").join(plain(*entry) for entry in key), classes="legend")
+        yield Static(Content("  ").join(plain(*item) for item in legend), classes="legend")
         yield self._detail
 
     def on_focus(self) -> None:
         if not self._pieces:
-            self._page.attempt(self._load)
+            self._page.run_in_background(self._load)
 
     def action_move(self, by: int) -> None:
         if not self._pieces:
             return
         self._flow.move_to(self._flow.cursor + by)
-        piece = self._pieces[place := self._flow.cursor]
-        kinds = [("special", piece.special), ("from the template", piece.injected), ("cached", place < self._cached)]
-        about = " · ".join([f"id {piece.id}", piece.hex[:36], *(kind for kind, holds in kinds if holds)])
-        whole = f"Token {place + 1} of {len(self._pieces)}; {self._cached} came from the cache. Ends on {self._ends}"
-        self._detail.update(stack([plain(token(piece.text), "bold") + plain(f"  {about}"), plain(whole, MUTED)]))
+        piece = self._pieces[index := self._flow.cursor]
+        kinds = [("special", piece.special), ("from the template", piece.injected), ("cached", index < self._cached)]
+        details = " · ".join([f"id {piece.id}", piece.hex[:36], *(kind for kind, applies in kinds if applies)])
+        summary = f"Token {index + 1} of {len(self._pieces)}; {self._cached} came from the cache. Ends on {self._ends}"
+        self._detail.update(stack([plain(token(piece.text), "bold") + plain(f"  {details}"), plain(summary, MUTED)]))
 
     async def _load(self) -> None:
         session = self._page.session
@@ -65,12 +65,12 @@ class PromptView(Vertical, can_focus=True):
         ends = await session.client.ask(ExplainPrompt(eos_ids, []), list[Piece])
         self._pieces, self._cached = pieces, reply.cached_tokens
         self._ends = ", ".join(f"{token(piece.text)} ({piece.id})" for piece in ends) or "no token"
-        self._flow.show([(piece.text, self._style(place, piece)) for place, piece in enumerate(pieces)])
+        self._flow.show([(piece.text, self._style(index, piece)) for index, piece in enumerate(pieces)])
         self.action_move(0)
 
-    def _style(self, place: int, piece: Piece) -> str:
+    def _style(self, index: int, piece: Piece) -> str:
         kind = _SPECIAL if piece.special else _INJECTED if piece.injected else ""
-        return f"{kind} {_CACHED}".strip() if place < self._cached else kind
+        return f"{kind} {_CACHED}".strip() if index < self._cached else kind
 
 
 class Playground(Vertical):
@@ -84,15 +84,15 @@ class Playground(Vertical):
         yield VerticalScroll(self._coloured, self._table, can_focus=False)
 
     def on_input_changed(self, event: Input.Changed) -> None:
-        self._page.attempt(lambda: self._show(event.value))
+        self._page.run_in_background(lambda: self._show(event.value))
 
     async def _show(self, text: str) -> None:
         pieces = await self._page.session.client.ask(Tokenize(text), list[Piece])
-        shown = [plain(token(piece.text) or "◌", _ALTERNATING[place % 4]) for place, piece in enumerate(pieces)]
+        shown = [plain(token(piece.text) or "◌", _ALTERNATING[index % 4]) for index, piece in enumerate(pieces)]
         self._coloured.update(Content("").join(shown))
         rows = [
             plain(f"{piece.id:>7}  ") + text.truncate(22, ellipsis=True, pad=True) + plain(piece.hex, MUTED)
-            for piece, text in zip(pieces[:_MOST_ROWS], shown, strict=False)
+            for piece, text in zip(pieces[:_MAX_ROWS], shown, strict=False)
         ]
         self._table.update(stack(["", plain(f"{'id':>7}  {'text':<22}bytes", MUTED), *rows] if rows else []))
-        self._page.remark(f"{plural(len(pieces), 'token')}, {plural(len(text), 'character')}")
+        self._page.show_status(f"{plural(len(pieces), 'token')}, {plural(len(text), 'character')}")

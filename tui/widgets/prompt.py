@@ -23,11 +23,11 @@ class Prompt(TextArea):
         Binding("alt+d", "delete_word_right"),
     ]
 
-    def __init__(self, earlier: list[str], on_submit: Callable[[], None]) -> None:
+    def __init__(self, history: list[str], on_submit: Callable[[], None]) -> None:
         """`on_submit` is called at once, not through a message, so that it sees no key typed after Enter."""
         super().__init__(placeholder="Ask anything, or type / for commands", highlight_cursor_line=False)
         self.cursor_blink = False  # A blink is a repaint over SSH.
-        self._earlier = earlier
+        self._history = history
         self._on_submit = on_submit
         self._recalled: int | None = None
         self._draft = ""
@@ -59,10 +59,10 @@ class Prompt(TextArea):
     def paste(self, text: str) -> None:
         self.move_cursor(self.replace(self._fold(unix_newlines(text), _LONG_PASTE), *self.selection).end_location)
 
-    def shelve(self) -> None:
+    def stash(self) -> None:
         """Empty the prompt. Up brings the text back."""
-        if (text := self.whole_text) and self._earlier[-1:] != [text]:
-            self._earlier.append(text)
+        if (text := self.whole_text) and self._history[-1:] != [text]:
+            self._history.append(text)
         self._recalled = None
         self.clear()
 
@@ -83,14 +83,14 @@ class Prompt(TextArea):
 
     def action_recall(self, by: int) -> None:
         edge = self.navigator.is_first_wrapped_line if by < 0 else self.navigator.is_last_wrapped_line
-        place = (len(self._earlier) if self._recalled is None else self._recalled) + by
-        if not edge(self.cursor_location) or not 0 <= place <= len(self._earlier):
+        index = (len(self._history) if self._recalled is None else self._recalled) + by
+        if not edge(self.cursor_location) or not 0 <= index <= len(self._history):
             (self.action_cursor_up if by < 0 else self.action_cursor_down)()
             return
         if self._recalled is None:
             self._draft = self.whole_text
-        self._recalled = place if place < len(self._earlier) else None
-        self.put(self._draft if self._recalled is None else self._earlier[place])
+        self._recalled = index if index < len(self._history) else None
+        self.put(self._draft if self._recalled is None else self._history[index])
 
     async def action_delete_or_quit(self) -> None:
         await self.run_action("delete_right" if self.text else "app.command('exit')")

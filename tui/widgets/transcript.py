@@ -8,11 +8,11 @@ from textual.widgets import Static
 from tpuchat.session.session import Session
 from tpuchat.store.history import Message
 from tpuchat.tui import markdown
-from tpuchat.tui.paint import facts, heading, stack
+from tpuchat.tui.paint import heading, key_values, stack
 from tpuchat.tui.widgets.message import MessageView, Note
 
 WINDOW = 20  # Messages mounted at once, however long the chat.
-_MOST_NOTES = 20
+_MAX_NOTES = 20
 SELECTION_HINTS = "↑↓ ←→ branch · c copy · s save · e edit · r retry · t tokens · Esc"
 _TOUR = [
     ("F2", "What the chips and the compiler are doing"),
@@ -48,7 +48,7 @@ class Transcript(VerticalScroll):
         self._session = session
         self._views: dict[str, MessageView] = {}
         self._notes: list[Note] = []
-        self._welcome = Static(stack([heading("tpuchat"), *facts(_TOUR)]), id="welcome")
+        self._welcome = Static(stack([heading("tpuchat"), *key_values(_TOUR)]), id="welcome")
         self._chat_id = session.conversation.chat.id
         self._last: str | None = None  # The window's last message, or None while it follows the end.
 
@@ -75,17 +75,17 @@ class Transcript(VerticalScroll):
             self._chat_id, self._last, self.selected = conversation.chat.id, None, None
             self._drop_notes(keep=0)
         branch = conversation.branch
-        end = next((place + 1 for place, message in enumerate(branch) if message.id == self._last), len(branch))
+        end = next((index + 1 for index, message in enumerate(branch) if message.id == self._last), len(branch))
         self._welcome.display = not branch
         window = branch[max(0, end - WINDOW) : end]
         for message_id in self._views.keys() - {message.id for message in window}:
             self._views.pop(message_id).remove()
         following: Widget | None = None
-        for place, message in reversed(list(enumerate(window))):
+        for index, message in reversed(list(enumerate(window))):
             if view := self._views.get(message.id):
                 view.redraw()
             else:
-                earlier = conversation.reply(window[place - 2]) if place > 1 else None
+                earlier = conversation.reply(window[index - 2]) if index > 1 else None
                 view = self._views[message.id] = MessageView(
                     self._session, message, set(earlier.notices if earlier else ())
                 )
@@ -98,7 +98,7 @@ class Transcript(VerticalScroll):
         waiting = pending and not pending.reply.token_ids and self._views.get(pending.message.parent_id or "")
         self._notes.append(note)
         self.mount(note, before=None if last else waiting or None)
-        self._drop_notes(keep=_MOST_NOTES)
+        self._drop_notes(keep=_MAX_NOTES)
 
     def follow(self) -> None:
         if self._last:
@@ -116,7 +116,7 @@ class Transcript(VerticalScroll):
 
     def select(self, message: Message | None, block: int | None = None) -> None:
         if self.selected and (old := self.view_of(self.selected)):
-            old.point_at("", None)
+            old.set_cursor("", None)
         self.selected, self._block = message, block
         if message is None:
             return
@@ -125,7 +125,7 @@ class Transcript(VerticalScroll):
             self._end_window_at(branch.index(message) + WINDOW // 2)
         view = self._views[message.id]
         blocks = len(markdown.code_blocks(message.content))
-        view.point_at("selected" if block is None else f"code block {block + 1} of {blocks}", block)
+        view.set_cursor("selected" if block is None else f"code block {block + 1} of {blocks}", block)
         self.release_anchor()
         self.call_after_refresh(lambda: self.scroll_to_region(view.cursor_region(), animate=False))
 
@@ -145,10 +145,10 @@ class Transcript(VerticalScroll):
         branch = self._session.conversation.branch
         if self.selected not in branch:
             return
-        place = branch.index(self.selected)
+        index = branch.index(self.selected)
         stops = [
             (message, block)
-            for message in branch[max(place - 1, 0) : place + 2]
+            for message in branch[max(index - 1, 0) : index + 2]
             for block in (
                 None,
                 *range(len(markdown.code_blocks(message.content)) if message.role == "assistant" else 0),
@@ -164,19 +164,19 @@ class Transcript(VerticalScroll):
 
     def _slide(self, direction: int) -> bool:
         branch = self._session.conversation.branch
-        places = [place for place, message in enumerate(branch) if message.id in self._views]
-        if not places or (places[0] == 0 if direction < 0 else places[-1] == len(branch) - 1):
+        mounted = [index for index, message in enumerate(branch) if message.id in self._views]
+        if not mounted or (mounted[0] == 0 if direction < 0 else mounted[-1] == len(branch) - 1):
             return False
-        landmark = self._views[branch[places[0] if direction < 0 else places[-1]].id]
+        edge_view = self._views[branch[mounted[0] if direction < 0 else mounted[-1]].id]
         self.release_anchor()
-        self._end_window_at(places[-1] + direction * WINDOW // 2)
-        self.call_after_refresh(self.scroll_to_widget, landmark, animate=False, center=True)
+        self._end_window_at(mounted[-1] + direction * WINDOW // 2)
+        self.call_after_refresh(self.scroll_to_widget, edge_view, animate=False, center=True)
         return True
 
-    def _end_window_at(self, place: int) -> None:
+    def _end_window_at(self, index: int) -> None:
         branch = self._session.conversation.branch
-        place = max(place, WINDOW - 1)
-        self._last = branch[place].id if place < len(branch) - 1 else None
+        index = max(index, WINDOW - 1)
+        self._last = branch[index].id if index < len(branch) - 1 else None
         self._drop_notes(keep=0)
         self.sync()
 
