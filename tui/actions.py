@@ -34,7 +34,7 @@ def page(name: str) -> Callable[["ChatApp", str], Awaitable[None]]:
 
 
 async def new_chat(app: "ChatApp", _: str) -> None:
-    app.session.new_chat()
+    app.session.chats.new()
     app.chat.back_to_prompt()
 
 
@@ -96,7 +96,7 @@ async def switch_model(app: "ChatApp", model: str) -> None:
 async def rename(app: "ChatApp", title: str) -> None:
     chat = app.session.conversation.chat
     if title := title or await app.ask(AskText("Title", chat.title)):
-        app.session.rename_chat(chat.id, title)
+        app.session.chats.rename(chat.id, title)
         app.chat.show_note(f"This chat is now called {title}.")
 
 
@@ -167,7 +167,7 @@ async def set_theme(app: "ChatApp", name: str) -> None:
 
 
 async def restart(app: "ChatApp", _: str) -> None:
-    await app.session.restart(force=app.session.client.blocked or bool(app.session.engine.trouble))
+    await app.session.controller.restart(force=app.session.client.blocked or bool(app.session.engine.trouble))
 
 
 async def detach(app: "ChatApp", _: str) -> None:

@@ -171,8 +171,8 @@ async def test_branches_survive_an_export_which_holds_all_that_makes_a_reply_aga
         await chat.finished(chat.regenerate())
         chat.edit(chat.conversation.branch[0], "w10")
         await chat.finished(chat.conversation.branch[-1])
-        chat.step_sibling(chat.conversation.branch[0], -1)
-        assert chat.step_sibling(chat.conversation.branch[1], -1).content == first.text
+        chat.tree.step_sibling(chat.conversation.branch[0], -1)
+        assert chat.tree.step_sibling(chat.conversation.branch[1], -1).content == first.text
         tpuchat("history", "export", chat.conversation.chat.id[:6], "-o", tmp_path / "chat.json")
         [copy] = tpuchat_json("history", "import", tmp_path / "chat.json")
         exported = tpuchat_json("history", "export", copy["id"])

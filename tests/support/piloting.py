@@ -47,7 +47,7 @@ class User:
 async def using(size=(80, 24), turns=(), **settings):
     session = chatter(**{"max_new_tokens": 6, "logprobs": 5} | settings)
     if turns:
-        session.add_turns(list(turns))
+        session.tree.add_turns(list(turns))
         session.conversation.save()
     app = ChatApp(session, keep=paths.run_folder().parent.is_symlink())
     async with app.run_test(size=size, notifications=True) as pilot:

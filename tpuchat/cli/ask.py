@@ -33,14 +33,14 @@ def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool,
     printer = Printer(streams=not as_json)
     printer.session = session = Session(settings, printer, keep_warm=keep)
     if resume:
-        session.continue_latest()
+        session.chats.continue_latest()
     if messages:
-        session.add_turns(read_turns(messages))
+        session.tree.add_turns(read_turns(messages))
     branch = session.conversation.branch
     if text.strip():
         printer.message = session.send(text)
     elif messages and branch and branch[-1].role == "user":
-        printer.message = session.answer(branch[-1].id)
+        printer.message = session.tree.request_reply(branch[-1].id)
     else:
         raise BadInput("There is no prompt.", "Give one as an argument, pipe one in, or end --messages with a user's.")
     reply = asyncio.run(printer.wait_for_reply(keep))

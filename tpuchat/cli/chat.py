@@ -25,9 +25,9 @@ def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> 
         raise BadInput("The app needs a terminal.", "Use `tpuchat ask` in scripts and pipes, or `ssh -t`.")
     session = Session(settings, Observer())
     if resume:
-        session.continue_latest()
+        session.chats.continue_latest()
     if messages:
-        session.add_turns(read_turns(messages))
+        session.tree.add_turns(read_turns(messages))
     gc.disable()  # Until the first paint. Nearly all that is made before it lives as long as the app.
     from tpuchat.tui.app import ChatApp
 

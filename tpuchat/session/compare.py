@@ -48,7 +48,7 @@ async def compare(session: Session, given: Values) -> Comparison:
         raise BadInput("There is no message to compare replies to.", "Send one first.")
     if "system" in given:
         raise BadInput("The system prompt belongs to the chat, not to a set-up.", "Use /system, then regenerate.")
-    before, changes = session.settings, session.with_implied(given)
+    before, changes = session.settings, session.controller.with_implied(given)
     if before.values == before.changed(changes).values:
         raise BadInput("Those are the settings in force, so both sides would be the same.", "Give another value.")
     shared_seed = secrets.randbelow(2**32)  # So that chance is not among the differences.
@@ -58,7 +58,7 @@ async def compare(session: Session, given: Values) -> Comparison:
         nonlocal count
         seed = session.settings.sampling.seed
         if session.conversation is conversation and len(conversation.messages) == count:  # The user has not moved on.
-            message = session.answer(
+            message = session.tree.request_reply(
                 prompt.id, overrides={"seed": shared_seed if seed is None else seed, "logprobs": MAX_ALTERNATIVES}
             )
             reply = await session.replies.wait_for(message)

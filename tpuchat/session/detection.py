@@ -10,7 +10,7 @@ _METHODS: tuple[Literal["green", "synthid"], ...] = ("green", "synthid")
 
 
 async def of_reply(session: Session, message: Message) -> list[Detection]:
-    reply = session.own_reply(message)
+    reply = session.tree.reply_from_current_model(message)
     return await _detect(session, reply.token_ids, reply.sampling.watermark)
 
 

@@ -49,7 +49,7 @@ class ChatScreen(Screen[None]):
         super().__init__()
         self.session = session
         self.transcript = Transcript(session)
-        self.prompt = Prompt(session.recent_prompts(), self.submit)
+        self.prompt = Prompt(session.chats.recent_prompts(), self.submit)
         self.editing: Message | None = None
         self.wants_panel = True
         self._status = StatusLine(session)
@@ -226,7 +226,7 @@ class _ScreenObserver(Observer):
         screen.show_hints()
         if refusal:
             screen.show_error(refusal)
-            if not screen.prompt.text and (text := screen.session.withdrawn_text(message)):
+            if not screen.prompt.text and (text := screen.session.tree.withdrawn_text(message)):
                 screen.prompt.put(text)
 
     def notice(self, text: str) -> None:

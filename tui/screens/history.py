@@ -38,7 +38,7 @@ class HistoryScreen(ListPage):
 
     def action_open(self) -> None:
         async def open_chat(hit: Hit) -> None:
-            self.session.open_chat(hit.chat, showing=hit.message_id)
+            self.session.chats.open(hit.chat, message_id=hit.message_id)
             self.return_to_chat()
             if hit.message_id and hit.message_id in self.session.conversation:
                 self.chat_app.chat.transcript.select(self.session.conversation[hit.message_id])
@@ -50,7 +50,7 @@ class HistoryScreen(ListPage):
     def action_rename(self) -> None:
         async def rename(hit: Hit) -> None:
             if title := await self.app.push_screen_wait(AskText("Title", hit.chat.title)):
-                self.session.rename_chat(hit.chat.id, title)
+                self.session.chats.rename(hit.chat.id, title)
                 await self._search()
 
         if hit := self._current:
@@ -59,7 +59,7 @@ class HistoryScreen(ListPage):
     def action_delete(self) -> None:
         async def delete(hit: Hit) -> None:
             if await self.app.push_screen_wait(Confirm(f"Delete “{hit.chat.title}” with all its branches?")):
-                self.session.delete_chat(hit.chat.id)
+                self.session.chats.delete(hit.chat.id)
                 await self._search()
 
         if hit := self._current:

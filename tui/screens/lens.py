@@ -25,7 +25,7 @@ class LensScreen(Page):
         self.run_in_background(self._load)
 
     async def _load(self) -> None:
-        reply = self.session.own_reply(self._message, same_weights=True)
+        reply = self.session.tree.reply_from_current_model(self._message, same_adapter=True)
         chosen = reply.logprobs[self._token_index]
         self.set_heading_detail(f"what each layer would have said in place of {token(chosen.text)}")
         waiting = self.set_interval(0.3, lambda: self.show_status(self.session.engine.activity))

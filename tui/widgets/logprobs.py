@@ -80,7 +80,7 @@ class LogprobsView(Vertical, can_focus=True):
 
     def action_branch(self) -> None:
         async def branch() -> None:
-            self._page.session.branch_at(self._message, index, self._logprobs[index].top[self._picked])
+            self._page.session.tree.branch_at(self._message, index, self._logprobs[index].top[self._picked])
             self._page.return_to_chat()
 
         if self._logprobs[index := self._flow.cursor].top:

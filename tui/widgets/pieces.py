@@ -59,7 +59,10 @@ class PromptView(Vertical, can_focus=True):
 
     async def _load(self) -> None:
         session = self._page.session
-        reply, turns = session.own_reply(self._message), session.conversation.turns_before(self._message)
+        reply, turns = (
+            session.tree.reply_from_current_model(self._message),
+            session.conversation.turns_before(self._message),
+        )
         pieces = await session.client.ask(ExplainPrompt(reply.prompt_token_ids, turns), list[Piece])
         eos_ids = session.engine.loaded.eos_ids if session.engine.loaded else []
         ends = await session.client.ask(ExplainPrompt(eos_ids, []), list[Piece])

@@ -160,7 +160,7 @@ class Transcript(VerticalScroll):
 
     def action_sibling(self, by: int) -> None:
         if self.selected:
-            self.select(self._session.step_sibling(self.selected, by))
+            self.select(self._session.tree.step_sibling(self.selected, by))
 
     def _slide(self, direction: int) -> bool:
         branch = self._session.conversation.branch

@@ -119,7 +119,7 @@ async def test_the_lens_is_each_layers_prediction_and_an_alternative_goes_on_fro
         )
 
         other = reply.logprobs[4].top[1]
-        branch = await chat.finished(chat.branch_at(chat.conversation.branch[-1], 4, other))
+        branch = await chat.finished(chat.tree.branch_at(chat.conversation.branch[-1], 4, other))
         assert branch.token_ids == [*reply.token_ids[:4], other.id, *tiny.greedy(model, [*before, other.id], 8)]
         assert branch.cached_tokens == len(before)
         assert len(chat.conversation.siblings(chat.conversation.branch[-1])) == 2

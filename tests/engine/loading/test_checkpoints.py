@@ -101,7 +101,7 @@ async def test_adapters_change_mid_chat_and_compare_with_none(lora, saved, tmp_p
         assert (off.reply.cached_tokens, off.reply.setup.adapter) == (0, None)
         tiny.assert_greedy(off.reply, base)
         await keep(chat, off)
-        assert (chat.conversation.branch[-1], chat.adapters, chat.settings.sampling.seed) == (
+        assert (chat.conversation.branch[-1], chat.controller.adapters, chat.settings.sampling.seed) == (
             off.message,
             [folder],
             None,

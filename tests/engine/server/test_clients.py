@@ -39,7 +39,7 @@ async def test_a_client_that_returns_gets_the_whole_reply_while_it_streams(warm)
         await first.until(lambda: len(first.conversation.reply(message).token_ids) > 3)
     seen = first.conversation.reply(message).token_ids
     second = chatter()
-    second.continue_latest()
+    second.chats.continue_latest()
     await second.start()
     message = second.conversation.branch[-1]
     await second.until(lambda: len(second.conversation.reply(message).token_ids) > len(seen) + 20)
@@ -87,9 +87,9 @@ async def test_a_client_that_only_follows_a_reply_does_not_end_it_by_leaving(war
         message = owner.send("w9")
         await owner.until(lambda: owner.conversation.reply(message).token_ids)
         async with chatting(**warm) as onlooker:
-            onlooker.continue_latest()
+            onlooker.chats.continue_latest()
             await onlooker.until(lambda: onlooker.conversation.branch[-1].content and onlooker.engine.loaded)
-            onlooker.new_chat()
+            onlooker.chats.new()
         length = len(owner.conversation.reply(message).token_ids)
         await owner.until(lambda: len(owner.conversation.reply(message).token_ids) > length + 200 or not owner.replies)
         assert message in owner.replies

@@ -1,0 +1,112 @@
+"""Opens, renames and deletes saved chats, and keeps the open one usable when saving fails."""
+
+from collections.abc import Callable
+
+from tpuchat.config.settings import Settings
+from tpuchat.errors import BadInput, Failure
+from tpuchat.protocol import messages as m
+from tpuchat.session.conversation import Conversation
+from tpuchat.session.replies import PendingReply, ReplyQueue
+from tpuchat.store.history import Chat, History
+from tpuchat.store.schema import IN_MEMORY
+
+_RESUMED_MESSAGES = 4  # How far from the end of a chat to look for unfinished replies.
+
+
+class SavedChats:
+    """Owns the history database and `current`, the conversation that is open."""
+
+    def __init__(
+        self,
+        replies: ReplyQueue,
+        *,
+        get_settings: Callable[[], Settings],
+        on_branch_changed: Callable[[], None],
+        on_notice: Callable[[str], None],
+    ) -> None:
+        self._replies = replies
+        self._get_settings = get_settings
+        self._on_branch_changed = on_branch_changed
+        self._on_notice = on_notice
+        self._notices_shown: set[str] = set()
+        self._startup_error: Failure | None = None
+        try:
+            self.history = History()
+        except Failure as failure:  # The user can still chat, though nothing is saved.
+            self.history, self._startup_error = History(IN_MEMORY), failure
+        self.current = self._load(self._empty_chat())
+
+    def report_startup_error(self) -> None:
+        """Report an error that the history raised before there was a front end to show it."""
+        if self._startup_error:
+            self._on_history_error(self._startup_error)
+
+    def new(self) -> None:
+        """Open an empty chat."""
+        self.open(self._empty_chat())
+
+    def continue_latest(self) -> None:
+        """Open the most recently used chat. A system prompt that was set in this run replaces the chat's own."""
+        chats = self.history.chats(limit=1)
+        if not chats:
+            raise self._startup_error or BadInput("There is no saved chat to continue.", "Leave out --continue.")
+        [latest] = chats
+        latest.system = self._get_settings().chosen.get("system", latest.system)
+        self.open(latest)
+
+    def open(self, chat: Chat, message_id: str | None = None) -> None:
+        """Make `chat` the current one. With `message_id`, show the branch that contains that message."""
+        if chat.id != self.current.chat.id or (message_id and message_id not in self.current):
+            self._replies.cancel_or_unfollow()
+            self.current = self._load(chat)
+        if message_id and message_id in self.current:
+            self.current.show(self.current[message_id])
+        self._resume_replies()
+        self._on_branch_changed()
+
+    def rename(self, chat_id: str, title: str) -> None:
+        self.history.rename(chat_id, title)
+        if chat_id == self.current.chat.id:
+            self.current.chat.title = title
+
+    def delete(self, chat_id: str) -> None:
+        """Delete a chat. If it is the current one, open an empty chat in its place."""
+        if chat_id == self.current.chat.id:
+            self.current.mark_deleted()
+            self.new()
+        self.history.delete(chat_id)
+
+    def set_system_prompt(self, system: str | None) -> None:
+        self.current.chat.system = system
+        self.current.save()
+
+    def recent_prompts(self) -> list[str]:
+        """Return the user's recent messages, oldest first, or none if the history cannot be read."""
+        try:
+            return self.history.recent_prompts()
+        except Failure as failure:
+            self._startup_error = failure
+            return []
+
+    def _empty_chat(self) -> Chat:
+        return Chat(system=self._get_settings().preferences.system)
+
+    def _load(self, chat: Chat) -> Conversation:
+        return Conversation(self.history, chat, self._on_history_error)
+
+    def _resume_replies(self) -> None:
+        """Catch up with replies that the engine kept generating while this chat was closed."""
+        conversation = self.current
+        for message in conversation.branch[-_RESUMED_MESSAGES:]:
+            reply = conversation.reply(message)
+            if reply and not reply.finish_reason and message not in self._replies:
+                self._replies.add(PendingReply(conversation, message, m.Follow(message.id), reply))
+            elif reply and reply.beams and conversation.siblings(message)[-1] is message:
+                # This beam search finished with no client attached, so its other beams are not in the tree yet.
+                conversation.add_beams(message, reply)
+
+    def _on_history_error(self, failure: Failure) -> None:
+        notice = f"This chat is not being saved. {failure.problem.cause} {failure.problem.fix}"
+        if notice not in self._notices_shown:
+            self._notices_shown.add(notice)
+            self._on_notice(notice)
