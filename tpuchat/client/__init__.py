@@ -1,1 +1,1 @@
-"""Starting, reaching and ending the engine."""
+"""Starts the engine's process, talks to it over its socket, and stops it."""

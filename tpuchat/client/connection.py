@@ -1,4 +1,4 @@
-"""One connection to the engine's socket."""
+"""The client's end of a connection to the engine's socket."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ HANDSHAKE_SECONDS = 20
 
 
 class Unusable(Failure):
-    """An engine is there, but is frozen or of another version."""
+    """An engine is running, but it does not answer or is a different version."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause, "End it with `tpuchat engine stop`.")
@@ -24,6 +24,8 @@ class Unusable(Failure):
 
 @dataclass
 class Connection:
+    """An open connection. `status` is what the engine reported during the handshake."""
+
     status: Status
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter
@@ -33,9 +35,11 @@ class Connection:
             self._writer.write(wire.frame(command))
 
     async def receive(self) -> Event | None:
+        """Return the next event, or None once the connection has closed."""
         return await wire.read_event(self._reader)
 
     async def closes_within(self, seconds: float) -> bool:
+        """Return whether the engine closes the connection within `seconds`. Events are discarded meanwhile."""
         with suppress(ConnectionError):
             try:
                 await asyncio.wait_for(self._reader.read(), seconds)
@@ -48,7 +52,7 @@ class Connection:
 
 
 async def connect(timeout_s: float = HANDSHAKE_SECONDS) -> Connection | None:
-    """None when nothing listens, which includes the socket file that a killed engine leaves."""
+    """Connect and check versions. Return None if no engine is listening, even if a stale socket file exists."""
     try:
         with paths.socket_address() as address:
             reader, writer = await asyncio.open_unix_connection(address)

@@ -1,4 +1,4 @@
-"""A client's hold on the engine: reuse it or start it, follow it through a handover, and learn why it died."""
+"""The client that starts or reuses an engine, sends it requests, and reports its events or why it died."""
 
 import asyncio
 import secrets
@@ -23,25 +23,31 @@ _SILENT_SECONDS = 10
 
 
 class InUse(Failure):
-    """Another client's engine runs with other options."""
+    """Another client is using an engine that has different options."""
 
 
 class EngineClient:
+    """Keeps a connection to the engine in a background task, and keeps `state` up to date from its events."""
+
     def __init__(self, on_event: Callable[[m.StateEvent | m.ReplyEvent | None], None]) -> None:
         """`on_event` gets None when the state has changed without an event, as when the engine dies."""
         self.state = EngineState()
-        self.blocked = False  # The last start met an engine that is not ours to replace unasked.
+        self.blocked = False  # Whether the last start found an engine that only `force` may replace.
         self._on_event = on_event
         self._connection: Connection | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._task: asyncio.Task[None] | None = None
-        self._requests: dict[str, m.Generate | m.Follow] = {}  # Sent again after a handover or a restart.
+        # Unfinished requests, which are sent again after a reconnect or a restart.
+        self._requests: dict[str, m.Generate | m.Follow] = {}
         self._open_queries: dict[str, asyncio.Future[m.Answer | m.Refused]] = {}
         self._last_event_at = 0.0
         self._settled = asyncio.Event()
 
     async def start(self, options: EngineOptions, keep_warm_s: float, force: bool = False) -> None:
-        """Returns at once. `force` ends whatever engine is there, even another client's."""
+        """Begin to start or attach to an engine, and return without waiting for it.
+
+        `force` first stops any running engine, even one that another client is using.
+        """
         await self._release()
         self.state, self.blocked, self._process = EngineState(), False, None
         self._settled.clear()
@@ -54,27 +60,29 @@ class EngineClient:
         return self.state
 
     async def close(self, keep: bool) -> None:
-        """Unless it is kept or has other clients, the engine is gone when this returns."""
+        """Disconnect. Unless `keep` is set or other clients are attached, the engine has exited on return."""
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
         processes = process.family()
         if self._connection:
             self._connection.send(m.Leave(keep))
-            hung_up = await self._connection.closes_within(3)
-            if not keep and (not hung_up or paths.exit_reason_file().exists()):
+            closed = await self._connection.closes_within(3)
+            # Kill an engine that does not respond or is already exiting. One that stays for other clients is neither.
+            if not keep and (not closed or paths.exit_reason_file().exists()):
                 await process.kill(processes)
         elif self._process and self._process.poll() is None and not keep:
             await process.kill(processes)
         await self._release()
 
     def request(self, command: m.Generate | m.Follow) -> None:
+        """Send a request for a reply now, or as soon as there is a connection."""
         self._requests[command.id] = command
         if self._connection:
             self._connection.send(command)
 
     def cancel(self, reply_id: str) -> bool:
-        """False if no engine will confirm it."""
+        """Cancel a reply. Return False if no loaded engine will confirm that, so the caller must end it."""
         if self._connection and reply_id in self._requests:
             self._connection.send(m.Cancel(reply_id))
             if self.state.loaded:
@@ -83,9 +91,11 @@ class EngineClient:
         return False
 
     def forget(self, reply_id: str) -> None:
+        """Ignore further events for this reply, and do not send its request again."""
         self._requests.pop(reply_id, None)
 
     async def ask(self, query: Query, answer_type: type[_Answer]) -> _Answer:
+        """Send a query about the loaded model and wait for the answer. Raise Failure if it is refused."""
         if not (self._connection and self.state.loaded):
             raise Failure("No model is loaded yet.", "Wait for the engine, then try again.")
         query_id = secrets.token_hex(8)
@@ -100,6 +110,7 @@ class EngineClient:
         return msgspec.msgpack.decode(answer.value, type=answer_type)
 
     async def _run(self, options: EngineOptions, keep_warm_s: float, force: bool) -> None:
+        """Connect, and handle events until the engine is gone. Then record why in `state.problem`."""
         try:
             if force:
                 await process.stop()
@@ -115,6 +126,7 @@ class EngineClient:
         self._on_event(None)
 
     async def _open(self, options: EngineOptions) -> Connection:
+        """Connect to an engine with these options. Start one if needed, replacing an idle one that has others."""
         deadline = time.monotonic() + 3 * HANDSHAKE_SECONDS
         while time.monotonic() < deadline:
             if connection := await connect():
@@ -135,7 +147,7 @@ class EngineClient:
         raise Unusable("An engine is running, but has not opened its socket.")
 
     async def _listen(self, connection: Connection, keep_warm_s: float) -> bool:
-        """True if the engine has moved, False if it has gone."""
+        """Handle events until the connection ends. Return True if the engine asked us to connect again."""
         self._connection, self._last_event_at = connection, time.monotonic()
         for command in (m.Attach(keep_warm_s), *self._requests.values()):
             connection.send(command)
@@ -163,6 +175,7 @@ class EngineClient:
                 self._settled.set()
 
     async def _watch_for_silence(self, pid: int) -> None:
+        """Report the engine as frozen when it neither sends events nor uses the CPU."""
         cpu_activity = process.CpuActivity(pid)
         while True:
             await asyncio.sleep(1)
@@ -171,12 +184,13 @@ class EngineClient:
                 self._on_event(None)
 
     async def _release(self) -> None:
+        """Stop the background task and disconnect, leaving the engine as it is."""
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
         self._disconnect()
         if self._process:
-            self._process.poll()  # Reaps it, if it has ended.
+            self._process.poll()  # Reap the process if it has exited.
 
     def _disconnect(self) -> None:
         if self._connection:

@@ -1,4 +1,4 @@
-"""What is known of the engine, built up from its events."""
+"""The client's view of the engine, built up from the engine's events."""
 
 import time
 from dataclasses import dataclass, field
@@ -11,13 +11,13 @@ from tpuchat.protocol.records import Compile, Loaded, Problem, RankReading
 @dataclass
 class EngineState:
     loaded: Loaded | None = None
-    problem: Problem | None = None  # Why there is no engine.
+    problem: Problem | None = None  # Why the engine has stopped, or could not start.
     progress: m.Progress = field(default_factory=lambda: m.Progress("Starting the engine"))
     compiling: m.Compiling | None = None
     compiles: list[Compile] = field(default_factory=list)
     warm_up: m.WarmUp = field(default_factory=lambda: m.WarmUp(0, 0))
     ranks: list[RankReading] = field(default_factory=list)
-    silent_s: float = 0.0  # Above zero once rank 0 itself seems frozen.
+    silent_s: float = 0.0  # How long rank 0 has been silent, once it seems frozen. Otherwise zero.
 
     def apply(self, event: m.StateEvent) -> None:
         self.silent_s = 0.0
@@ -39,7 +39,7 @@ class EngineState:
 
     @property
     def trouble(self) -> str:
-        """A rank that lives but does not work."""
+        """A description of a rank that is running but frozen or stalled. Empty if there is none."""
         if self.silent_s:
             return f"Rank 0 is frozen: it has been silent for {self.silent_s:.0f} s"
         descriptions = (

@@ -1,4 +1,8 @@
-"""The engine's process. It holds a lock on a file with its pid, so a stale file can never name a stranger."""
+"""Starts, finds and stops the engine's process.
+
+The engine holds a lock on the file that contains its pid. The pid is trusted only while the lock is held, so a stale
+file can never point at an unrelated process.
+"""
 
 import asyncio
 import fcntl
@@ -20,11 +24,14 @@ from tpuchat.protocol.records import Problem
 
 POLL_SECONDS = 0.02
 _GRACE_SECONDS = 4
-_IDLE_CPU_SECONDS = 0.05  # What background threads may use between two looks, a second apart.
+_IDLE_CPU_SECONDS = 0.05  # The CPU time that an idle process may use between two checks, one second apart.
 
 
 def spawn(options: msgspec.Struct, module: str = "tpuchat.engine") -> subprocess.Popen[bytes] | None:
-    """Start an engine, unless one holds the lock. It inherits the lock, and a session that no hangup reaches."""
+    """Start an engine, or return None if one already holds the lock.
+
+    The engine inherits the lock. It runs in its own process session, so that it survives when the terminal closes.
+    """
     try:
         with paths.lock_file().open("a") as lock:
             try:
@@ -37,7 +44,7 @@ def spawn(options: msgspec.Struct, module: str = "tpuchat.engine") -> subprocess
                 paths.log_file().replace(paths.log_file().with_suffix(".previous.log"))
             with paths.log_file().open("ab") as log:
                 engine = subprocess.Popen(
-                    # -P: a file in the working folder must not stand in for a library.
+                    # -P keeps the working folder off sys.path, so that a file there cannot shadow a library.
                     [sys.executable, "-P", "-u", "-m", module, msgspec.json.encode(options).decode()],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -52,6 +59,7 @@ def spawn(options: msgspec.Struct, module: str = "tpuchat.engine") -> subprocess
 
 
 def running_pid() -> int | None:
+    """Return the pid of the running engine, or None if there is none."""
     try:
         with paths.lock_file().open() as lock:
             try:
@@ -64,7 +72,7 @@ def running_pid() -> int | None:
 
 
 def family() -> list[psutil.Process]:
-    """The engine and all it has started: ranks and compilers."""
+    """Return the engine's process, followed by all of its descendants, such as ranks and compilers."""
     with suppress(psutil.NoSuchProcess):
         if pid := running_pid():
             engine = psutil.Process(pid)
@@ -73,7 +81,7 @@ def family() -> list[psutil.Process]:
 
 
 async def stop() -> bool:
-    """End the engine and wait until its chips are free. False if none was running."""
+    """Stop the engine and wait until its chips are free. Return False if none was running."""
     processes = family()
     with suppress(Unusable):
         if processes and (connection := await connect(timeout_s=2)):
@@ -106,7 +114,7 @@ def _alive(process: psutil.Process) -> bool:
 
 
 async def read_exit_reason(engine: subprocess.Popen[bytes] | None) -> Problem:
-    """Why the engine went away: in its own words if it left any, else from how it exited."""
+    """Wait for the engine to exit, and return the reason that it wrote, or else one based on its exit status."""
     deadline = time.monotonic() + _GRACE_SECONDS
     while (engine.poll() is None if engine else running_pid()) and time.monotonic() < deadline:
         await asyncio.sleep(POLL_SECONDS)
@@ -116,6 +124,7 @@ async def read_exit_reason(engine: subprocess.Popen[bytes] | None) -> Problem:
 
 
 def exit_problem(who: str, code: int | None) -> Problem:
+    """Explain an exit status to the user. `who` names the process, and `code` is None if it is unknown."""
     where = f"The log is {paths.log_file()}"
     if code == -signal.SIGKILL:
         fix = "The kernel does that when memory runs out: try a smaller model or --context."
@@ -123,22 +132,22 @@ def exit_problem(who: str, code: int | None) -> Problem:
     if code is None:
         return Problem(f"{who} ended without a word.", where)
     how = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    # A library that aborts prints its reason in a line that starts with F, for fatal.
+    # A library that aborts logs its reason in glog's format, in a line such as "F0412 ...".
     fatal = [line for line in paths.tail(paths.log_file(), 200) if line[:1] == "F" and line[1:5].isdigit()]
     return Problem("\n".join([f"{who} {how}.", *(line[:400] for line in fatal[:1])]), where)
 
 
 def write_exit_reason(problem: Problem) -> None:
-    """The first words stand: later failures are only consequences."""
+    """Record why the engine is exiting. Only the first reason is kept, since later failures follow from it."""
     temporary = paths.exit_reason_file().with_suffix(f".{os.getpid()}")
     with suppress(OSError):
         temporary.write_bytes(msgspec.json.encode(problem))
-        os.link(temporary, paths.exit_reason_file())
+        os.link(temporary, paths.exit_reason_file())  # This is atomic, and fails if the file exists.
     temporary.unlink(missing_ok=True)
 
 
 class CpuActivity:
-    """Whether a process that has gone silent is still computing, as in a long compile."""
+    """Tells a process that is busy, as in a long compile, from one that is frozen, by watching its CPU time."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -146,6 +155,7 @@ class CpuActivity:
         self._last_active_at = 0.0
 
     def beats(self) -> bool:
+        """Return whether the process has used the CPU in the last few seconds. Call this about once a second."""
         with suppress(psutil.Error):
             times = psutil.Process(self._pid).cpu_times()
             if (spent := times.user + times.system) > self._cpu_seconds + _IDLE_CPU_SECONDS:

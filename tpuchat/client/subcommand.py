@@ -1,4 +1,4 @@
-"""Running one of tpuchat's own commands for its JSON. This is how the app gets work done that needs torch."""
+"""Runs a tpuchat command in a subprocess and parses its JSON. The app uses this for work that needs torch."""
 
 import asyncio
 import sys
@@ -21,7 +21,10 @@ async def run(
     result_type: type[_Result],
     on_note: Callable[[str], None] = lambda _: None,
 ) -> _Result:
-    """Cancelling it ends the command."""
+    """Run `tpuchat COMMAND --json -- OPERAND`, and return its output as `result_type`.
+
+    `on_note` receives each line of progress. Cancelling this coroutine kills the subprocess.
+    """
     arguments = [*command, "--json", *(["--", operand] if operand else [])]
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(
@@ -43,10 +46,12 @@ async def run(
 
 
 async def _relay_stderr(child: asyncio.subprocess.Process, on_note: Callable[[str], None]) -> str:
+    """Pass each line of stderr to `on_note` until an error message begins, and return all of stderr."""
     assert child.stderr
     stderr = ""
     async for line in child.stderr:
-        stderr += (text := line.decode(errors="replace"))
+        text = line.decode(errors="replace")
+        stderr += text
         if _ERROR not in stderr:
             on_note(text.strip())
     return stderr.strip()

@@ -1,1 +1,1 @@
-"""The conversation, the settings and the engine's state, with no UI. Screens render it and `ask` reuses it."""
+"""The state of a chat and what a user can do to it, with no UI. The app and `tpuchat ask` are both built on it."""

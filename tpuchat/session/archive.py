@@ -1,4 +1,4 @@
-"""Chats as files: Markdown to read, and JSON with all that it takes to make each reply again."""
+"""Exports chats as Markdown or JSON, and imports them. The JSON holds everything needed to reproduce each reply."""
 
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ FORMAT = 1
 
 
 class Node(msgspec.Struct, omit_defaults=True):
+    """One message in an export, with its reply's record if a model wrote it."""
+
     id: str
     parent_id: str | None
     role: Role
@@ -24,6 +26,8 @@ class Node(msgspec.Struct, omit_defaults=True):
 
 
 class Archive(msgspec.Struct, kw_only=True):
+    """A chat in the JSON export format. The format is public, so its fields are never renamed."""
+
     tpuchat_format: int = FORMAT
     id: str
     title: str
@@ -31,7 +35,7 @@ class Archive(msgspec.Struct, kw_only=True):
     system: str | None
     created_at: float
     updated_at: float
-    messages: list[Turn]  # The branch that is shown, as other tools take it.
+    messages: list[Turn]  # The branch that is shown, in the format that other tools read.
     leaf_id: str | None
     tree: list[Node]  # Every branch, parents first.
 
@@ -42,7 +46,10 @@ def to_archive(conversation: Conversation) -> Archive:
     return Archive(
         **msgspec.structs.asdict(chat),
         messages=system + [Turn(message.role, message.content) for message in conversation.branch],
-        tree=[Node(**msgspec.structs.asdict(node), reply=conversation.reply(node)) for node in conversation.messages],
+        tree=[
+            Node(**msgspec.structs.asdict(message), reply=conversation.reply(message))
+            for message in conversation.messages
+        ],
     )
 
 
@@ -65,7 +72,7 @@ def to_markdown(conversation: Conversation) -> str:
 
 
 def import_file(history: History, path: Path) -> list[Chat]:
-    """All of the file's chats or none. Each gets a new id, so an import never touches a chat that is there."""
+    """Import all of the file's chats, or none on an error. Each gets a new id, so no saved chat is overwritten."""
     values = transcripts.read_values(path)
     with history.writing():
         if all(isinstance(value, dict) and "tpuchat_format" in value for value in values):
@@ -74,11 +81,12 @@ def import_file(history: History, path: Path) -> list[Chat]:
 
 
 def _as_archive(value: dict[str, Any], path: Path) -> Archive:
+    """Validate one exported chat, including that every parent comes before its children."""
     if value["tpuchat_format"] != FORMAT:
         raise BadInput(f"{path} has format {value['tpuchat_format']!r}, and this reads {FORMAT}.", "Upgrade tpuchat.")
     try:
         archive = msgspec.convert(value, Archive)
-        msgspec.json.encode(archive)
+        msgspec.json.encode(archive)  # Raises on lone surrogates, which cannot be stored.
     except (msgspec.ValidationError, UnicodeError) as error:
         raise BadInput(f"{path} is a damaged tpuchat export: {error}.", "Export it again.") from error
     known: set[str | None] = {None}
@@ -90,6 +98,7 @@ def _as_archive(value: dict[str, Any], path: Path) -> Archive:
 
 
 def _restore(history: History, archive: Archive) -> Chat:
+    """Save an exported chat under new chat and message ids."""
     renamed: dict[str | None, Message] = {}
     for node in archive.tree:
         parent = renamed.get(node.parent_id)
@@ -115,7 +124,7 @@ def _add_turns(history: History, turns: list[Turn], model: str) -> Chat:
 
 
 def _model_of(value: object) -> str:
-    """`transformers chat` saves it among its settings."""
+    """Return the model named in a file that `transformers chat` saved, or an empty string."""
     settings = value.get("settings") if isinstance(value, dict) else None
     model = settings.get("model_id") if isinstance(settings, dict) else None
     return model if isinstance(model, str) and model.isprintable() else ""

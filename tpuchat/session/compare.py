@@ -1,7 +1,8 @@
-"""One message under two set-ups, run one after the other. Both replies stay in the chat, as siblings."""
+"""Answers one message twice with different settings, one after the other. Both replies stay as siblings."""
 
 import secrets
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from tpuchat.config.settings import Settings, Values
 from tpuchat.errors import BadInput, Failure
@@ -13,8 +14,10 @@ from tpuchat.store.history import Message
 
 @dataclass(frozen=True)
 class Side:
+    """One of the two replies in a comparison."""
+
     label: str
-    values: Values  # What leads to its set-up from the other's.
+    values: Values  # The settings to apply to get from the other side to this one.
     message: Message
     reply: Reply
 
@@ -26,15 +29,16 @@ class Comparison:
 
     @property
     def first_difference(self) -> int | None:
-        """The place of the first token that differs, or None if none does."""
+        """The index of the first token that differs, or None if the replies are identical."""
         first, second = self.first.reply, self.second.reply
         same_model = first.setup and second.setup and first.setup.model == second.setup.model
-        by_id = same_model or not (first.logprobs and second.logprobs)  # Two models' ids need not mean the same.
+        # Two models may have different vocabularies, so compare their tokens' text if it was recorded.
+        by_id = same_model or not (first.logprobs and second.logprobs)
         left, right = (
-            [*reply.token_ids] if by_id else [logprobs.text for logprobs in reply.logprobs] for reply in (first, second)
+            reply.token_ids if by_id else [token.text for token in reply.logprobs] for reply in (first, second)
         )
-        differing = (index for index, pair in enumerate(zip(left, right, strict=False)) if pair[0] != pair[1])
-        return next(differing, None if len(left) == len(right) else min(len(left), len(right)))
+        pairs = enumerate(zip_longest(left, right))
+        return next((index for index, (left_token, right_token) in pairs if left_token != right_token), None)
 
     def logprobs_at_first_difference(self, side: Side) -> TokenLogprobs | None:
         index = self.first_difference
@@ -42,7 +46,7 @@ class Comparison:
 
 
 async def compare(session: Session, given: Values) -> Comparison:
-    """Answer the last message as things are, then with the `given` settings. Follow this with `keep`."""
+    """Answer the last message with the current settings, then with the `given` ones. Call `keep` afterwards."""
     prompt = next((message for message in reversed(session.conversation.branch) if message.role == "user"), None)
     if prompt is None:
         raise BadInput("There is no message to compare replies to.", "Send one first.")
@@ -51,18 +55,18 @@ async def compare(session: Session, given: Values) -> Comparison:
     before, changes = session.settings, session.controller.with_implied(given)
     if before.values == before.changed(changes).values:
         raise BadInput("Those are the settings in force, so both sides would be the same.", "Give another value.")
-    shared_seed = secrets.randbelow(2**32)  # So that chance is not among the differences.
-    conversation, count = session.conversation, len(session.conversation.messages)
+    shared_seed = secrets.randbelow(2**32)  # Both sides use one seed, so that only the settings differ.
+    conversation, message_count = session.conversation, len(session.conversation.messages)
 
     async def answer(values: Values) -> Side:
-        nonlocal count
+        nonlocal message_count
         seed = session.settings.sampling.seed
-        if session.conversation is conversation and len(conversation.messages) == count:  # The user has not moved on.
-            message = session.tree.request_reply(
-                prompt.id, overrides={"seed": shared_seed if seed is None else seed, "logprobs": MAX_ALTERNATIVES}
-            )
+        chat_unchanged = session.conversation is conversation and len(conversation.messages) == message_count
+        if chat_unchanged:
+            overrides = {"seed": shared_seed if seed is None else seed, "logprobs": MAX_ALTERNATIVES}
+            message = session.tree.request_reply(prompt.id, overrides=overrides)
             reply = await session.replies.wait_for(message)
-            count += max(len(reply.beams), 1)
+            message_count += max(len(reply.beams), 1)
             if reply.finish_reason != "cancelled":
                 return Side(_label(session.settings, reply, given), values, message, reply)
         raise Failure("The comparison was stopped.")
@@ -78,7 +82,7 @@ async def compare(session: Session, given: Values) -> Comparison:
 
 
 async def keep(session: Session, side: Side) -> None:
-    """Go on from this side's reply, with its set-up."""
+    """Continue the chat from this side's reply, and switch to its settings."""
     session.conversation.show(side.message)
     session.observer.branch_changed()
     await session.change(side.values)
@@ -87,6 +91,8 @@ async def keep(session: Session, side: Side) -> None:
 
 
 def _label(settings: Settings, reply: Reply, given: Values) -> str:
-    values = settings.values | {"adapter": (reply.setup and reply.setup.adapter) or "off"}  # It may be the model.
+    """Return the column heading of one side, such as `temperature=1.0`."""
+    # Take the adapter from the reply, because an adapter that was given as the model is not in the settings.
+    values = settings.values | {"adapter": (reply.setup and reply.setup.adapter) or "off"}
     shown = ((name, values.get(name.replace("-", "_"), "default")) for name in given)
     return " ".join(f"{name}={str(value).rpartition('/')[2]}" for name, value in shown)

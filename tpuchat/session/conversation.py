@@ -1,4 +1,4 @@
-"""A chat as a tree. Editing or regenerating adds a sibling; nothing is ever overwritten."""
+"""A chat as a tree of messages. Editing or regenerating adds a sibling, so nothing is ever overwritten."""
 
 import time
 from collections import defaultdict
@@ -14,6 +14,8 @@ TITLE_LENGTH = 60
 
 
 class Conversation:
+    """One chat's messages in memory. Changes reach the history when `save` is called."""
+
     def __init__(self, history: History, chat: Chat, on_history_error: Callable[[Failure], None] | None = None) -> None:
         """With `on_history_error`, a failed save is reported instead of raised, and the next save tries again."""
         self.chat = chat
@@ -22,7 +24,7 @@ class Conversation:
         self._messages: dict[str, Message] = {}
         self._children: defaultdict[str | None, list[Message]] = defaultdict(list)
         self._replies: dict[str, Reply | None] = {}
-        self._previous_leaf: dict[str, str | None] = {}  # For each new message, the leaf that was shown before it.
+        self._previous_leaf: dict[str, str | None] = {}  # The leaf that was shown before each new message.
         self._deleted = False
         self._unsaved_messages: list[Message] = []
         self._unsaved_replies: dict[str, Reply] = {}
@@ -37,35 +39,33 @@ class Conversation:
 
     @property
     def messages(self) -> list[Message]:
-        """Every branch, oldest first."""
+        """The messages of every branch, oldest first."""
         return list(self._messages.values())
 
     @property
     def branch(self) -> list[Message]:
-        """The messages that are shown."""
+        """The messages that are shown: the path from the root to `chat.leaf_id`."""
         return self._path_to(self.chat.leaf_id)
 
     def siblings(self, message: Message) -> list[Message]:
+        """Return the messages that have the same parent as `message`, including itself, oldest first."""
         return self._children[message.parent_id]
 
     def turns_before(self, message: Message) -> list[Turn]:
-        """What the model is given. A reply that was stopped before its first word is left out."""
+        """Return the turns that the model is given to write `message`. Empty replies are left out."""
         system = [Turn("system", self.chat.system)] if self.chat.system else []
-        earlier = self._path_to(message.parent_id)
-        return system + [
-            Turn(ancestor.role, ancestor.content)
-            for ancestor in earlier
-            if ancestor.content or ancestor.role != "assistant"
-        ]
+        turns = [Turn(earlier.role, earlier.content) for earlier in self._path_to(message.parent_id)]
+        return system + [turn for turn in turns if turn.content or turn.role != "assistant"]
 
     def reply(self, message: Message) -> Reply | None:
-        """None for the user's messages and for imported ones."""
+        """Return the record of how a message was generated, or None for user messages and imported ones."""
         if message.role == "assistant" and message.id not in self._replies:
             with self._reporting_history_errors():
                 self._replies[message.id] = self._history.reply(message.id)
         return self._replies.get(message.id)
 
     def add(self, role: Role, content: str, parent_id: str | None) -> Message:
+        """Add a message and make it the end of the shown branch. The first prompt also becomes the title."""
         message = Message(role, content, parent_id)
         self._link(message)
         self._unsaved_messages.append(message)
@@ -80,7 +80,7 @@ class Conversation:
         self._replies[message.id] = self._unsaved_replies[message.id] = reply
 
     def add_beams(self, best: Message, reply: Reply) -> None:
-        """The other beams become its siblings."""
+        """Add the other beams of a beam search as siblings of the best one, which stays shown."""
         leaf_id = self.chat.leaf_id
         for beam in reply.beams[1:]:
             self.set_reply(self.add("assistant", "", best.parent_id), reply.as_beam(beam))
@@ -89,14 +89,14 @@ class Conversation:
 
     def show(self, message: Message) -> None:
         """Switch to the branch through `message`, following the newest child from there on."""
-        if all(ancestor is not message for ancestor in self.branch):
+        if all(shown is not message for shown in self.branch):
             while self._children[message.id]:
                 message = self._children[message.id][-1]
             self.chat.leaf_id = message.id
             self.save()
 
     def withdraw(self, refused: Message) -> None:
-        """Show what was shown before this reply was asked for, and before its prompt if that was new too."""
+        """Take a refused reply off the shown branch, along with its prompt if that was sent with it."""
         leaf_id = self._previous_leaf[refused.id]
         if leaf_id and leaf_id == refused.parent_id:
             leaf_id = self._previous_leaf.get(leaf_id, self[leaf_id].parent_id)
@@ -104,10 +104,11 @@ class Conversation:
         self.save()
 
     def mark_deleted(self) -> None:
-        """Never save again: the end of a cancelled reply must not bring a deleted chat back."""
+        """Stop saving, so that a reply that ends after the chat was deleted does not bring it back."""
         self._deleted = True
 
     def save(self) -> None:
+        """Write the chat, and its new messages and replies, in one transaction. An empty chat is not saved."""
         if self._messages and not self._deleted:
             with self._reporting_history_errors():
                 with self._history.writing():

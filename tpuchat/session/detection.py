@@ -1,4 +1,4 @@
-"""Scoring a reply or any text for a watermark."""
+"""Tests a reply, or any text, for a watermark."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ async def of_text(session: Session, text: str) -> list[Detection]:
 
 
 async def _detect(session: Session, ids: list[int], known: str) -> list[Detection]:
-    """With the detector that matches, or with both if the mark is not known."""
+    """Run the detector for the watermark `known`, or both detectors if it is "off"."""
     keys = session.settings.preferences.watermark_keys
     methods = [method for method in _METHODS if known in (method, "off")]
     return [await session.client.ask(Detect(method, keys, ids), Detection) for method in methods]

@@ -1,4 +1,4 @@
-"""Downloads that go on while the user does other things."""
+"""Downloads models in the background while the user does other things."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,8 +8,10 @@ from tpuchat.errors import Failure
 
 
 class Downloads:
+    """The downloads of this run. Each one is a `tpuchat models download` subprocess."""
+
     def __init__(self, notify: Callable[[str], None]) -> None:
-        self.progress: dict[str, str] = {}  # Of those under way, by model.
+        self.progress: dict[str, str] = {}  # The latest progress line of each running download, by model.
         self.failures: dict[str, str] = {}
         self._notify = notify
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -21,7 +23,7 @@ class Downloads:
             self._tasks[model] = asyncio.create_task(self._fetch(model))
 
     async def cancel(self, *models: str) -> None:
-        """What has arrived is kept, and the next download goes on from there."""
+        """Stop these downloads. What has arrived is kept, so a later download resumes from there."""
         for model in models:
             if task := self._tasks.pop(model, None):
                 task.cancel()

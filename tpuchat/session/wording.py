@@ -1,4 +1,4 @@
-"""Words for records, shared by the app and the commands."""
+"""Describes models, compiles and watermark results in words, for both the app and the CLI."""
 
 from tpuchat import text
 from tpuchat.protocol.description import Description, LocalModel
@@ -7,6 +7,7 @@ from tpuchat.protocol.records import Compile
 
 
 def describe_model(model: Description) -> list[tuple[str, object]]:
+    """Return a model's summary as pairs of label and value."""
     parameters = f"{text.count(model.parameters)} ({model.parameters:,})"
     if model.active_parameters < model.parameters:
         parameters += f", {text.count(model.active_parameters)} active"
@@ -29,7 +30,13 @@ def describe_model(model: Description) -> list[tuple[str, object]]:
 
 
 def describe_fit(model: LocalModel) -> str:
-    fit = f"fits on {model.tp_size}" if model.fits else "does not fit" if model.fits is False else model.problem
+    """Say whether a local model is fully downloaded, and on how many chips it fits."""
+    if model.fits:
+        fit = f"fits on {model.tp_size}"
+    elif model.fits is None:
+        fit = model.problem
+    else:
+        fit = "does not fit"
     return ", ".join(filter(None, ("" if model.complete else "not downloaded", fit)))
 
 

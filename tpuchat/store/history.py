@@ -1,4 +1,4 @@
-"""Chats and their trees of messages."""
+"""Reads and writes saved chats, their messages and their replies."""
 
 import secrets
 import time
@@ -37,8 +37,10 @@ class Message(Struct):
 
 
 class History:
+    """The SQLite database of saved chats. Database errors are raised as Failure."""
+
     def __init__(self, path: Path | None = None) -> None:
-        """The user's own, unless a path is given. IN_MEMORY keeps nothing."""
+        """Open the database at `path`, or else the user's own. With `schema.IN_MEMORY`, nothing reaches the disk."""
         self.path = path or paths.history_file()
         self._database = schema.connect(self.path)
 
@@ -46,12 +48,13 @@ class History:
         self._database.close()
 
     def rows(self, query: str, *values: object) -> list[Any]:
+        """Run one SQL statement and return its rows."""
         with schema.translate_errors(self.path):
             return self._database.execute(query, values).fetchall()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """One transaction. An inner one joins the outer."""
+        """Run the block in one transaction. A nested block joins the outer transaction."""
         if self._database.in_transaction:
             yield
             return
@@ -72,7 +75,7 @@ class History:
             )
 
     def save_reply(self, message_id: str, reply: Reply) -> None:
-        """Store a reply as it stands. A finished one is final, so a lagging second client cannot cut it short."""
+        """Store a reply so far. A finished reply is never overwritten, so a slower client cannot shorten it."""
         with self.writing():
             if self.rows("SELECT 1 FROM replies WHERE message_id = ? AND finished", message_id):
                 return
@@ -89,16 +92,18 @@ class History:
         return msgspec.json.decode(rows[0][0], type=Reply) if rows else None
 
     def messages(self, chat_id: str) -> list[Message]:
-        """Every branch, oldest first, so that a parent comes before its children."""
+        """Return the messages of every branch, oldest first, so that a parent comes before its children."""
         query = "SELECT role, content, parent_id, id, created_at FROM messages WHERE chat_id = ? ORDER BY number"
         return [Message(*row) for row in self.rows(query, chat_id)]
 
     def chats(self, limit: int = -1) -> list[Chat]:
-        """The most recently used first."""
+        """Return up to `limit` chats, most recently used first. A limit of -1 returns all of them."""
         query = f"SELECT {_CHAT_COLUMNS} FROM chats ORDER BY updated_at DESC LIMIT ?"
         return [Chat(*row) for row in self.rows(query, limit)]
 
     def chat(self, id_or_prefix: str) -> Chat:
+        """Return the chat whose id starts with this text. Raise BadInput unless there is exactly one."""
+        # char(1114111) is the highest code point, so this range is a prefix match that can use the index.
         query = f"SELECT {_CHAT_COLUMNS} FROM chats WHERE id >= ?1 AND id < ?1 || char(1114111) LIMIT 2"
         rows = self.rows(query, id_or_prefix) if id_or_prefix.isascii() and id_or_prefix else []
         if len(rows) != 1:
@@ -107,6 +112,7 @@ class History:
         return Chat(*rows[0])
 
     def models(self) -> list[str]:
+        """Return every model that a saved chat has used."""
         return [model for (model,) in self.rows("SELECT DISTINCT model FROM chats ORDER BY model")]
 
     def rename(self, chat_id: str, title: str) -> None:
@@ -116,6 +122,6 @@ class History:
         self.rows("DELETE FROM chats WHERE id = ?", chat_id)
 
     def recent_prompts(self, limit: int = 200) -> list[str]:
-        """Oldest first, without repeats."""
+        """Return the user's most recent messages, oldest first and without duplicates."""
         rows = self.rows("SELECT content FROM messages WHERE role = 'user' ORDER BY number DESC LIMIT ?", limit)
         return list(dict.fromkeys(content for (content,) in rows))[::-1]

@@ -1,4 +1,4 @@
-"""Opening the history: its format version, and the ordered migrations that reach it."""
+"""Opens the history database, and migrates it to the current format."""
 
 import os
 import sqlite3
@@ -24,11 +24,12 @@ MIGRATIONS: list[list[str]] = [
             chat_id TEXT NOT NULL REFERENCES chats ON DELETE CASCADE, parent_id TEXT,
             role TEXT NOT NULL, content TEXT NOT NULL, created_at REAL NOT NULL)""",
         "CREATE INDEX messages_by_chat ON messages (chat_id)",
-        # Apart from the messages, so that opening and searching never page through token lists.
+        # Replies have their own table, so that opening and searching a chat never read token lists.
         """CREATE TABLE replies (
             message_id TEXT PRIMARY KEY REFERENCES messages (id) ON DELETE CASCADE,
             finished INTEGER NOT NULL, json BLOB NOT NULL)""",
-        # Trigrams find any substring, in any script. The padding lets the last characters begin a trigram too.
+        # Trigrams match any substring in any script. Two spaces are appended to each message, so that its last two
+        # characters also start a trigram and a short search can find them.
         "CREATE VIRTUAL TABLE search USING fts5 (content, content='', tokenize='trigram')",
         "CREATE VIRTUAL TABLE trigrams USING fts5vocab (search, 'row')",
         """CREATE TRIGGER index_new AFTER INSERT ON messages BEGIN
@@ -43,17 +44,20 @@ MIGRATIONS: list[list[str]] = [
 
 
 def connect(path: Path) -> sqlite3.Connection:
+    """Open the database, creating or migrating it if needed. A foreign or newer database is left untouched."""
     with translate_errors(path):
-        if path != IN_MEMORY and not path.exists():  # Closing a file that SQLite has open would drop its locks.
+        # Create the file with private permissions. Never open an existing one here: closing it would release the locks
+        # that SQLite holds on it in this process.
+        if path != IN_MEMORY and not path.exists():
             os.close(os.open(path, os.O_CREAT | os.O_RDONLY, 0o600))
         database = sqlite3.connect(path, timeout=15, isolation_level=None)
-        version = _checked_version(database, path)  # Before anything writes to it.
+        version = _checked_version(database, path)  # Check before anything writes to the file.
         _use_write_ahead_log(database)
         database.execute("PRAGMA synchronous = NORMAL")
         database.execute("PRAGMA foreign_keys = ON")
         if version < len(MIGRATIONS):
             with transaction(database):
-                # Asked again under the lock, since another app may have migrated meanwhile.
+                # Read the version again under the lock, since another app may have just migrated.
                 for migration in MIGRATIONS[_checked_version(database, path) :]:
                     for statement in migration:
                         database.execute(statement)
@@ -91,6 +95,7 @@ def transaction(database: sqlite3.Connection) -> Iterator[None]:
 
 @contextmanager
 def translate_errors(path: Path) -> Iterator[None]:
+    """Turn SQLite and file errors in the block into a Failure with a cause and a fix."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Finding chats by any substring of their messages. What is typed is always text, never query syntax."""
+"""Finds chats by any substring of their messages. The user's text is never treated as query syntax."""
 
 from msgspec import Struct
 
@@ -15,18 +15,21 @@ _RECENT_MATCHES = """SELECT chat_id, id, number FROM messages
 
 
 class Hit(Struct):
+    """A chat that matches a search."""
+
     chat: Chat
     message_id: str | None  # None when only the title matches.
     excerpt: str
 
 
 def search(history: History, text: str, limit: int = 50) -> list[Hit]:
-    """Up to `limit` chats that hold `text`, in any case, each with its newest matching message."""
+    """Return up to `limit` chats that contain `text`, ignoring case, each with its newest matching message."""
     text = text.replace("\0", "").encode(errors="ignore").decode().strip()
     if not text:
         return [Hit(chat, None, "") for chat in history.chats(limit)]
     found: dict[str, str | None] = {}
-    # A common letter begins thousands of trigrams, but then reading the newest messages soon fills the list.
+    # Text shorter than a trigram can match thousands of trigrams, which makes the index slow. Such text is common, so
+    # scanning the newest messages first usually fills the list sooner.
     skipped = 0
     while len(text) < _TRIGRAM and len(found) < limit:
         rows = history.rows(_RECENT_MATCHES, _RECENT_MESSAGES, skipped, text.lower())
@@ -50,6 +53,7 @@ def search(history: History, text: str, limit: int = 50) -> list[Hit]:
 
 
 def _query(history: History, text: str) -> str:
+    """Build an FTS5 query for `text`. Text shorter than a trigram matches every trigram that starts with it."""
     phrases = [text]
     if len(text) < _TRIGRAM:
         rows = history.rows("SELECT term FROM trigrams WHERE term >= ?1 AND term < ?1 || char(1114111)", text.lower())
