@@ -1,1 +1,1 @@
-"""What clients and the engine say to each other. Internal: both sides must be the same version."""
+"""The messages between clients and the engine. They are not public, so both sides must be the same version."""

@@ -1,4 +1,4 @@
-"""What `tpuchat inspect` and `tpuchat models list` report, as the app reads it back."""
+"""The results of `tpuchat inspect` and `tpuchat models list`, which the app reads back from their JSON."""
 
 from typing import Any
 
@@ -6,21 +6,23 @@ from msgspec import Struct
 
 
 class Module(Struct, frozen=True, gc=False):
-    """A row of the tree, in depth-first order. A `*` in its path stands for every number."""
+    """One row of a model's module tree, which is listed depth first. A `*` in the path stands for any index."""
 
     path: str
     label: str
     depth: int
     repeats: int
-    elements: int  # Of all its repeats.
+    elements: int  # The total over all of its repeats.
     shape: list[int] | None = None  # None for a module that only holds others.
     dtype: str = ""
     style: str = ""
     shard_shape: list[int] | None = None
-    first: str = ""  # The name of the first tensor that the row stands for.
+    first: str = ""  # The name of the first of the tensors in this row.
 
 
 class Description(Struct, frozen=True, kw_only=True):
+    """What is known about a model from its config, tokenizer files and tensor headers."""
+
     model: str
     revision: str | None
     architecture: str
@@ -38,7 +40,7 @@ class Description(Struct, frozen=True, kw_only=True):
     vocabulary: int
     tokenizer: str | None
     bytes: int
-    tp_size: int  # What the styles and shard shapes are for.
+    tp_size: int  # The number of ranks that the modules' styles and shard shapes assume.
     notices: list[str]
     modules: list[Module]
     config: dict[str, Any]
@@ -48,15 +50,17 @@ class Description(Struct, frozen=True, kw_only=True):
 
     @property
     def stored_elements(self) -> int:
-        """What a module's share is of. Never zero."""
+        """The number of values in the checkpoint. It is at least 1, so that it is safe to divide by."""
         return sum(module.elements for module in self.modules if module.depth == 0) or 1
 
 
 class LocalModel(Struct, frozen=True):
+    """A model in the Hub's cache or in a folder on this host."""
+
     model: str
     path: str
     bytes: int
-    complete: bool
+    complete: bool  # Whether all of its weight files are present.
     fits: bool | None = None  # None until it has been planned, or if it cannot be.
     tp_size: int | None = None
     problem: str = ""

@@ -1,4 +1,4 @@
-"""Commands go down to the engine and events come up."""
+"""The commands that clients send to the engine, and the events that the engine sends back."""
 
 from msgspec import Raw, Struct
 
@@ -8,39 +8,41 @@ from tpuchat.protocol.records import NO_START, Compile, Loaded, Problem, RankRea
 
 
 class Tagged(Struct, tag=True):
-    pass
+    """The base of every message. The class name is encoded with it, so that the receiver can tell its type."""
 
 
 class Hello(Tagged):
-    """The first message each way. Its form never changes, so that any two versions can tell that they differ."""
+    """The first message in each direction. Its fields never change, so that any two versions can detect a mismatch."""
 
     version: str
     pid: int
 
 
 class Attach(Tagged):
-    """Become a client: get the engine's state and every later event, and keep it alive."""
+    """Register as a client, to receive the engine's state and all later events, and to keep the engine running."""
 
-    keep_warm_s: float
+    keep_warm_s: float  # How long the engine stays loaded after this client has gone.
 
 
 class Leave(Tagged):
-    """A deliberate goodbye. The engine ends unless it is kept or has other clients."""
+    """Disconnect on purpose. The engine exits unless `keep` is set or other clients are attached."""
 
     keep: bool
 
 
 class Shutdown(Tagged):
-    pass
+    """Stop the engine, even if other clients are attached."""
 
 
 class Generate(Tagged):
+    """Request a reply to `turns`. The engine answers with Snapshot and Token events that carry the same id."""
+
     id: str
     turns: list[Turn]
     sent_at: float  # When the user asked, which may be before the engine was ready.
     sampling: Sampling = Sampling()
-    raw: bool = False
-    logprobs: int | None = None
+    raw: bool = False  # Skip the chat template.
+    logprobs: int | None = None  # How many alternatives to report per token. None reports no logprobs.
     start: Start = NO_START
     watermark_keys: tuple[int, ...] = ()
 
@@ -56,12 +58,14 @@ class Follow(Tagged):
 
 
 class Ask(Tagged):
+    """Send a query. The engine responds with an Answer or a Refused that carries the same id."""
+
     id: str
     query: Query
 
 
 class Status(Tagged):
-    """Follows the engine's Hello."""
+    """The engine's state, which it sends right after its Hello."""
 
     options: EngineOptions
     ready: bool
@@ -85,11 +89,13 @@ class Notice(Tagged):
 
 
 class Ready(Tagged):
+    """The model has loaded, and the engine can generate."""
+
     loaded: Loaded
 
 
 class Moved(Tagged):
-    """The launcher has handed the socket to rank 0: connect again."""
+    """The launcher has handed the socket to rank 0, so the client must connect again."""
 
 
 class Compiling(Tagged):
@@ -104,24 +110,28 @@ class Compiled(Tagged):
 
 
 class WarmUp(Tagged):
+    """How many of the declared shapes have been compiled."""
+
     done: int
     total: int
 
 
 class Readings(Tagged):
-    """Sent every second, so their absence shows a frozen engine."""
+    """The state of every rank. It is sent every second, so a client can also use it as a heartbeat."""
 
     ranks: list[RankReading]
 
 
 class Snapshot(Tagged):
-    """A reply as it stands: at its start, on Follow, and at its end, when it has a finish reason."""
+    """The whole reply so far. It is sent at the start, in answer to Follow, and at the end with a finish reason."""
 
     id: str
     reply: Reply
 
 
 class Token(Tagged):
+    """One generated token, with the text that it adds to the reply and to the reasoning."""
+
     id: str
     token_id: int
     text: str
@@ -140,11 +150,11 @@ class Token(Tagged):
 
 class Answer(Tagged):
     id: str
-    value: Raw
+    value: Raw  # The client decodes it as the type that its query expects.
 
 
 class Refused(Tagged):
-    """A request failed, and the engine lives on."""
+    """One request has failed. The engine keeps running."""
 
     id: str
     problem: Problem

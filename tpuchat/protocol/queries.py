@@ -1,4 +1,4 @@
-"""Questions about the loaded model, each beside the type of its answer."""
+"""The queries that a client can send about the loaded model, each followed by the type of its answer."""
 
 from typing import Literal
 
@@ -13,7 +13,7 @@ class _Query(Struct, tag=True):
 
 
 class Replan(_Query):
-    """Answered by Replanned."""
+    """Plan the loaded model with other sharding, without applying it. Answered by Replanned."""
 
     tp: int | Literal["auto"]
     rules: dict[str, str]
@@ -22,38 +22,40 @@ class Replan(_Query):
 class Replanned(Struct, frozen=True):
     plan: Plan | None = None
     problem: Problem | None = None
-    nearest_rules: dict[str, str] = {}  # Rules that would cure the problem.
+    nearest_rules: dict[str, str] = {}  # Rules that would fix the problem.
 
 
 class Tokenize(_Query):
-    """Answered by a list of Piece."""
+    """Split text into tokens. Answered by a list of Piece."""
 
     text: str
 
 
 class ExplainPrompt(_Query):
-    """Answered by a list of Piece, with `injected` set on what the template added to `turns`."""
+    """Show which tokens of a prompt came from the chat template and not from `turns`. Answered by a list of Piece."""
 
     ids: list[int]
     turns: list[Turn]
 
 
 class Piece(Struct, frozen=True):
+    """One token, with its text and bytes."""
+
     id: int
     text: str
-    hex: str  # Its bytes.
+    hex: str  # The token's bytes, in hexadecimal.
     special: bool
-    injected: bool = False
+    injected: bool = False  # Whether the chat template added it.
 
 
 class MeasureTensor(_Query):
-    """Answered by TensorStats."""
+    """Compute the statistics of one loaded weight, across all ranks. Answered by TensorStats."""
 
     name: str
 
 
 class TensorStats(Struct, frozen=True):
-    """Of the finite values."""
+    """A tensor's statistics. The minimum, maximum, mean, deviation and histogram cover only its finite values."""
 
     count: int
     nans: int
@@ -66,20 +68,22 @@ class TensorStats(Struct, frozen=True):
 
 
 class Lens(_Query):
-    """What each layer predicts after `ids`. Answered by a list of LayerGuess."""
+    """Run the logit lens: what each layer predicts after `ids`. Answered by a list of LayerGuess."""
 
     ids: list[int]
     chosen_id: int
 
 
 class LayerGuess(Struct, frozen=True):
+    """One layer's most likely tokens, and the logprob that it gives to the token that was chosen."""
+
     layer: int
     top: list[Alternative]
     chosen_logprob: float
 
 
 class Detect(_Query):
-    """Answered by Detection."""
+    """Test tokens for a watermark. Answered by Detection."""
 
     method: Literal["green", "synthid"]
     keys: tuple[int, ...]
@@ -90,18 +94,18 @@ class Detection(Struct, frozen=True):
     method: str
     scored_tokens: int
     score: float  # The share of green tokens, or SynthID's mean g-value.
-    chance: float  # The score of unmarked text.
+    chance: float  # The expected score of text without a watermark.
     z: float
     marked: bool
-    marks: list[float | None]  # Each token's own score, where it has one.
+    marks: list[float | None]  # Each token's own score, or None for a token that was not scored.
 
 
 class Preflight(_Query):
-    """Whether an engine with these options could start. Answered by None, or refused."""
+    """Check whether an engine with these options could start. Answered by None, or refused."""
 
     options: EngineOptions
 
 
 Query = Replan | Tokenize | ExplainPrompt | MeasureTensor | Lens | Detect | Preflight
-# These wait their turn with the replies: they need the chips, or set torch's default dtype for a moment.
+# These queries are queued with the replies, because they use the chips or briefly set torch's default dtype.
 WAIT_THEIR_TURN = (MeasureTensor, Lens, Preflight)

@@ -1,4 +1,4 @@
-"""Plain data that both sides hold, show and store."""
+"""The plain records that the engine and its clients exchange, show and store."""
 
 from typing import Literal
 
@@ -12,6 +12,8 @@ FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
 
 
 class Problem(Struct, frozen=True):
+    """An error for the user to read: what went wrong, and what to do about it."""
+
     cause: str
     fix: str = ""
     bad_input: bool = False
@@ -26,6 +28,8 @@ class Turn(Struct, frozen=True):
 
 
 class Compile(Struct, frozen=True, kw_only=True):
+    """The record of one finished compile."""
+
     kind: str
     shape: str
     reason: str
@@ -35,17 +39,19 @@ class Compile(Struct, frozen=True, kw_only=True):
     graphs: int = 0  # Dynamo graphs.
     programs: int = 0  # XLA programs, on a TPU.
     programs_cached: int = 0
-    unexpected: bool = False
+    unexpected: bool = False  # Whether it happened outside the declared shapes.
 
 
 class Alternative(Struct, frozen=True):
+    """One of the most likely tokens at a position."""
+
     id: int
     logprob: float
     text: str
 
 
 class TokenLogprobs(Struct, frozen=True):
-    """The model's own view of one token, before any sampling setting."""
+    """A token's logprob and its alternatives, from the raw logits before any sampling setting is applied."""
 
     id: int
     logprob: float
@@ -55,11 +61,11 @@ class TokenLogprobs(Struct, frozen=True):
 
 
 class Start(Struct, frozen=True):
-    """Tokens that a reply begins with, to go on from a cut or from another token."""
+    """The tokens that a reply is forced to begin with, to continue an earlier reply or to branch from it."""
 
     ids: list[int] = []
     logprobs: list[TokenLogprobs] = []
-    prompt_ids: list[int] = []  # What they first followed.
+    prompt_ids: list[int] = []  # The prompt of the earlier reply.
 
 
 NO_START = Start()
@@ -76,6 +82,8 @@ class Timings(Struct):
 
 
 class Rule(Struct, frozen=True):
+    """The parallel style for one pattern of a tp_plan, and why it was chosen."""
+
     style: str
     source: Literal["default", "auto", "user"]
     reason: str
@@ -84,16 +92,18 @@ class Rule(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
+    """How a model is sharded across ranks, and how much memory that takes."""
+
     model: str
     hardware: str
     dtype: str
     context: int
     tp_size: int
-    reason: str  # Why this many chips.
+    reason: str  # Why this tp_size was chosen.
     valid_tp_sizes: list[int]
     fits: bool
     max_context: int
-    memory_bytes: int  # Of one rank.
+    memory_bytes: int  # The memory available to one rank.
     needed_bytes: int  # On the fullest rank: weights, every copy of the cache, and working memory.
     weight_bytes_per_rank: list[int]
     cache_bytes_per_rank: list[int]
@@ -108,9 +118,9 @@ class Plan(Struct, frozen=True, kw_only=True):
 class Hardware(Struct, frozen=True, kw_only=True):
     device: Literal["tpu", "cuda", "cpu"]
     name: str
-    reason: str  # Why this device.
-    count: int  # On each host.
-    memory_bytes: int  # Of one chip; on a CPU, of the host.
+    reason: str  # Why this device was chosen.
+    count: int  # The number of chips on each host.
+    memory_bytes: int  # The memory of one chip, or of the whole host for a CPU.
     tp_sizes: list[int]
     hosts: int = 1
     topology: str = ""
@@ -118,7 +128,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
 
 
 class Setup(Struct, frozen=True, kw_only=True):
-    """All that a reply depends on, besides its prompt and sampling."""
+    """Everything that a reply depends on, other than its prompt and its sampling settings."""
 
     model: str
     revision: str | None
@@ -145,25 +155,27 @@ class Loaded(Struct, frozen=True, kw_only=True):
     has_chat_template: bool
     vocabulary: int
     eos_ids: list[int]
-    active_share: float  # Of the weights, how much one token reads. Below 1 for a mixture of experts.
-    swapped_layers: dict[str, int] | None = None  # With `kernels`: how many of each class.
+    active_share: float  # The fraction of the weights that one token reads. It is below 1 for a mixture of experts.
+    swapped_layers: dict[str, int] | None = None  # With `kernels` on, how many layers of each class were replaced.
 
     def bytes_read_by_a_step(self, cached_tokens: float) -> float:
-        """On one chip."""
+        """Return how many bytes of weights and KV cache one chip reads in one decode step."""
         weights, cache = self.plan.weight_bytes_per_rank[0], self.plan.cache_bytes_per_rank[0]
         return weights * self.active_share + cache * cached_tokens / self.plan.context
 
 
 class Beam(Struct, frozen=True, kw_only=True):
+    """One finished hypothesis of a beam search."""
+
     text: str
     reasoning: str
     token_ids: list[int]
     finish_reason: FinishReason
-    score: float  # generate()'s: the sum of log-probabilities, over the length.
+    score: float  # As generate() reports it: the sum of the logprobs divided by the length.
 
 
 class Reply(Struct, kw_only=True):
-    """One reply, whole or so far. Stored as JSON, so a field is never renamed and a new one has a default."""
+    """One reply, finished or in progress. It is stored as JSON, so never rename a field, and give new ones defaults."""
 
     text: str = ""
     reasoning: str = ""
@@ -179,10 +191,11 @@ class Reply(Struct, kw_only=True):
     logprobs: list[TokenLogprobs] = []
     sampling: Sampling = Sampling()
     setup: Setup | None = None
-    score: float | None = None  # Of a beam.
-    beams: list[Beam] = []  # All of them, best first, on the reply that is the best.
+    score: float | None = None  # Set only for a result of beam search.
+    beams: list[Beam] = []  # Every beam, best first. Set only on the reply that holds the best one.
 
     def as_beam(self, beam: Beam) -> "Reply":
+        """Return a copy of this reply with the text, tokens and score of another beam."""
         return replace(self, **asdict(beam), beams=[])
 
 
@@ -200,7 +213,7 @@ class RankReading(Struct, frozen=True, kw_only=True):
     used_bytes: int | None = None
     total_bytes: int | None = None
     duty_cycle: float | None = None
-    trouble: str = ""
+    trouble: str = ""  # Why the rank counts as frozen or stalled. Empty if it is healthy.
 
 
 class Trial(Struct, frozen=True):
@@ -213,4 +226,4 @@ class Trial(Struct, frozen=True):
 class Speed(Struct, frozen=True, omit_defaults=True):
     prefill_tokens_per_s: float
     decode_tokens_per_s: float
-    host_bytes_per_s: float | None = None  # How fast the host's memory could be read just then.
+    host_bytes_per_s: float | None = None  # The host's memory bandwidth, measured at the same time.
