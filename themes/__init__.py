@@ -1,4 +1,4 @@
-"""Themes: ours, and the user's own in the same format."""
+"""Loads the built-in themes and the user's own, which are TOML files in the same format."""
 
 import os
 from pathlib import Path
@@ -16,6 +16,8 @@ DEFAULT = "dark"
 
 
 class Palette(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """The keys of a theme file."""
+
     dark: bool = True
     ansi: bool = False  # Use the terminal's own 16 colours.
     background: str
@@ -32,7 +34,7 @@ class Palette(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 def load_all() -> tuple[dict[str, Theme], list[str]]:
-    """Each theme by its file's name, and a complaint for each file that was skipped."""
+    """Return the themes by file name, and a warning for each file that could not be loaded."""
     themes, warnings = {}, []
     for path in (*sorted(Path(__file__).parent.glob("*.toml")), *sorted(paths.themes_folder().glob("*.toml"))):
         try:
@@ -56,7 +58,7 @@ def _load(path: Path) -> Theme:
     muted = colours.pop("muted")
     few_colours = palette.ansi or "NO_COLOR" in os.environ
     on_primary = "ansi_black" if palette.ansi else palette.background
-    # Text takes the palette's colours as they are. Textual would tint them, and lose their contrast.
+    # Use the palette's colours for text unchanged. Textual would tint them, which lowers their contrast.
     variables = {
         f"text-{name}": colours[name] for name in ("primary", "secondary", "accent", "success", "warning", "error")
     }
@@ -67,7 +69,7 @@ def _load(path: Path) -> Theme:
         "border-blurred": muted,
         "block-cursor-background": palette.primary,
         "block-cursor-foreground": on_primary,
-        # A faint bar keeps a row's own colours legible, but 16 colours or none cannot draw one.
+        # A translucent cursor bar keeps the row's own colours legible, but needs more than 16 colours.
         "cursor-row-background": "transparent" if few_colours else f"{palette.primary} 25%",
         "cursor-row-style": "bold underline" if few_colours else "bold",
         "footer-key-foreground": palette.primary,

@@ -1,4 +1,7 @@
-"""What each TPU generation offers, and what sysfs and procfs say of this host's chips. Claims none of them."""
+"""The specifications of each TPU generation, and this host's chips as sysfs and procfs show them.
+
+Nothing here opens a chip, so it is safe to call while another process is using them.
+"""
 
 import os
 from collections.abc import Iterator
@@ -15,8 +18,8 @@ class Generation:
     name: str
     pci_id: str
     memory_bytes: int  # For each device that torch sees. A v7 chip is two devices.
-    bytes_per_second: float
-    topologies: dict[int, str]  # By the number of ranks that one host can run.
+    bytes_per_second: float  # The HBM bandwidth.
+    topologies: dict[int, str]  # The topology for each number of ranks that one host can run.
 
 
 _CUBE = {1: "1x1x1", 2: "1x2x1", 4: "2x2x1", 8: "2x2x2"}
@@ -36,11 +39,13 @@ GENERATIONS = {
 @dataclass(frozen=True)
 class Chip:
     generation: Generation
-    node: str | None  # As in /dev/vfio/0; None when the driver has made none.
+    node: str | None  # The device node, such as /dev/vfio/0. None if the driver has not created one.
 
 
 @dataclass(frozen=True)
 class Holder:
+    """A process that has a chip or a lock file open."""
+
     pid: int
     command: str
 
@@ -49,6 +54,7 @@ class Holder:
 
 
 def on_the_bus(root: Path = Path("/")) -> list[Chip]:
+    """Return the TPU devices on this host's PCI bus."""
     by_id = {generation.pci_id: generation for generation in GENERATIONS.values()}
     chips = []
     for device in sorted(root.glob("sys/bus/pci/devices/*")):
@@ -61,7 +67,7 @@ def on_the_bus(root: Path = Path("/")) -> list[Chip]:
 
 
 def holders(files: set[str], root: Path = Path("/")) -> list[Holder]:
-    """The other processes that have one of `files` open. Those of other users are visible only to root."""
+    """Return the other processes that have one of `files` open. Only root can see other users' processes."""
     return [
         process(int(folder.name), root)
         for folder in sorted(root.glob("proc/[0-9]*"))
@@ -70,6 +76,7 @@ def holders(files: set[str], root: Path = Path("/")) -> list[Holder]:
 
 
 def process(pid: int, root: Path = Path("/")) -> Holder:
+    """Look up the command line of a process."""
     try:
         command = (root / f"proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace")
     except OSError:

@@ -1,4 +1,4 @@
-"""Errors that users read: a cause and a fix, never a traceback."""
+"""Errors for users to read. Each gives a cause and a fix, and is shown without a traceback."""
 
 import difflib
 import shlex
@@ -9,7 +9,7 @@ from tpuchat.protocol.records import Problem
 
 
 class Failure(Exception):
-    """Something went wrong, and the message says what and what to do about it."""
+    """An expected error, whose message says what went wrong and what to do about it."""
 
     def __init__(self, cause: str, fix: str = "") -> None:
         self.problem = Problem(cause, fix, bad_input=isinstance(self, BadInput))
@@ -17,27 +17,28 @@ class Failure(Exception):
 
     @staticmethod
     def of(problem: Problem) -> "Failure":
+        """Return the exception for a problem that another process reported."""
         return (BadInput if problem.bad_input else Failure)(problem.cause, problem.fix)
 
 
 class BadInput(Failure):
-    """The user can cure it by asking for something else. Commands exit with 2."""
+    """An error that the user can fix by asking for something else. Commands exit with status 2."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice most like `word`."""
+    """Return a sentence that suggests the choice most similar to `word`, or "" if there are no choices."""
     matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=0)
     return f"The nearest valid one is {matches[0]}." if matches else ""
 
 
 def summarize(error: BaseException, limit: int = 400) -> str:
-    """A library's error as one line."""
+    """Return an exception's message as one line of at most `limit` characters."""
     line = " ".join(str(error).split()) or type(error).__name__
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
 def pip(*arguments: str) -> str:
-    """A command for the pip of this very Python."""
+    """Return a shell command that runs pip in the current Python environment."""
     return shlex.join([sys.executable, "-m", "pip", *arguments])
 
 
@@ -46,7 +47,7 @@ def install_hint(extra: str) -> str:
 
 
 def install_command(extra: str) -> str:
-    """By the packages' own names, which works however tpuchat itself was installed."""
+    """Return a command that installs an extra's packages by name, which works however tpuchat was installed."""
     from importlib.metadata import requires
 
     requirements = [

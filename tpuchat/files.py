@@ -1,4 +1,4 @@
-"""A user's files as text, with errors that name what is wrong."""
+"""Reads and writes the text files that users name, with errors that say what is wrong."""
 
 import os
 from pathlib import Path
@@ -30,7 +30,7 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_MESSAGE_BYTES) -> 
 
 
 def write_new(path: Path, content: str) -> Path:
-    """Never over a file that is there. Returns where it went."""
+    """Write a new file and return its absolute path. An existing file is never overwritten."""
     try:
         with _expanded(path).open("x", encoding="utf-8", newline="") as file:
             file.write(content)
@@ -42,10 +42,10 @@ def write_new(path: Path, content: str) -> Path:
 
 
 def typed_path(name: str) -> Path:
-    """People quote paths from habit."""
+    """Return the path that a user typed in the app, without any quotes around it."""
     return Path(name.strip(" \"'"))
 
 
 def _expanded(path: Path) -> Path:
-    """Path.expanduser raises for ~ before a name that is no user's."""
+    """Expand `~`. Unlike Path.expanduser, this does not raise for an unknown user name."""
     return Path(os.path.expanduser(path))

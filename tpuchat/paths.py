@@ -19,7 +19,7 @@ def _folder(name: str, default: Callable[[str], Path]) -> Path:
 
 
 def private(folder: Path) -> Path:
-    """Make a folder that only its user can enter."""
+    """Create `folder` if needed, make it accessible only to its owner, and return it."""
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         if folder.stat().st_mode & 0o077:
@@ -47,20 +47,23 @@ def history_file() -> Path:
 
 
 def remembered_file() -> Path:
+    """The file that keeps the last model and theme for the next run."""
     return history_file().with_name("remembered.json")
 
 
 def run_folder() -> Path:
-    # Not XDG_RUNTIME_DIR, which is removed at logout. The host name keeps hosts apart on a shared home.
+    """The folder for the engine's socket, lock and logs."""
+    # XDG_RUNTIME_DIR would be removed at logout. The host name separates hosts that share a home folder.
     return private(_folder("state", platformdirs.user_state_path) / f"run-{socket.gethostname()}")
 
 
 def scratch_folder() -> Path:
-    """For this engine alone. The next one empties it."""
+    """The folder for the running engine's temporary files. The next engine empties it."""
     return private(run_folder() / "scratch")
 
 
 def draft_file() -> Path:
+    """The file that keeps the prompt that was being typed when the terminal closed."""
     return history_file().with_name("draft.txt")
 
 
@@ -81,13 +84,16 @@ def socket_file() -> Path:
 
 
 def exit_reason_file() -> Path:
-    """Where a dying engine says why, since its socket may go first."""
+    """The file in which the engine records why it is exiting, since its socket may close first."""
     return run_folder() / "exit-reason.json"
 
 
 @contextmanager
 def socket_address(name: str = _SOCKET) -> Iterator[str]:
-    """An address for a socket in the run folder, however deep: Unix socket paths hold only 107 bytes."""
+    """Yield an address for a socket in the run folder.
+
+    A Unix socket's path is limited to 107 bytes, so a longer one is reached through /proc/self/fd.
+    """
     path = str(run_folder() / name)
     if len(os.fsencode(path)) < 100:
         yield path
@@ -106,7 +112,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def tail(path: Path, lines: int) -> list[str]:
-    """The last lines of a log, or none if it is not there."""
+    """Return the last lines of a log, or an empty list if it cannot be read."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 400 * lines))

@@ -1,10 +1,11 @@
-"""Outside text on its way in and out: decoding files, showing controls, and short figures."""
+"""Text helpers: decoding files, making untrusted text safe to display, and formatting numbers."""
 
 import codecs
 import re
 from collections.abc import Iterable
 
-# C0 and C1 controls but tab and newline, line and paragraph separators, bidi controls, lone surrogates.
+# Matches C0 and C1 controls other than tab and newline, line and paragraph separators, bidirectional controls and lone
+# surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -20,11 +21,12 @@ def _escape(match: re.Match[str]) -> str:
 
 
 def visible(text: str) -> str:
-    """Spell out whatever a terminal would act on. For display only: the raw text is what is stored."""
+    """Replace the characters that a terminal would act on with visible ones. Use this for display, not storage."""
     return _UNSAFE.sub(_escape, text)
 
 
 def one_line(text: str, limit: int) -> str:
+    """Collapse all white space, and truncate the text to `limit` characters."""
     line = " ".join(text[: 4 * limit].split())
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
@@ -34,7 +36,7 @@ def unix_newlines(text: str) -> str:
 
 
 def decode(data: bytes) -> str:
-    """Text as editors save it: UTF-8, or UTF-16 or -32 with a byte order mark, with any line ends."""
+    """Decode UTF-8, or UTF-16 or UTF-32 with a byte order mark, and convert its line endings to Unix ones."""
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)
@@ -47,14 +49,17 @@ def decode(data: bytes) -> str:
 
 
 def size(byte_count: float) -> str:
+    """Format a number of bytes, as in "1.5 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(byte_count) < 1024:
-            return f"{byte_count:.{0 if unit == 'B' or byte_count >= 100 else 1}f} {unit}"
+            decimals = 0 if unit == "B" or byte_count >= 100 else 1
+            return f"{byte_count:.{decimals}f} {unit}"
         byte_count /= 1024
     return f"{byte_count:.1f} TiB"
 
 
 def count(number: int) -> str:
+    """Format a large number, as in "8.2B"."""
     for unit, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
         if number >= scale:
             return f"{number / scale:.1f}{unit}"
@@ -70,4 +75,5 @@ def shape(sizes: Iterable[int]) -> str:
 
 
 def tally(counts: dict[str, int]) -> str:
+    """Format counts by name as one comma-separated line, or "none" if there are none."""
     return ", ".join(f"{number} × {name}" for name, number in counts.items()) or "none"

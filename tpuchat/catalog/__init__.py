@@ -1,1 +1,1 @@
-"""Models on the Hub, in its cache and in folders. huggingface_hub is imported late, to keep start-up quick."""
+"""Finds and downloads models. huggingface_hub is imported inside functions, to keep start-up fast."""

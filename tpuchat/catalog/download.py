@@ -1,4 +1,4 @@
-"""Fetching a model's weights into the Hub's cache, and checking that they are whole."""
+"""Downloads a model's weights into the Hub's cache, and checks that they are complete."""
 
 import fcntl
 import hashlib
@@ -14,11 +14,12 @@ from tpuchat.catalog import hub, tensors
 from tpuchat.catalog.source import Source
 from tpuchat.errors import BadInput, Failure
 
-OnProgress = Callable[[int, int], None]  # Bytes done and in all. It may raise, to cancel.
+OnProgress = Callable[[int, int], None]  # Takes the bytes done and the total. It may raise to cancel the download.
 _FILES_AT_ONCE = 4
 
 
 def fetch_weights(source: Source, on_progress: OnProgress) -> None:
+    """Download any weight files that are missing, and validate the header of each safetensors file."""
     names = source.weight_files()
     if missing := [name for name in names if not (source.folder / name).is_file()]:
         if not all(name in source.remote_sizes for name in missing):
@@ -58,9 +59,10 @@ def _download(source: Source, names: list[str], on_progress: OnProgress) -> None
 
 
 def _fetch_resumably(source: Source, name: str, bar: Any) -> None:
-    """Put a file's blob into the cache through a part file that survives a cancel, as the library's own does not.
+    """Download a file's blob into the cache through a partial file, so that a cancelled download can resume.
 
-    A file that Xet serves is left to it: it is many times faster, though it starts a cut file again.
+    huggingface_hub does not keep its own partial file. Files served by Xet are still left to huggingface_hub, because
+    Xet is many times faster even though it restarts an interrupted file.
     """
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.file_download import http_get
@@ -90,8 +92,10 @@ def _fetch_resumably(source: Source, name: str, bar: Any) -> None:
 
 
 def _progress_bar_class(report: Callable[[int], None]) -> Any:
+    """Return a replacement for the tqdm class that passes the number of bytes written to `report`."""
+
     class Bar:
-        """The part of tqdm that huggingface_hub uses. Xet also counts network bytes, which must not be added."""
+        """The part of tqdm's interface that huggingface_hub uses. Xet's count of network bytes is ignored."""
 
         def __init__(self, *_: object, initial: int = 0, total: int | None = None, **__: object) -> None:
             self.n, self.total = initial, total

@@ -1,4 +1,4 @@
-"""GGUF files, whose config, tokenizer and table of tensors all stand at their start."""
+"""Reads the header of a GGUF file, which holds its config, tokenizer and tensor table, without its weights."""
 
 import importlib.util
 import tempfile
@@ -10,11 +10,11 @@ from tpuchat.catalog import hub
 from tpuchat.catalog.source import Source
 from tpuchat.errors import BadInput, install_hint
 
-_HEAD_BYTES = 32 * 1024**2  # Twice what the largest vocabularies take.
+_HEAD_BYTES = 32 * 1024**2  # This is twice the size of a header with the largest vocabularies.
 
 
 def folder_with_head(source: Source) -> Path:
-    """A folder in which the file can be read as far as its weights, without downloading those."""
+    """Return a folder in which the file's header can be read. For a remote file, download only the header."""
     assert source.gguf
     if importlib.util.find_spec("gguf") is None:
         raise BadInput("GGUF files need the gguf package.", install_hint("gguf"))
@@ -26,7 +26,7 @@ def folder_with_head(source: Source) -> Path:
 
 
 def table_of_tensors(path: Path) -> list[tuple[str, list[int], str, int]]:
-    """Each one's name, shape, type and bytes."""
+    """Return each tensor's name, shape, type and size in bytes."""
     return _read_table(path, path.stat().st_mtime_ns)
 
 
@@ -34,7 +34,7 @@ def table_of_tensors(path: Path) -> list[tuple[str, list[int], str, int]]:
 def _read_table(path: Path, _modified: int) -> list[tuple[str, list[int], str, int]]:
     from gguf import GGUFReader
 
-    # The reader takes seconds, since it parses the whole vocabulary on the way.
+    # The reader takes seconds because it parses the whole vocabulary, so the result is cached by mtime.
     tensors = GGUFReader(path).tensors
     if not tensors:
         raise ValueError("it holds no tensors")
@@ -45,7 +45,7 @@ def _read_table(path: Path, _modified: int) -> list[tuple[str, list[int], str, i
 
 @cache
 def _sparse_copy(repo: str, commit: str | None, name: str, size: int) -> tempfile.TemporaryDirectory[str]:
-    """A sparse file of the true length."""
+    """Write the file's header into a sparse file of the full length, and return the folder that holds it."""
     folder = tempfile.TemporaryDirectory(dir=paths.scratch_folder(), ignore_cleanup_errors=True)
     path = Path(folder.name, name)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Talking to the Hub, with each of its refusals in plain words."""
+"""Makes requests to the Hugging Face Hub, and explains its errors in plain words."""
 
 import errno
 from collections.abc import Iterator
@@ -13,10 +13,12 @@ TIMEOUT_SECONDS = 10
 
 
 class Unreachable(Failure):
-    """The Hub gave no usable answer, so the cache may stand in for it."""
+    """The Hub gave no usable answer, so the caller may fall back to the local cache."""
 
 
 class Listing(Struct, frozen=True):
+    """One result of a search on the Hub."""
+
     id: str
     downloads: int | None
     parameters: int | None
@@ -25,6 +27,7 @@ class Listing(Struct, frozen=True):
 
 @contextmanager
 def translate_errors(model: str) -> Iterator[None]:
+    """Turn Hub, network and disk errors in the block into a Failure with a cause and a fix."""
     import httpx2
     from huggingface_hub import errors
 
@@ -58,7 +61,10 @@ def translate_errors(model: str) -> Iterator[None]:
 
 
 def search(text: str, limit: int = 40) -> list[Listing]:
-    """Not through list_models, which meets a dead network or a rate limit with half a minute of silent retries."""
+    """Search the Hub for text-generation models, most downloaded first.
+
+    This avoids `HfApi.list_models`, which silently retries for half a minute on a dead network or a rate limit.
+    """
     from huggingface_hub import ModelInfo, constants, get_session
     from huggingface_hub.utils._headers import build_hf_headers
     from huggingface_hub.utils._http import hf_raise_for_status
@@ -82,7 +88,7 @@ def search(text: str, limit: int = 40) -> list[Listing]:
 
 
 def read_range(model: str, commit: str | None, name: str, start: int, length: int) -> bytes:
-    """A part of a file, and little more than that even from a mirror that ignores Range."""
+    """Download part of a file. If a mirror ignores the Range header, stop reading as soon as that part has arrived."""
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils._headers import build_hf_headers
     from huggingface_hub.utils._http import hf_raise_for_status

@@ -1,4 +1,4 @@
-"""The models that are already on this host."""
+"""Lists and deletes the models that are already on this host."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,7 +13,7 @@ _MARKERS = ("config.json", "adapter_config.json")
 
 
 def find(folders: Iterable[str] = ()) -> list[LocalModel]:
-    """The Hub's cache, the given folders, and those in the working folder. Asks nothing of the network."""
+    """List the models in the Hub's cache, in `folders` and in the working folder, without using the network."""
     cached = [model for repo in _cached_repos() for model in _models_in_repo(repo)]
     candidates = [Path(folder) for folder in folders]
     with suppress(OSError):
@@ -23,7 +23,7 @@ def find(folders: Iterable[str] = ()) -> list[LocalModel]:
 
 
 def delete(model: str) -> int:
-    """Returns the bytes freed. Only from the Hub's cache, from which it can be fetched again."""
+    """Delete a model from the Hub's cache, and return the bytes freed. A user's own folder is never deleted."""
     from huggingface_hub import constants, scan_cache_dir
 
     if Path(model).is_absolute():
@@ -31,7 +31,7 @@ def delete(model: str) -> int:
     repos = {repo.repo_id: repo for repo in _cached_repos()}
     cached = (entry for repo in repos.values() for entry in _models_in_repo(repo))
     if model.endswith(".gguf") and (gguf := next((entry for entry in cached if entry.model == model), None)):
-        Path(gguf.path).resolve().unlink()  # The blob, and then the link to it.
+        Path(gguf.path).resolve().unlink()  # Delete the blob first, and then the symlink to it.
         Path(gguf.path).unlink(missing_ok=True)
         return gguf.bytes
     repo = repos.get(model)
@@ -60,7 +60,7 @@ def _cached_repos() -> list[Any]:
 
 
 def _models_in_repo(repo: Any) -> Iterator[LocalModel]:
-    revision = repo.refs.get("main") or max(repo.revisions, key=lambda revision: revision.last_modified)
+    revision = repo.refs.get("main") or max(repo.revisions, key=lambda cached: cached.last_modified)
     folder: Path = revision.snapshot_path
     if any((folder / name).is_file() for name in _MARKERS):
         yield LocalModel(repo.repo_id, str(folder), repo.size_on_disk, bool(_weight_bytes(folder)))
@@ -79,7 +79,7 @@ def _model_at(path: Path) -> LocalModel | None:
 
 
 def _weight_bytes(folder: Path) -> int:
-    """Zero unless every weight file is there."""
+    """Return the total size of the weight files, or zero if any is missing."""
     source = Source(str(folder), folder)
     try:
         sizes = [source.size(name) for name in source.weight_files()]

@@ -1,4 +1,4 @@
-"""Finding a model's files: the small ones first, so that it can be planned before its weights are fetched."""
+"""Locates a model and fetches its small files, so that it can be planned before its weights are downloaded."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -17,12 +17,15 @@ _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model's files are: in a local folder, or in a snapshot of a Hub repo that may lack its weights."""
+
     name: str
     folder: Path
-    commit: str | None = None  # None for a folder of the user's.
-    remote_sizes: dict[str, int] = field(default_factory=dict)  # Every file on the Hub, if the Hub answered.
-    unreachable: str = ""  # Why the cache stands in for the Hub.
-    gguf: str | None = None  # The one file that is the whole model.
+    commit: str | None = None  # None for a local folder.
+    # The size of every file in the repo, if the Hub answered.
+    remote_sizes: dict[str, int] = field(default_factory=dict)
+    unreachable: str = ""  # Why the Hub could not be reached, if the cache was used instead.
+    gguf: str | None = None  # The file's name, if the model is a single GGUF file.
 
     @property
     def repo(self) -> str:
@@ -35,6 +38,7 @@ class Source:
 
     @property
     def has_headers(self) -> bool:
+        """Whether the tensors' names and shapes can be read without loading the weights."""
         return bool(self.gguf) or self.has("model.safetensors") or self.has("model.safetensors.index.json")
 
     def size(self, name: str) -> int:
@@ -42,14 +46,16 @@ class Source:
         return path.stat().st_size if path.is_file() else self.remote_sizes.get(name, 0)
 
     def has(self, name: str) -> bool:
+        """Return whether the model has this file, locally or on the Hub."""
         return name in self.remote_sizes or (self.folder / name).is_file()
 
     def text(self, name: str) -> str:
-        """A small file, or nothing if the model lacks it."""
+        """Return the text of a small file, or "" if the model lacks it."""
         path = self.folder / name
         return read_text(path, 1024**3) if path.is_file() else ""
 
     def table(self, name: str) -> dict[str, Any]:
+        """Return the contents of a JSON file, or an empty dict if the model lacks it."""
         if not self.has(name):
             return {}
         try:
@@ -64,7 +70,7 @@ class Source:
         return table
 
     def weight_files(self) -> list[str]:
-        """The one checkpoint that will be loaded. Repos often hold others beside it."""
+        """Return the files of the checkpoint that will be loaded. Repos often hold other formats too."""
         if self.gguf:
             return [self.gguf]
         for single in (*_CHECKPOINTS, *_ADAPTER_WEIGHTS):
@@ -80,18 +86,21 @@ class Source:
         raise BadInput(f"{self.name} has no weights.", "It needs model.safetensors, or shards and their index.")
 
     def cure(self, name: str) -> str:
-        """What to do about a damaged file."""
+        """Return advice for the user on how to repair a damaged file."""
         if self.commit:
             return f"Fetch it again: hf download {self.repo} {name} --force-download"
         return f"Correct {self.folder / name}, or copy it again."
 
 
 def locate(model: str, revision: str | None = None, with_code: bool = False) -> Source:
-    """`model` is an absolute path or a Hub id. Either may end in the name of a GGUF file."""
+    """Find a model by its absolute path or Hub id, either of which may end in the name of a GGUF file.
+
+    For a Hub model, this downloads the config and tokenizer files, and with `with_code` also the Python files.
+    """
     location, gguf = model, None
     if model.endswith(".gguf") and not Path(model).is_dir():
         parts = model.split("/")
-        split = -1 if Path(model).is_absolute() else 2
+        split = -1 if Path(model).is_absolute() else 2  # A Hub id has two parts, and the rest is the file's path.
         location, gguf = "/".join(parts[:split]) or "/", "/".join(parts[split:]) or None
     if Path(location).is_absolute():
         source = _in_folder(Path(location))
@@ -102,11 +111,12 @@ def locate(model: str, revision: str | None = None, with_code: bool = False) -> 
             source = _in_cache(location, revision, gguf, error)
     if gguf or not (source.has("config.json") or source.is_adapter):
         return _as_gguf(source, gguf)
-    source.table("config.json")
+    source.table("config.json")  # Raises now if the config is not valid JSON.
     return source
 
 
 def _as_gguf(source: Source, name: str | None) -> Source:
+    """Narrow a source to the GGUF file `name`, or to its only GGUF file."""
     available = {*source.remote_sizes, *(path.name for path in source.folder.glob("*.gguf"))}
     files = sorted(file for file in available if file.endswith(".gguf"))
     choices = f"Name one of its files, such as {source.name}/{files[0]}." if files else ""
@@ -141,7 +151,7 @@ def _on_hub(model: str, revision: str | None, with_code: bool) -> Source:
             if name.endswith(suffixes) and ("/" not in name or name.startswith("additional_chat_templates/"))
         ]
         folder = Path(snapshot_download(model, revision=revision, allow_patterns=small))
-        folder.mkdir(parents=True, exist_ok=True)  # A repo of GGUF files may have no small one.
+        folder.mkdir(parents=True, exist_ok=True)  # A repo of GGUF files may have no small files to download.
     return Source(model, folder, folder.name, sizes)
 
 

@@ -1,4 +1,4 @@
-"""Names, shapes and types from safetensors headers, local or on the Hub, checked against the files' sizes."""
+"""Reads the names, shapes and dtypes of a checkpoint's tensors from its headers, locally or on the Hub."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +50,8 @@ def _read_gguf(source: Source, name: str) -> list[Tensor]:
 
 
 def read_header(source: Source, name: str) -> list[Tensor]:
+    """Return the tensors of one safetensors file. Raise BadInput if its header does not match the file's size."""
+
     def damaged(how: str) -> BadInput:
         return BadInput(f"{name} of {source.name} {how}.", source.cure(name))
 
@@ -77,7 +79,8 @@ def read_header(source: Source, name: str) -> list[Tensor]:
         first, last = entry.data_offsets
         tensor = Tensor(key, entry.shape, entry.dtype, last - first)
         bits = _BITS.get(entry.dtype.partition("_")[0], 0)
-        if first != end or not bits or min(entry.shape, default=0) < 0 or tensor.elements * bits != 8 * tensor.bytes:
+        size_matches = bits and min(entry.shape, default=0) >= 0 and tensor.elements * bits == 8 * tensor.bytes
+        if first != end or not size_matches:  # Each tensor must begin where the previous one ends.
             raise damaged(f"has a false header: {key} cannot be {entry.dtype} {entry.shape} at bytes {first} to {last}")
         tensors.append(tensor)
         end = last

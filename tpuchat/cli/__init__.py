@@ -18,6 +18,8 @@ _COMMANDS = ("chat", "ask", "engine", "plan", "worker", "doctor", "cache", "insp
 
 
 class _Commands(click.Group):
+    """Imports each subcommand on demand, and runs `chat` if the arguments name no subcommand."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -39,6 +41,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    """Run the command, and turn every error into a short message and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A bare SSH session may have an ASCII locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
@@ -52,7 +55,8 @@ def main() -> None:
     except Failure as failure:
         print_error(failure.problem)
         status = 2 if failure.problem.bad_input else 1
-    except BrokenPipeError:  # The reader has seen enough. Python would print_error again as it flushes at exit.
+    # The reader has closed the pipe. Redirect stdout, or Python's flush at exit would fail again.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
     except Exception as error:
@@ -62,6 +66,7 @@ def main() -> None:
 
 
 def _log_unexpected(error: Exception) -> Failure:
+    """Write an unexpected error's traceback to the log, and return a Failure that points to it."""
     where = ""
     with suppress(OSError, Failure), paths.client_log_file().open("a") as log:
         traceback.print_exception(error, file=log)

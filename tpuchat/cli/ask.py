@@ -1,3 +1,5 @@
+"""`tpuchat ask` prints one reply, for scripts and pipes."""
+
 import asyncio
 import signal
 import sys
@@ -50,6 +52,8 @@ def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool,
 
 
 class Printer(Observer):
+    """Streams one reply to stdout, and writes progress and notices to stderr."""
+
     session: Session
     message: Message
 
@@ -57,12 +61,13 @@ class Printer(Observer):
         self.notices: list[str] = []
         self.interrupted = False
         self._streams = streams
-        self._printed = 0
+        self._printed = 0  # How many characters of the reply have been printed.
         self._activity = ""
         self._ended = asyncio.Event()
         self._outcome: Reply | Exception = Reply()
 
     async def wait_for_reply(self, keep: bool) -> Reply:
+        """Start the session, wait until the reply ends, and close the session."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._interrupt)
         try:
             await self.session.start()
@@ -126,6 +131,7 @@ class Printer(Observer):
             output.note(text)
 
     def _interrupt(self) -> None:
+        """Handle Ctrl+C. The first press cancels the reply, and the second exits without waiting for the engine."""
         if self.interrupted:
             self._end(click.Abort())
         self.interrupted = True
@@ -138,7 +144,7 @@ class Printer(Observer):
 
 
 def _as_json(reply: Reply, session: Session, notices: list[str]) -> dict[str, object]:
-    shared = (
+    reply_fields = (
         "text",
         "reasoning",
         "token_ids",
@@ -146,12 +152,13 @@ def _as_json(reply: Reply, session: Session, notices: list[str]) -> dict[str, ob
         "cached_tokens",
         "dropped_messages",
         "finish_reason",
+        "compiles",
+        "timings",
+        "sampling",
     )
-    fields = {name: getattr(reply, name) for name in (*shared, "compiles", "timings", "sampling")}
-    fields |= {
-        name: getattr(reply.setup, name, None)
-        for name in ("model", "revision", "device", "adapter", "dtype", "tp_size")
-    }
+    setup_fields = ("model", "revision", "device", "adapter", "dtype", "tp_size")
+    fields = {name: getattr(reply, name) for name in reply_fields}
+    fields |= {name: getattr(reply.setup, name, None) for name in setup_fields}
     fields |= {"chat_id": session.conversation.chat.id, "notices": notices}
     if session.settings.preferences.logprobs is not None:
         fields["logprobs"] = reply.logprobs

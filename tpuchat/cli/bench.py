@@ -1,3 +1,5 @@
+"""`tpuchat bench` measures prefill and decode speed against plain transformers."""
+
 import asyncio
 import os
 import platform

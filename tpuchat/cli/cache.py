@@ -1,3 +1,5 @@
+"""`tpuchat cache` shows and clears the compile cache."""
+
 import os
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""`tpuchat chat` opens the app. It is the default command."""
+
 import dataclasses
 import gc
 import sys
@@ -12,7 +14,7 @@ from tpuchat.config.transcripts import read_turns
 from tpuchat.errors import BadInput
 from tpuchat.session.session import Observer, Session
 
-_ALTERNATIVES = 5  # For the token view.
+_ALTERNATIVES = 5  # How many alternatives the app records per token, for the Tokens screen.
 
 
 @click.command("chat")
@@ -28,7 +30,9 @@ def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> 
         session.chats.continue_latest()
     if messages:
         session.tree.add_turns(read_turns(messages))
-    gc.disable()  # Until the first paint. Nearly all that is made before it lives as long as the app.
+    # Nearly everything that is allocated at start-up lives as long as the app, so collecting garbage would only delay
+    # the first paint. ChatApp.on_ready enables it again.
+    gc.disable()
     from tpuchat.tui.app import ChatApp
 
     app = ChatApp(session, keep)

@@ -1,3 +1,5 @@
+"""`tpuchat doctor` prints the checks of this host."""
+
 from pathlib import Path
 
 import click

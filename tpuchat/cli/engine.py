@@ -1,3 +1,5 @@
+"""`tpuchat engine` shows and stops the background engine."""
+
 import asyncio
 
 import click
@@ -54,19 +56,13 @@ async def _status() -> dict[str, object]:
         return fields
     connection.close()
     reported = connection.status
-    known = {
+    return fields | {
         "running": True,
         "busy": reported.busy,
         "model": reported.options.model,
         "device": reported.device,
         "pids": reported.pids,
+        "tp_size": len(reported.pids) if reported.ready else None,
+        "ready": reported.ready,
+        "clients": reported.clients,
     }
-    return (
-        fields
-        | known
-        | {
-            "tp_size": len(reported.pids) if reported.ready else None,
-            "ready": reported.ready,
-            "clients": reported.clients,
-        }
-    )

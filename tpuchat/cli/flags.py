@@ -1,4 +1,4 @@
-"""Flags that several commands share, made from the table of settings."""
+"""The flags that several commands share, generated from the table of settings."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -33,6 +33,8 @@ FILE = click.Path(path_type=Path)
 
 
 def for_settings(*names: str) -> Callable[[_Command], _Command]:
+    """Return a decorator that adds a flag for each of the named settings."""
+
     def decorate(command: _Command) -> _Command:
         for name in reversed(names):
             command = (_rule_flags if name == "tp_rules" else _flag(name))(command)
@@ -42,7 +44,7 @@ def for_settings(*names: str) -> Callable[[_Command], _Command]:
 
 
 def for_chatting(command: _Command) -> _Command:
-    """Those of the app and of `ask`."""
+    """Add the flags that `tpuchat chat` and `tpuchat ask` share."""
     command = for_settings(*ENGINE, *SLICE, *SAMPLING, *DECODING, *OTHER)(command)
     command = click.option("--keep", is_flag=True, help="Leave the engine running for the next command")(command)
     command = click.option("--continue", "resume", is_flag=True, help="Go on with the latest chat")(command)
@@ -50,11 +52,13 @@ def for_chatting(command: _Command) -> _Command:
 
 
 def to_settings(flags: dict[str, Any]) -> Settings:
+    """Load the config file, and apply the flags that were given on top of it."""
     if flags.get("model") is not None and not flags["model"].strip():
         raise BadInput("The model's name is empty.", "Give a Hub id such as Qwen/Qwen3-0.6B, or a folder.")
     plan_file, rule_flags = flags.pop("tp_plan", None), flags.pop("tp_rule", ())
     settings = Settings.load({name: value for name, value in flags.items() if value not in (None, ())})
-    if overrides := (rules.from_file(plan_file) if plan_file else {}) | rules.from_flags(rule_flags):
+    file_rules = rules.from_file(plan_file) if plan_file else {}
+    if overrides := file_rules | rules.from_flags(rule_flags):
         return settings.changed({"tp_rules": settings.engine.tp_rules | overrides})
     return settings
 

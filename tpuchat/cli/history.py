@@ -1,3 +1,5 @@
+"""`tpuchat history` lists, searches, exports and imports saved chats."""
+
 import time
 from contextlib import closing
 from pathlib import Path
@@ -20,6 +22,7 @@ def command() -> None:
 
 
 def _history() -> History:
+    """Open the history, which is closed when the command ends."""
     return click.get_current_context().with_resource(closing(History()))
 
 

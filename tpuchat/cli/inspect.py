@@ -1,3 +1,5 @@
+"""`tpuchat inspect` describes a model without loading its weights."""
+
 from typing import Any
 
 import click

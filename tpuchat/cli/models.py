@@ -1,3 +1,5 @@
+"""`tpuchat models` lists, searches for, downloads and deletes models."""
+
 import os
 import sys
 from contextlib import closing, suppress
@@ -68,12 +70,14 @@ def search(words: str, as_json: bool) -> None:
 def download(model: str, revision: str | None, as_json: bool) -> None:
     """Fetch only the files that loading needs. Run it again to resume."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    shown = -1
+    last_percent = -1
 
     def show(done: int, total: int) -> None:
-        nonlocal shown
-        if shown != (shown := 100 * done // max(total, 1)):
-            line = f"Downloading {text.size(done)} of {text.size(total)}, {shown}%"
+        nonlocal last_percent
+        percent = 100 * done // max(total, 1)
+        if percent != last_percent:
+            last_percent = percent
+            line = f"Downloading {text.size(done)} of {text.size(total)}, {percent}%"
             (output.progress if sys.stderr.isatty() else output.note)(line)
 
     source = locate(model_key(model), revision)
@@ -99,6 +103,7 @@ def delete(model: str, as_json: bool) -> None:
 
 
 def _known_folders(settings: Settings) -> list[str]:
+    """Return the model folders that the settings or the saved chats mention."""
     names = [settings.engine.model or "", *settings.by_model]
     with suppress(Failure), closing(History()) as history:
         names += history.models()
@@ -106,6 +111,7 @@ def _known_folders(settings: Settings) -> list[str]:
 
 
 def _with_fit(models: list[LocalModel], wanted: EngineOptions) -> list[LocalModel]:
+    """Run the planner for each model, and record whether it fits and on how many chips."""
     load_backend_only_for(wanted.device)
     from tpuchat.engine.backends import detect
     from tpuchat.engine.loading import load_plan

@@ -1,4 +1,4 @@
-"""Results go to stdout; progress, notices and errors go to stderr."""
+"""Printing for commands. Results go to stdout, and progress, notices and errors go to stderr."""
 
 import os
 import shutil
@@ -17,19 +17,19 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON")
 
 
 def result(text: str, end: str = "\n") -> None:
-    """A pipe gets the text as it is. A terminal never gets a control sequence to act on."""
+    """Print text such as a reply: unchanged to a pipe, and with control characters made visible on a terminal."""
     sys.stdout.write((visible(text) if sys.stdout.isatty() else text) + end)
     sys.stdout.flush()
 
 
 def report(line: str = "") -> None:
-    """A line of a report, which is for reading wherever it goes."""
+    """Print a line for people to read. Control characters are made visible even in a pipe."""
     print(visible(line))
 
 
 def print_json(value: object) -> None:
     text = msgspec.json.format(msgspec.json.encode(value)).decode()
-    # JSON lets C1 and bidi controls stand bare. Escaped, they mean the same and are safe on a terminal.
+    # JSON allows unescaped C1 and bidirectional controls. Escaping them keeps the value and is safe on a terminal.
     if visible(text) != text:
         text = "".join(char if visible(char) == char else f"\\u{ord(char):04x}" for char in text)
     print(text)
@@ -43,12 +43,13 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def note(text: str) -> None:
+    """Print a notice to stderr."""
     progress("")
     click.echo(click.style(visible(text), dim=True), err=True)
 
 
 def progress(text: str) -> None:
-    """Progress that the next line replaces. Only a terminal gets it."""
+    """Show a line of progress that the next output replaces. It is shown only on a terminal, and "" clears it."""
     if sys.stderr.isatty():
         sys.stderr.write(f"\r\x1b[K{visible(text)[: shutil.get_terminal_size().columns - 1]}")
         sys.stderr.flush()

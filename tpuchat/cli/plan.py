@@ -1,3 +1,5 @@
+"""`tpuchat plan` shows how a model would be sharded, and whether it would fit."""
+
 from typing import Any
 
 import click
@@ -27,6 +29,7 @@ def command(chip: str | None, snippet: bool, as_json: bool, **options: Any) -> N
 
 
 def make_plan(options: EngineOptions, chip: str | None) -> Plan:
+    """Plan for this host's hardware, or for the TPU generation `chip` if one is given."""
     load_backend_only_for("cpu" if chip else options.device)
     with output.library_noise_logged():
         from tpuchat.engine.backends import detect

@@ -1,3 +1,5 @@
+"""`tpuchat worker` runs this host's ranks for a chat on the first host of a pod slice."""
+
 import asyncio
 import os
 import socket
@@ -29,7 +31,7 @@ def command(hosts: str | None, index: int | None, port: int, wait: float, trust_
     index = _own_index(names) if index is None else index
     if not 0 <= index < len(names):
         raise BadInput(f"There is no host {index} in a list of {len(names)}.", f"Give --index 1 to {len(names) - 1}.")
-    if index == 0:  # So that one command can be sent to every host of a slice.
+    if index == 0:  # This is not an error, so that one command can be sent to every host of a slice.
         output.note("This is the slice's first host, which runs the chat and needs no worker.")
         return
     output.note(f"Waiting for the chat on {names[0]}:{port}, as host {index} of {len(names)}.")
@@ -37,13 +39,13 @@ def command(hosts: str | None, index: int | None, port: int, wait: float, trust_
         raise Failure(
             f"No chat opened {names[0]}:{port} within {wait:g} s.", "Start tpuchat there, and check the port."
         )
-    # A new plan or model relaunches the group, so stay a while for that.
+    # A change of plan or model relaunches the group, so wait a while for the next launch.
     while _serve(AgentArgs(names[0], port, index, min(wait, _RELAUNCH_SECONDS), trust_remote_code)):
         pass
 
 
 def _serve(args: AgentArgs) -> bool:
-    """False if no chat came."""
+    """Run this host's agent for one launch of the group. Return False if no chat appeared in time."""
     agent = process.spawn(args, module="tpuchat.engine.distributed.host_agent")
     if agent is None:
         raise Failure("An engine or a worker is already running on this host.", "End it with `tpuchat engine stop`.")
@@ -63,6 +65,7 @@ def _serve(args: AgentArgs) -> bool:
 
 
 def _own_index(names: list[str]) -> int:
+    """Find this host in the list of hosts, by its IP address or its name."""
     addresses = {address.address for interface in psutil.net_if_addrs().values() for address in interface}
     own_names = {socket.gethostname(), os.environ.get("HOSTNAME", "")}
     matches = [index for index, name in enumerate(names) if name in addresses or name.partition(".")[0] in own_names]

@@ -1,1 +1,1 @@
-"""Settings from flags, the config file and `/set`, and the other files that users hand us."""
+"""Settings from flags, the config file and `/set`, and parsers for tp_plan files and transcripts."""

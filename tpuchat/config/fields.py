@@ -1,4 +1,4 @@
-"""The table of settings, read off the option structs, and the one place where a value is checked."""
+"""The table of settings, built from the structs in protocol/options.py. Every value is validated here."""
 
 import typing
 from dataclasses import dataclass
@@ -17,12 +17,14 @@ _SWITCHES = {"on": True, "yes": True, "off": False, "no": False}
 
 @dataclass(frozen=True)
 class Field:
+    """One setting, which is a flag, a config key and a `/set` name."""
+
     name: str
-    owner: type[msgspec.Struct]
+    owner: type[msgspec.Struct]  # The struct that declares it.
     type: Any
     default: Any
     description: str
-    expects: str
+    expects: str  # The valid values in words, for help and error messages.
     choices: tuple[str, ...]
 
     @property
@@ -31,10 +33,11 @@ class Field:
 
     @property
     def repeats(self) -> bool:
+        """Whether the setting takes several values, so that its flag can be repeated."""
         return isinstance(self.default, tuple)
 
     def parse(self, value: object) -> Any:
-        """Check a value from TOML, or convert one that was typed."""
+        """Validate a value from TOML, or convert and validate a typed string. Raise BadInput if it is invalid."""
         given = value
         if isinstance(value, str):
             if self.repeats:
@@ -47,7 +50,7 @@ class Field:
                 value = _number(value)
         try:
             parsed = msgspec.convert(value, self.type, strict=False)
-            msgspec.json.encode(parsed)  # Refuses bytes of a command line that are not UTF-8.
+            msgspec.json.encode(parsed)  # Raises if a command-line argument was not valid UTF-8.
         except (msgspec.ValidationError, UnicodeError):
             raise BadInput(f"{self.name} cannot be {one_line(ascii(given), 60)}.", f"Give {self.expects}.") from None
         return parsed
@@ -80,6 +83,7 @@ FIELDS = {
 
 
 def find(name: str) -> Field:
+    """Look up a setting, spelled with dashes or underscores. Raise BadInput if there is none."""
     try:
         return FIELDS[name.replace("-", "_")]
     except KeyError:

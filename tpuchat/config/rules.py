@@ -1,4 +1,4 @@
-"""tp_plan overrides as people paste them: JSON, TOML or a Python dict, which is parsed and never run."""
+"""Parses tp_plan overrides from flags, or from a file of JSON, TOML or Python. The Python is never executed."""
 
 import ast
 import json
@@ -13,11 +13,12 @@ from tpuchat.errors import BadInput
 from tpuchat.files import read_text
 
 _EXAMPLE = 'Write JSON, TOML or a Python dict, as in {"layers.*.mlp.up_proj": "colwise"}.'
-_FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # Copied along from a page of Markdown.
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # A code fence that was copied from Markdown.
 _WRAPPERS = ("tp_plan", "tp_rules", "base_model_tp_plan")
 
 
 def from_flags(flags: Iterable[str]) -> dict[str, str]:
+    """Parse `PATTERN=STYLE` strings into a dict of styles by pattern."""
     rules = {}
     for flag in flags:
         pattern, _, style = (part.strip(" \"'") for part in flag.partition("="))
@@ -28,6 +29,7 @@ def from_flags(flags: Iterable[str]) -> dict[str, str]:
 
 
 def from_file(path: Path) -> dict[str, str]:
+    """Parse a file into a dict of styles by pattern, trying each supported language in turn."""
     source = _FENCE.sub("", read_text(path)).strip("\n")
     if not source.strip():
         raise BadInput(f"{path} is empty.", _EXAMPLE)
@@ -43,10 +45,11 @@ def from_file(path: Path) -> dict[str, str]:
 
 
 def _python_dict(source: str) -> object:
-    """The first dict in the source, so that an assignment or a whole DistributedConfig(...) call will do."""
+    """Return the first dict literal in the source, which may be an assignment or a DistributedConfig(...) call."""
     source = textwrap.dedent(source)
     with suppress(SyntaxError, ValueError):
-        return ast.literal_eval(f"{{{source}\n}}" if source.lstrip()[0] in "\"'" else source)
+        lacks_braces = source.lstrip()[0] in "\"'"  # Only the entries of a dict were copied.
+        return ast.literal_eval("{" + source + "\n}" if lacks_braces else source)
     nodes = list(ast.walk(ast.parse(source)))
     given = [node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == "tp_plan"]
     for node in (*given, *nodes):
@@ -59,6 +62,7 @@ def _python_dict(source: str) -> object:
 
 
 def _unwrap(table: object) -> object:
+    """Return the plan inside a larger table, such as a config.json, or else the table itself."""
     if isinstance(table, dict):
         return next((table[name] for name in _WRAPPERS if name in table), table)
     return table

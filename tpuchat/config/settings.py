@@ -1,4 +1,4 @@
-"""The settings in force: what was set in this run, over the config file's model section, over its top level."""
+"""The current settings, merged from flags, `/set`, the config file and defaults."""
 
 import tomllib
 from contextlib import suppress
@@ -20,20 +20,27 @@ _Options = TypeVar("_Options", bound=msgspec.Struct)
 
 @dataclass(frozen=True)
 class Settings:
-    chosen: Values = field(default_factory=dict)
-    general: Values = field(default_factory=dict)
-    by_model: dict[str, Values] = field(default_factory=dict)
+    """Immutable layers of settings.
+
+    From highest priority to lowest, the layers are `chosen`, `inherited`, the model's section of `by_model`, `general`
+    and `fallback`.
+    """
+
+    chosen: Values = field(default_factory=dict)  # Set in this run, by a flag or `/set`.
+    general: Values = field(default_factory=dict)  # The top level of the config file.
+    by_model: dict[str, Values] = field(default_factory=dict)  # The config file's section for each model.
     inherited: Values = field(default_factory=dict)  # From a running engine or a continued chat.
     fallback: Values = field(default_factory=dict)  # A front end's own defaults.
 
     @classmethod
     def load(cls, chosen: Values) -> Self:
+        """Read the config file, and apply `chosen` on top of it."""
         general, by_model = _read_config(paths.config_file())
-        # The last model used outranks the config's, and so does a theme picked in the app.
+        # The last model used, and a theme picked in the app, override the config file's top level.
         return cls({}, general | _remembered(), by_model).changed(chosen)
 
     def changed(self, values: Values) -> Self:
-        """A copy with `values` checked and set. None takes back what was set in this run."""
+        """Return a copy with `values` validated and set. A value of None unsets what was set in this run."""
         chosen, inherited = dict(self.chosen), dict(self.inherited)
         for name, value in values.items():
             setting = fields.find(name)
@@ -45,23 +52,24 @@ class Settings:
         return replace(self, chosen=chosen, inherited=inherited)
 
     def values_to_undo(self, values: Values) -> Values:
-        """The values that lead back here from `changed(values)`."""
+        """Return the values that restore these settings after `changed(values)`."""
         current = self.inherited | self.chosen | {"model": self.engine.model}
         return {name: current.get(fields.find(name).name) for name in values}
 
     def adopting(self, running: EngineOptions) -> Self:
-        """A copy that asks for the running engine, but for what was set in this run."""
+        """Return a copy with a running engine's options, except for those that were set in this run."""
         with_model = self.inheriting({"model": running.model})
         configured, actual = map(msgspec.structs.asdict, (with_model.engine, running))
-        # Only what the config does not explain, so that another model's section still counts later.
+        # Inherit only what differs from the config file, so that another model's section can apply later.
         return with_model.inheriting({name: value for name, value in actual.items() if value != configured[name]})
 
     def inheriting(self, values: Values) -> Self:
-        """A copy in which `values` outrank the config file, but not what was set in this run."""
+        """Return a copy in which `values` override the config file, but not what was set in this run."""
         return replace(self, inherited=self.inherited | values)
 
     @property
     def values(self) -> Values:
+        """All layers merged, with the names of the model and the adapter normalized."""
         model = (self.general | self.inherited | self.chosen).get("model")
         model = model and model_key(model)
         values = self.fallback | self.general | self.by_model.get(model or "", {}) | self.inherited | self.chosen
@@ -85,7 +93,7 @@ class Settings:
 
 
 def model_key(model: str) -> str:
-    """A folder as its absolute path, so that it means the same from anywhere; a Hub id as it is."""
+    """Normalize a model's name: a local path becomes absolute, and a Hub URL becomes a Hub id."""
     model = model.strip().removeprefix("https://huggingface.co/")
     with suppress(OSError, RuntimeError):
         path = Path(model).expanduser()
@@ -95,8 +103,8 @@ def model_key(model: str) -> str:
 
 
 def remember(**values: str) -> None:
-    """Keep a model or a theme for the next run."""
-    with suppress(OSError):  # A convenience, and not worth an error on a full disk.
+    """Save a model or a theme as the default for the next run."""
+    with suppress(OSError):  # This is only a convenience, so a full disk is not an error.
         paths.write_atomically(paths.remembered_file(), msgspec.json.encode(_remembered() | values))
 
 
@@ -109,6 +117,7 @@ def _remembered() -> Values:
 
 
 def _read_config(path: Path) -> tuple[Values, dict[str, Values]]:
+    """Return the config file's top-level values, and its section for each model."""
     if not path.exists():
         return {}, {}
     try:

@@ -1,4 +1,4 @@
-"""Lists of messages as other tools save them: JSON, JSON Lines, and the files of `transformers chat`."""
+"""Reads lists of messages that other tools saved: JSON, JSON Lines, and the files of `transformers chat`."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ _LIST_KEYS = ("messages", "chat_history")
 
 
 def read_values(path: Path) -> list[Any]:
-    """Every JSON value in a file: one for JSON, one a line for JSON Lines."""
+    """Return every JSON value in a file: one for JSON, or one per line for JSON Lines."""
     source, decoder = read_text(path, MAX_FILE_BYTES), json.JSONDecoder()
     values, position = [], 0
     while True:
@@ -37,9 +37,9 @@ def read_values(path: Path) -> list[Any]:
 
 
 def chats_in(values: list[Any], path: Path) -> list[list[Turn]]:
-    """The values are the messages of one chat, or each is a chat of its own."""
+    """Return the chats in a file's values. The values are either the messages of one chat, or a chat each."""
     if len(values) == 1 and isinstance(values[0], list) and values[0] and all(map(_message_list, values[0])):
-        values = values[0]
+        values = values[0]  # The file is one JSON list of chats.
     lists = [_message_list(value) for value in values]
     chats = [values] if None in lists else [messages for messages in lists if messages]
     if not chats:
@@ -48,6 +48,7 @@ def chats_in(values: list[Any], path: Path) -> list[list[Turn]]:
 
 
 def read_turns(path: Path) -> list[Turn]:
+    """Return the messages of a file that holds exactly one chat."""
     chats = chats_in(read_values(path), path)
     if len(chats) > 1:
         raise BadInput(f"{path} holds {len(chats)} chats.", "Give a file with one.")

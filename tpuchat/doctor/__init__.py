@@ -1,4 +1,4 @@
-"""Why the chips can or cannot be used. Nothing here changes the host or claims a chip."""
+"""Checks why this host's chips can or cannot be used. Nothing here changes the host or opens a chip."""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _WORST_FIRST = ("error", "warning", "ok")
 
 
 def examine(env_file: Path | None = None, root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> Report:
-    """`root` is where sys, proc, dev and tmp are looked for."""
+    """Run every check, and return the findings with the worst first. `root` holds sys, proc, dev and tmp."""
     in_file = envfile.read(env_file) if env_file else None
     present = chips.on_the_bus(root)
     with ThreadPoolExecutor() as pool:

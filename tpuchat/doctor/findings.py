@@ -1,3 +1,5 @@
+"""The results of the doctor's checks."""
+
 from typing import Literal
 
 from msgspec import Struct

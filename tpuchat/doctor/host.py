@@ -1,4 +1,4 @@
-"""The host: device nodes, who holds them, the allocator, the disk and the compiler."""
+"""Checks the host: the chips' device nodes and the processes that hold them, the allocator, disk and compiler."""
 
 import grp
 import os
@@ -17,6 +17,7 @@ _NO_DISK = chips.GIB // 5
 
 
 def device_nodes(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
+    """Check that every chip has a device node that this user can read and write."""
     if unbound := sum(chip.node is None for chip in present):
         message = f"{unbound} of {len(present)} chips have no node in /dev/vfio, so no driver has taken them."
         yield Finding("error", "permissions", message, "sudo modprobe vfio-pci")
@@ -25,7 +26,8 @@ def device_nodes(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
         fix = f"sudo chmod a+rw {' '.join(forbidden)}"
         with suppress(KeyError):
             stat = _under(root, forbidden[0]).stat()
-            if stat.st_gid and stat.st_mode & 0o060 == 0o060:
+            group_has_access = stat.st_mode & 0o060 == 0o060
+            if stat.st_gid and group_has_access:
                 fix = f'sudo usermod -aG {shlex.quote(grp.getgrgid(stat.st_gid).gr_name)} "$USER"  # then log in again'
         yield Finding("error", "permissions", f"You may not read and write {', '.join(forbidden)}.", fix)
     elif nodes:
@@ -33,6 +35,7 @@ def device_nodes(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
 
 
 def claims(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
+    """Check for processes that hold a chip, and for a stale libtpu lock file."""
     holders = chips.holders({chip.node for chip in present if chip.node}, root)
     for holder in holders:
         if "tpuchat.engine" in holder.command:

@@ -1,4 +1,4 @@
-"""The installed packages, what torch makes of this host, and the way to the Hub."""
+"""Checks the installed packages, the devices that torch sees, and access to the Hub."""
 
 import importlib.metadata
 import json
@@ -19,7 +19,7 @@ from tpuchat.errors import install_command, pip, summarize
 _PROBE_TIMEOUT_SECONDS = 120
 _HUB_SECONDS = 5
 _ANSWER = "tpuchat-probe "
-# Importing and counting claim no chip.
+# This script imports torch and counts the devices, neither of which opens a chip.
 _PROBE = f"""
 import json, resource
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -31,6 +31,8 @@ print({_ANSWER!r} + json.dumps([found.type, torch.accelerator.device_count()] if
 
 
 class TorchProbe(NamedTuple):
+    """The devices that torch sees, or why it cannot be imported."""
+
     device: str | None
     chips: int | None
     failure: str = ""
@@ -38,7 +40,7 @@ class TorchProbe(NamedTuple):
 
 
 def versions(on_tpu: bool) -> Iterator[Finding]:
-    """Against the ranges that tpuchat and torch_tpu declare."""
+    """Check the installed packages against the version ranges that tpuchat and torch_tpu declare."""
     in_range, extra = {}, {"extra": "tpu" if on_tpu else ""}
     for package in ("tpuchat", "torch_tpu") if on_tpu and _installed("torch_tpu") else ("tpuchat",):
         for requirement in map(Requirement, importlib.metadata.requires(package) or []):
@@ -66,7 +68,7 @@ def versions(on_tpu: bool) -> Iterator[Finding]:
 
 
 def probe_torch(environ: Mapping[str, str]) -> TorchProbe:
-    """In a process of its own, since a bad setting makes `import torch` abort."""
+    """Ask torch which devices it sees. This runs in a subprocess, since a bad setting makes `import torch` abort."""
     settings = dict(environ) | {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOG_DIR": "disabled"}
     settings.pop("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", None)  # torch_tpu would make the folder.
     command, by_hand = [sys.executable, "-P", "-B", "-c", _PROBE], f"{shlex.quote(sys.executable)} -c 'import torch'"
@@ -87,6 +89,7 @@ def probe_torch(environ: Mapping[str, str]) -> TorchProbe:
 
 
 def chips_seen(torch: TorchProbe, present: list[chips.Chip]) -> Finding:
+    """Compare the chips that torch sees with those on the PCI bus."""
     on_bus = text.plural(len(present), f"TPU {present[0].generation.name} device") if present else "no TPU"
     if torch.failure:
         return Finding("error", "torch", f"The PCI bus has {on_bus}, and `import torch` {torch.failure}", torch.fix)

@@ -1,4 +1,4 @@
-"""Environment variables from older TPU set-ups, told apart as harmful, ignored or honoured; and those of a slice."""
+"""Checks environment variables: those left over from older TPU runtimes, and those that describe a pod slice."""
 
 import os
 import shlex
@@ -33,13 +33,15 @@ def of_environment(environ: Mapping[str, str]) -> list[Setting]:
 
 
 def check(settings: list[Setting], on_tpu: bool) -> Iterator[Finding]:
+    """Yield a finding for each variable that concerns a TPU, saying whether it is harmful, ignored or honoured."""
     for setting in settings:
         verdict, why = _classify(setting, on_tpu)
         if not verdict:
             continue
         name, value, where = setting
         what = f"`unset {name}`" if value is None else f"{name}={one_line(value, 60)}"
-        message = f"{what}{f' ({where})' if where else ''} is {verdict}: {why}."
+        location = f" ({where})" if where else ""
+        message = f"{what}{location} is {verdict}: {why}."
         file, _, line = where.rpartition(", line ")
         fix = f"${{EDITOR:-vi}} +{line} {shlex.quote(file)}  # and delete it" if where else f"unset {name}"
         if verdict == "honoured":
@@ -49,19 +51,21 @@ def check(settings: list[Setting], on_tpu: bool) -> Iterator[Finding]:
 
 
 def check_file(settings: list[Setting], path: Path) -> list[Finding]:
-    """As on a TPU host, which is what the file is for."""
+    """Check a file's variables as if this were a TPU host, since that is where the file will be used."""
     found = list(check(settings, on_tpu=True))
     read = f"Read {plural(len(settings), 'setting')} from {path}, of which {len(found)} concern a TPU."
     return [*found, Finding("ok", "env-file", read)]
 
 
 def _classify(setting: Setting, on_tpu: bool) -> tuple[str, str]:
+    """Return "harmful", "ignored" or "honoured" and the reason, or two empty strings for an unrelated variable."""
     name, value, _ = setting
     if name == "LD_PRELOAD" and not value:
         return ("harmful", "it drops tcmalloc, which torch_tpu asks for") if setting.where else ("", "")
     if value is None:
         return "", ""
-    if name == "TPU_LIBRARY_PATH" and not set("$`") & set(value) and not os.path.isfile(os.path.expanduser(value)):
+    needs_expansion = "$" in value or "`" in value  # Only a shell could tell which file it names.
+    if name == "TPU_LIBRARY_PATH" and not needs_expansion and not os.path.isfile(os.path.expanduser(value)):
         return "harmful", "there is no such file, which aborts `import torch`"
     if name == "TORCH_DEVICE_BACKEND_AUTOLOAD" and value == "0" and on_tpu:
         return "harmful", "it keeps torch from loading torch_tpu"
@@ -86,6 +90,7 @@ def _holds_libtpu(search_path: str) -> bool:
 
 
 def slice_set_up(environ: Mapping[str, str], on_tpu: bool) -> Iterator[Finding]:
+    """Check the variables that tell this host its index in a pod slice, and the slice's topology."""
     hosts = [name for name in environ.get("TPU_WORKER_HOSTNAMES", "").split(",") if name.strip()]
     index = environ.get("TPU_WORKER_ID", "")
     if len(hosts) < 2:
