@@ -1,1 +1,1 @@
-"""The terminal app. It renders a session, and holds no logic that a script would also need."""
+"""The terminal app. It displays a session, and holds no logic that a script would also need."""

@@ -1,4 +1,4 @@
-"""What each command does. Each takes the app and the text after the command's name."""
+"""The functions behind the slash commands. Each takes the app and the text that follows the command's name."""
 
 import importlib
 import os
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def page(name: str) -> Callable[["ChatApp", str], Awaitable[None]]:
-    """Opens the screen of that module, which is imported only then."""
+    """Return an action that opens the screen in `screens/NAME.py`. The module is imported on first use."""
 
     async def open_page(app: "ChatApp", argument: str) -> None:
         screen = getattr(importlib.import_module(f"tpuchat.tui.screens.{name}"), f"{name.title()}Screen")
@@ -39,6 +39,7 @@ async def new_chat(app: "ChatApp", _: str) -> None:
 
 
 async def regenerate(app: "ChatApp", _: str) -> None:
+    """Regenerate the selected or last reply. If the engine has stopped or frozen, restart it instead."""
     if app.session.engine.problem or app.session.engine.trouble:
         await restart(app, "")
         return
@@ -60,10 +61,13 @@ async def edit(app: "ChatApp", _: str) -> None:
 
 
 async def set_value(app: "ChatApp", argument: str) -> None:
+    """Handle `/set NAME VALUE` or `/set NAME=VALUE`. No value resets the setting, and no name opens Settings."""
     if not argument:
         await page("settings")(app, "")
         return
-    name, _, typed = argument.replace("=", " ", "=" in argument.partition(" ")[0]).partition(" ")
+    if "=" in argument.partition(" ")[0]:
+        argument = argument.replace("=", " ", 1)
+    name, _, typed = argument.partition(" ")
     field, typed = fields.find(name), typed.strip().removeprefix("=").strip()
     value: object = typed or None
     if typed and (field.repeats or field.name == "tp_rules"):
@@ -73,12 +77,13 @@ async def set_value(app: "ChatApp", argument: str) -> None:
 
 
 async def change(app: "ChatApp", values: Values) -> None:
+    """Apply settings, and confirm each one in the chat."""
     if "theme" in values:
         await set_theme(app, values["theme"] or "")
         return
     await app.session.change(values)
     for name, value in values.items():
-        shown = "set" if name == "watermark_keys" else value
+        shown = "set" if name == "watermark_keys" else value  # The keys are secret.
         app.chat.show_note(f"{name} is back to its default." if value is None else f"{name} is now {shown}.")
 
 
@@ -141,6 +146,7 @@ async def open_editor(app: "ChatApp", _: str) -> None:
 
 
 async def fold(app: "ChatApp", _: str) -> None:
+    """Fold or unfold the selected message, or every message if none is selected."""
     transcript = app.chat.transcript
     messages = [transcript.selected] if transcript.selected else app.session.conversation.branch
     views = [view for message in messages if (view := transcript.view_of(message))]
@@ -151,6 +157,7 @@ async def fold(app: "ChatApp", _: str) -> None:
 
 
 async def toggle_panel(app: "ChatApp", _: str) -> None:
+    """Show or hide the side panel. In a narrow terminal, open it as a screen instead."""
     if app.chat.has_room_for_panel:
         app.chat.wants_panel = not app.chat.wants_panel
         app.chat.on_resize()
@@ -180,7 +187,7 @@ async def quit_app(app: "ChatApp", _: str) -> None:
 
 
 def target(app: "ChatApp", role: str) -> Message:
-    """The selected message, or else the last one of this role."""
+    """Return the message that a command acts on: the selected one, or else the last one with this role."""
     of_role = (message for message in reversed(app.session.conversation.branch) if message.role == role)
     if message := app.chat.transcript.selected or next(of_role, None):
         return message
@@ -188,6 +195,7 @@ def target(app: "ChatApp", role: str) -> Message:
 
 
 def _chosen_text(app: "ChatApp", number: str) -> str:
+    """Return the reply's code block with this number, or else the selected code block or the whole reply."""
     content = target(app, "assistant").content
     if not number:
         code = app.chat.transcript.selected_code
@@ -203,6 +211,7 @@ def _write(app: "ChatApp", name: str, text: str) -> None:
 
 
 def words(text: str) -> list[str]:
+    """Split text on white space, keeping quoted parts together. Backslashes and `#` have no special meaning."""
     lexer = shlex.shlex(text, posix=True)
     lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
     try:

@@ -1,3 +1,5 @@
+"""The Textual application: start-up, shutdown, themes and running commands."""
+
 import asyncio
 import gc
 import os
@@ -21,6 +23,8 @@ from tpuchat.tui.screens.dialogs import AskText, Choose
 
 
 class ChatApp(App[None]):
+    """The app. After it exits, `keep` says whether the engine was left running, and `crash` holds any exception."""
+
     TITLE = "tpuchat"
     CSS_PATH = "app.tcss"
 
@@ -29,11 +33,11 @@ class ChatApp(App[None]):
         self.session = session
         self.keep = keep
         self.crash: Exception | None = None
-        self.animation_level = "none"  # Each frame of one is a repaint over SSH.
+        self.animation_level = "none"  # Each frame of an animation would be a repaint over SSH.
         self._theme_warnings = self._load_themes()
 
     def get_theme_variable_defaults(self) -> dict[str, str]:
-        """The styles are first read under Textual's own theme."""
+        """Give our CSS variables defaults, because the stylesheet is parsed before our theme is applied."""
         return {"cursor-row-background": "transparent", "cursor-row-style": "bold"}
 
     def get_default_screen(self) -> ChatScreen:
@@ -41,12 +45,12 @@ class ChatApp(App[None]):
         return self.chat
 
     def on_ready(self) -> None:
-        """After the first paint."""
-        gc.freeze()
+        """Do the start-up work that can wait until after the first paint, such as starting the engine."""
+        gc.freeze()  # `tpuchat chat` disabled the collector for start-up.
         gc.enable()
         for warning in self._theme_warnings:
             self.chat.show_note(warning)
-        with suppress(OSError, Failure):  # What was being typed at a hangup.
+        with suppress(OSError, Failure):  # Restore the prompt that was being typed when the terminal closed.
             self.chat.prompt.put(files.read_text(paths.draft_file()))
             paths.draft_file().unlink()
         if not self.is_headless:
@@ -59,15 +63,16 @@ class ChatApp(App[None]):
         await self.session.close(self.keep or self.crash is not None)
 
     def action_command(self, name: str, argument: str = "") -> None:
+        """Run the slash command `name`."""
         self.run_in_background(partial(commands.BY_NAME[name].run, self, argument))
 
     async def ask(self, dialog: AskText | Choose) -> str:
-        """Empty if the user backs out."""
+        """Show a dialog and return the user's answer, or "" if they cancel it."""
         answer = await self.push_screen_wait(dialog)
         return answer or ""
 
     def run_in_background(self, work: Callable[[], Awaitable[None]]) -> None:
-        """In the background, with a failure shown in the chat."""
+        """Run `work` in a worker, and show any Failure in the chat."""
 
         async def guarded() -> None:
             try:
@@ -80,15 +85,18 @@ class ChatApp(App[None]):
         self.run_worker(guarded)  # type: ignore[arg-type]
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        """List our commands in the command palette, in place of Textual's own."""
         for command in commands.TABLE:
             where = "  ".join(filter(None, (f"/{command.name}", command.key_label)))
             yield SystemCommand(command.description, where, partial(self._from_palette, command))
 
     def notify(self, message: str, **options: Any) -> None:
+        """Show a toast. The message may hold untrusted text, so markup and control characters have no effect."""
         options["markup"] = False
         super().notify(visible(message), **options)
 
     def _from_palette(self, command: commands.Command) -> None:
+        """Run a command from the palette, or start it in the prompt if it requires an argument."""
         if command.argument and not command.argument.startswith("["):
             self.chat.prompt.stash()
             self.chat.prompt.put(f"/{command.name} ")
@@ -96,6 +104,7 @@ class ChatApp(App[None]):
             self.action_command(command.name)
 
     def _load_themes(self) -> list[str]:
+        """Replace Textual's themes with ours, apply the preferred one, and return any warnings."""
         loaded, warnings = themes.load_all()
         wanted = self.session.settings.preferences.theme or themes.DEFAULT
         if wanted not in loaded:
@@ -108,7 +117,10 @@ class ChatApp(App[None]):
         return warnings
 
     def _on_hangup(self) -> None:
-        """There is no terminal left to restore. The engine finishes the reply, and waits."""
+        """Save the chat and the unsent prompt, and exit immediately, since there is no terminal to restore.
+
+        The engine finishes the reply and stays loaded, so that `tpuchat --continue` can attach again.
+        """
         self.session.conversation.save()
         if draft := self.chat.prompt.whole_text:
             with suppress(OSError):
@@ -116,7 +128,7 @@ class ChatApp(App[None]):
         os._exit(128 + signal.SIGHUP)
 
     def _handle_exception(self, error: Exception) -> None:
-        """Textual would print a traceback. The command line sends it to the log instead."""
+        """Keep the exception in `crash` for the CLI to log, and stop Textual from printing its traceback."""
         self.crash = self.crash or error
         super()._handle_exception(error)
         self._exit_renderables.clear()

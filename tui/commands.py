@@ -1,4 +1,4 @@
-"""One table feeds the slash commands, their completion, the keys, the palette and the help."""
+"""The table of commands. Slash commands, completion, key bindings, the palette and the help are all built from it."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -20,7 +20,7 @@ class Command:
     name: str
     run: Callable[["ChatApp", str], Awaitable[None]]
     description: str
-    argument: str = ""
+    argument: str = ""  # As the help shows it. Square brackets mean that it is optional.
     key: str = ""
     aliases: tuple[str, ...] = ()
 
@@ -69,13 +69,18 @@ BY_NAME = {name: command for command in TABLE for name in (command.name, *comman
 
 
 def is_command(typed: str) -> bool:
-    """A slash and a word. A path is a message, and so are several lines, unless the command takes a text."""
-    return bool(re.match(r"/[\w-]+(\s|$)", typed)) and (
-        "\n" not in typed.strip() or typed.startswith(("/system", "/detect"))
-    )
+    """Return whether the prompt holds a command and not a message.
+
+    A command starts with a slash and a word, so a path such as /etc/hosts is a message. Only /system and /detect may
+    span several lines.
+    """
+    if not re.match(r"/[\w-]+(\s|$)", typed):
+        return False
+    return "\n" not in typed.strip() or typed.startswith(("/system", "/detect"))
 
 
 def parse(text: str) -> tuple[Command, str]:
+    """Split a command line into its command and its argument. Raise BadInput if there is no such command."""
     name, *rest = text[1:].split(maxsplit=1)
     if name not in BY_NAME:
         hint = nearest(f"/{name}", (f"/{known}" for known in BY_NAME))
@@ -84,7 +89,7 @@ def parse(text: str) -> tuple[Command, str]:
 
 
 def completions(typed: str, app: App[Any]) -> list[tuple[str, str]]:
-    """What the prompt could become, each with a few words about it."""
+    """Return the completions of a partly typed command, each with a short description."""
     if not typed.startswith("/") or "\n" in typed:
         return []
     name, spaced, _ = typed[1:].partition(" ")

@@ -17,7 +17,7 @@ _OFF = "off"
 
 
 async def adapter(app: "ChatApp", argument: str) -> None:
-    """`PATH` adds one and switches to it. One that was added goes by the last part of its path."""
+    """Add, switch to, turn off or delete an adapter. An added adapter can be named by the last part of its path."""
     known, loaded = app.session.controller.adapters, app.session.engine.loaded
     active = loaded.setup.adapter if loaded else None
     by_name = {Path(path).name: path for path in known} | {path: path for path in known}

@@ -1,4 +1,4 @@
-"""Markdown to lines of a given width. Finished blocks are laid out once, so a long reply streams cheaply."""
+"""Renders Markdown as lines of a given width."""
 
 from __future__ import annotations
 
@@ -24,12 +24,16 @@ _BLANK = Content("")
 
 @cache
 def _parser(with_inlines: bool = False) -> MarkdownIt:
-    """Inline text is parsed apart from blocks, behind a cache. The import waits until after the first paint."""
+    """Return a parser for blocks only, or for inline text too.
+
+    Inline text is parsed separately so that each paragraph can be cached. markdown_it is imported here so that it does
+    not delay the first paint.
+    """
     from markdown_it import MarkdownIt
 
-    # Without html, <T> is text. Without references, `[1]: note` is not swallowed.
+    # With html off, <T> stays text. With references off, a line such as `[1]: note` stays visible.
     parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("reference")
-    # So that code such as a[i](x) stays as it was written.
+    # Accept only real URLs as links, so that code such as a[i](x) stays as it was written.
     parser.validateLink = lambda url: url.startswith(("http://", "https://", "mailto:"))  # type: ignore[method-assign]
     return parser if with_inlines else parser.disable("inline", ignoreInvalid=True)
 
@@ -41,14 +45,18 @@ def _tree(tokens: list[Token]) -> SyntaxTreeNode:
 
 
 def code_blocks(source: str) -> list[str]:
+    """Return the text of each code block, in order."""
     return [token.content for token in _parser().parse(source) if token.type in ("fence", "code_block")]
 
 
 def starts_code_block(line: Content) -> bool:
+    """Return whether a rendered line is the top edge of a code block."""
     return any(span.style == MUTED and line.plain.startswith(_FENCE_TOP, span.start) for span in line.spans)
 
 
 class Document:
+    """Renders Markdown that grows as a reply streams. Finished blocks are cached, so an update costs only the tail."""
+
     def __init__(self, width: int) -> None:
         self.width = width
         self._frozen_source = ""
@@ -60,7 +68,7 @@ class Document:
             self._frozen_source, self._frozen = "", []
         tail = source[len(self._frozen_source) :]
         blocks = _tree(_parser().parse(tail)).children
-        # More text can still merge the last block into the one before it, as a list's next item does.
+        # Keep the last two blocks open, because more text can merge them, as a list's next item does.
         if len(blocks) > 2 and (line_range := blocks[-2].map):
             self._frozen += [*_spaced(blocks[:-2], self.width), _BLANK]
             self._frozen_source += "".join(f"{line}\n" for line in tail.split("\n")[: line_range[0]])
@@ -70,7 +78,7 @@ class Document:
 
 @lru_cache(maxsize=4096)
 def wrap(line: str, width: int, style: str = "") -> Sequence[Content]:
-    """One line of plain text."""
+    """Wrap one line of plain text."""
     return plain(line, style).wrap(max(width, 1)) or [_BLANK]
 
 
@@ -79,6 +87,7 @@ def plain_lines(text: str, width: int, style: str = "") -> list[Content]:
 
 
 def _spaced(blocks: Sequence[SyntaxTreeNode], width: int) -> Iterator[Content]:
+    """Render blocks with a blank line between them."""
     for index, block in enumerate(blocks):
         if index and not blocks[index - 1].hidden:  # A tight list's paragraphs are "hidden".
             yield _BLANK
@@ -126,16 +135,15 @@ def _inline(source: str) -> Content:
 def _styled(node: SyntaxTreeNode) -> Content:
     if node.type in ("softbreak", "hardbreak"):
         return Content("\n")
-    if node.type in ("text", "code_inline"):  # Made safe here, after parsing: an entity can decode to a control.
+    if node.type in ("text", "code_inline"):  # Escape controls after parsing, since an HTML entity can decode to one.
         return plain(node.content, "$text-secondary" if node.type == "code_inline" else "")
     inside = Content("").join(map(_styled, node.children))
     if style := _INLINE_STYLES.get(node.type):
         inside = inside.stylize(style)
-    if (
-        node.type in ("link", "image")
-        and (address := str(node.attrs.get("href", node.attrs.get("src")))) != inside.plain
-    ):
-        return inside + plain(f" ({address})", MUTED)
+    if node.type in ("link", "image"):
+        address = str(node.attrs.get("href", node.attrs.get("src")))
+        if address != inside.plain:
+            return inside + plain(f" ({address})", MUTED)
     return inside
 
 
@@ -151,6 +159,7 @@ def _code(code: str, language: str, width: int) -> Sequence[Content]:
 
 
 def _table(node: SyntaxTreeNode, width: int) -> Iterator[Content]:
+    """Render a table, narrowing its widest columns until it fits."""
     rows = [row.children for section in node.children for row in section.children]
     cells = [[_inline(cell.children[0].content) for cell in row] for row in rows]
     widths = [min(max(1, *(cell.cell_length for cell in column)), width) for column in zip(*cells, strict=True)]

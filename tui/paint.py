@@ -1,4 +1,4 @@
-"""Small pieces of display. Outside text reaches the screen only through `plain`."""
+"""Helpers that build styled text. Untrusted text, such as a model's output, must reach the screen through `plain`."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,17 +11,18 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 def plain(text: str, style: str = "") -> Content:
-    """Never read as markup, and never acted on by the terminal."""
+    """Return text that is safe to display: it is not parsed as markup, and its control characters are made visible."""
     text = visible(text).expandtabs(4)
     return Content.styled(text, style) if style else Content(text)
 
 
 def token(text: str) -> str:
-    """A token on one line, with its white space made plain to see."""
+    """Return a token's text on one line, with its white space shown as symbols."""
     return visible(text.replace("\n", "↵").replace("\t", "→").replace(" ", "·"))
 
 
 def stack(lines: Iterable[Content | str]) -> Content:
+    """Join lines with newlines."""
     return Content("\n").join(plain(line) if isinstance(line, str) else line for line in lines)
 
 
@@ -30,24 +31,26 @@ def heading(text: str) -> Content:
 
 
 def key_values(rows: Sequence[tuple[str, object]]) -> list[Content]:
+    """Return a line for each label and value, with the values aligned."""
     width = max(len(label) for label, _ in rows) + 2
     return [plain(label.ljust(width), MUTED) + plain(str(value)) for label, value in rows]
 
 
 def columns(cells: Iterable[Content | str], widths: Iterable[int]) -> Content:
-    """A row of a table. Cells beyond the last width are left out."""
+    """Return one row of a table. Cells beyond the last width are left out."""
     contents = (plain(cell) if isinstance(cell, str) else cell for cell in cells)
     cut = (cell.truncate(width - 1, ellipsis=True, pad=True) for cell, width in zip(contents, widths, strict=False))
     return Content(" ").join(cut)
 
 
 def bar(share: float, width: int, style: str = "$text-primary") -> Content:
+    """Draw a horizontal bar that is filled to `share`, from 0 to 1."""
     filled = round(min(max(share, 0), 1) * width)
     return Content.assemble(("█" * filled, style), ("·" * (width - filled), MUTED))
 
 
 def sparkline(values: Sequence[float], width: int) -> str:
-    """Each cell shows the largest of its values, so that a single stall stays in sight."""
+    """Draw values in at most `width` cells. Each cell shows the largest of its values, so one spike stays visible."""
     cells = min(width, len(values))
     peaks = [max(values[cell * len(values) // cells : (cell + 1) * len(values) // cells]) for cell in range(cells)]
     top = max(peaks, default=0) or 1

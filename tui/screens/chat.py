@@ -1,4 +1,4 @@
-"""The main screen."""
+"""The main screen: the transcript, the prompt, the side panel and the status line."""
 
 import time
 
@@ -23,8 +23,8 @@ from tpuchat.tui.widgets.prompt import Prompt
 from tpuchat.tui.widgets.status import StatusLine
 from tpuchat.tui.widgets.transcript import SELECTION_HINTS, Transcript
 
-WIDE = 120
-_FRAME_SECONDS = 0.16  # On two cores, whatever the app spends is taken from the model.
+WIDE = 120  # The side panel is shown from this many columns.
+_FRAME_SECONDS = 0.16  # Redraw only this often, because the app's CPU time slows a model that runs on the CPU.
 _HINTS = "Enter sends · Ctrl+J new line · Tab selects · F2 chips · F1 help"
 _MAX_COMPLETIONS = 6
 
@@ -97,24 +97,22 @@ class ChatScreen(Screen[None]):
         self.prompt.border_subtitle = plain(hints)
 
     def show_engine(self) -> None:
-        """Whatever the engine's state changes on this screen, but for the figures that a timer redraws."""
+        """Show or hide the banner that reports a stopped or frozen engine."""
         engine = self.session.engine
         trouble = str(engine.problem or engine.trouble)
         self._banner.set_class(not trouble, "hidden")
         if trouble:
-            restart_hint = (
-                "Ctrl+R ends that engine and starts yours"
-                if self.session.client.blocked
-                else "Ctrl+R restarts the engine"
-            )
+            blocked = self.session.client.blocked
+            restart_hint = "Ctrl+R ends that engine and starts yours" if blocked else "Ctrl+R restarts the engine"
             keys = plain(f"{restart_hint} · F3 models · F8 doctor · F9 log", "bold")
             self._banner.update(stack([plain(f"✗ {trouble}", "$text-error"), keys]))
 
     def mark_dirty(self, message: Message) -> None:
+        """Have the next frame redraw this message."""
         self._dirty = message
 
     def _draw_frame(self) -> None:
-        """Tokens are drawn in frames rather than one by one, and frames take at most a fifth of the time."""
+        """Redraw what has changed. Frames are skipped as needed to keep drawing under a fifth of the time."""
         started = time.monotonic()
         if started < self._next_frame or not self.is_current:
             return
@@ -143,6 +141,7 @@ class ChatScreen(Screen[None]):
             )
 
     def submit(self) -> None:
+        """Handle Enter: run the prompt as a command, finish an edit, or send it as a message."""
         text = self.prompt.whole_text
         try:
             self.prompt.check_labels()
@@ -154,7 +153,8 @@ class ChatScreen(Screen[None]):
             if self.editing:
                 self.session.edit(self.editing, text)
             else:
-                self.session.send(text[1:] if self.prompt.text.startswith("//") and "\n" not in text else text)
+                escaped_slash = self.prompt.text.startswith("//") and "\n" not in text
+                self.session.send(text[1:] if escaped_slash else text)
         except Failure as failure:
             self.show_error(failure.problem)
             return
@@ -198,7 +198,7 @@ class ChatScreen(Screen[None]):
 
 
 class _ScreenObserver(Observer):
-    """Carries the session's changes to the screen."""
+    """Updates the chat screen when the session changes."""
 
     def __init__(self, screen: ChatScreen) -> None:
         self._screen = screen

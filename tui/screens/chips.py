@@ -1,3 +1,5 @@
+"""The Chips screen (F2)."""
+
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import VerticalScroll
@@ -7,7 +9,7 @@ from tpuchat.tui.widgets.panel import Panel
 
 
 class ChipsScreen(Page):
-    """The side panel, for a terminal that is too narrow to have it beside the chat."""
+    """Shows the side panel full screen, for a terminal that is too narrow to have it beside the chat."""
 
     HEADING = "Chips and compiles"
     BINDINGS = [Binding("f2", "dismiss", show=False), Binding("l,f9", "app.command('log')", "Log")]

@@ -1,3 +1,5 @@
+"""The screen that shows the result of `/compare`."""
+
 import math
 
 from textual.app import ComposeResult
@@ -14,7 +16,7 @@ from tpuchat.tui.widgets.flow import TokenFlow
 
 
 class CompareScreen(Screen[Side]):
-    """Two replies side by side. It ends with the one that the chat goes on from."""
+    """Shows two replies side by side, and returns the side that the user chooses to continue from."""
 
     DEFAULT_CLASSES = "page"
     BINDINGS = [
@@ -31,11 +33,8 @@ class CompareScreen(Screen[Side]):
         self._comparison = comparison
 
     def compose(self) -> ComposeResult:
-        first, second, first_difference = (
-            self._comparison.first,
-            self._comparison.second,
-            self._comparison.first_difference,
-        )
+        first, second = self._comparison.first, self._comparison.second
+        first_difference = self._comparison.first_difference
         verdict = "the same tokens" if first_difference is None else f"they part at token {first_difference + 1}"
         yield Static(plain("Compare") + plain(f"  {verdict}", "not bold"), id="heading")
         with Horizontal():
@@ -54,18 +53,19 @@ class CompareScreen(Screen[Side]):
             column.scroll_relative(y=by, animate=False)
 
     def _text(self, side: Side) -> TokenFlow | Static:
-        """What both said is muted, and the cursor is where they part."""
+        """Show one reply with the shared prefix muted, and the cursor on the first token that differs."""
         if not side.reply.logprobs:
             return Static(plain(side.reply.text))
         flow, first_difference = TokenFlow(), self._comparison.first_difference
         flow.cursor = len(side.reply.logprobs) if first_difference is None else first_difference
         flow.tokens = [
-            (entry.text, MUTED if index < (first_difference or 0) else "")
-            for index, entry in enumerate(side.reply.logprobs)
+            (logprobs.text, MUTED if index < (first_difference or 0) else "")
+            for index, logprobs in enumerate(side.reply.logprobs)
         ]
         return flow
 
     def _statistics(self, side: Side, other: Side) -> Content:
+        """Show this side's probability for both tokens at the first difference, and its length and speed."""
         lines = []
         own, theirs = map(self._comparison.logprobs_at_first_difference, (side, other))
         if own:

@@ -1,3 +1,5 @@
+"""Modal dialogs."""
+
 from collections.abc import Sequence
 
 from textual.app import ComposeResult
@@ -11,6 +13,8 @@ from tpuchat.tui.paint import MUTED, plain
 
 
 class Confirm(ModalScreen[bool]):
+    """Asks a yes-or-no question."""
+
     BINDINGS = [Binding("y", "dismiss(True)"), Binding("n,escape", "dismiss(False)")]
 
     def __init__(self, question: str) -> None:
@@ -24,6 +28,8 @@ class Confirm(ModalScreen[bool]):
 
 
 class AskText(ModalScreen[str | None]):
+    """Asks for one line of text. The result is None if the user cancels."""
+
     BINDINGS = [Binding("escape", "dismiss(None)")]
 
     def __init__(self, question: str, text: str = "") -> None:
@@ -41,6 +47,8 @@ class AskText(ModalScreen[str | None]):
 
 
 class Choose(ModalScreen[str | None]):
+    """Asks the user to pick from a list. The result is None if the user cancels."""
+
     BINDINGS = [Binding("escape", "dismiss(None)")]
 
     def __init__(self, question: str, choices: Sequence[str], current: str = "") -> None:

@@ -1,3 +1,5 @@
+"""The Doctor screen (F8), which shows the findings of `tpuchat doctor`."""
+
 from textual.app import ComposeResult
 from textual.binding import Binding
 

@@ -1,3 +1,5 @@
+"""The Help screen (F1), which lists the keys and commands."""
+
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.content import Content

@@ -1,3 +1,5 @@
+"""The History screen (Ctrl+F), which searches, opens, renames and deletes saved chats."""
+
 import time
 
 from textual.app import ComposeResult

@@ -1,3 +1,5 @@
+"""The Inspect screen (F4), which shows the output of `tpuchat inspect`."""
+
 import json
 
 from textual.app import ComposeResult
@@ -64,6 +66,8 @@ class InspectScreen(TabbedPage):
 
 
 class _Text(Lines):
+    """Shows a Markdown document."""
+
     _source = ""
 
     def show(self, source: str) -> None:
@@ -75,9 +79,11 @@ class _Text(Lines):
 
 
 def _fenced(code: str, language: str) -> str:
-    fence = "~" * 40  # Longer than any that a template holds.
+    fence = "~" * 40  # This is longer than any fence inside a template, so the block cannot end early.
     return f"{fence}{language}\n{code}\n{fence}"
 
 
 def _without_front_matter(card: str) -> str:
-    return card.partition("\n---\n")[2] or card if card.startswith("---\n") else card
+    if not card.startswith("---\n"):
+        return card
+    return card.partition("\n---\n")[2] or card

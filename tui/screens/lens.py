@@ -1,3 +1,5 @@
+"""The logit lens screen, which shows what each layer predicts at one token of a reply."""
+
 import math
 
 from textual.app import ComposeResult

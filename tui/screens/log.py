@@ -1,3 +1,5 @@
+"""The screen that follows the engine's log (F9)."""
+
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.widgets import Static

@@ -1,3 +1,5 @@
+"""The Models screen (F3), which lists local models, searches the Hub, and downloads and loads models."""
+
 import asyncio
 from pathlib import Path
 from typing import NamedTuple
@@ -55,7 +57,7 @@ class ModelsScreen(ListPage):
         self.action_load()
 
     def action_load(self) -> None:
-        self._draw()  # Enter can arrive before the news of the last letters.
+        self._draw()  # Enter can arrive before the Changed event for the last letters typed.
         if model := self._current:
             self.return_to_chat()
             self.chat_app.action_command("model", model)
@@ -95,7 +97,7 @@ class ModelsScreen(ListPage):
         return self._rows[self.options.highlighted or 0].model if self._rows else ""
 
     async def _list_local(self) -> None:
-        """At once without the planner, which needs torch, and then again with it."""
+        """List the local models immediately, then add how each fits, which needs torch and a subprocess."""
         folders = [name for name in self.session.history.models() if Path(name).is_absolute()]
         self._local = await asyncio.to_thread(local.find, folders)
         self._draw()
@@ -125,8 +127,12 @@ class ModelsScreen(ListPage):
             self._draw()
 
     def _build_rows(self) -> list[_Row]:
+        """Return the matching local models and downloads, the Hub's results, and the typed text itself."""
         typed, progress = self._typed, self.session.downloads.progress
-        rows = {entry.model: _Row(entry.model, text.size(entry.bytes), describe_fit(entry)) for entry in self._local}
+        rows = {
+            local_model.model: _Row(local_model.model, text.size(local_model.bytes), describe_fit(local_model))
+            for local_model in self._local
+        }
         rows |= {model: _Row(model, "", "") for model in progress if model not in rows}
         rows = {model: row for model, row in rows.items() if typed.lower() in model.lower()}
         for listing in self._found:
@@ -134,7 +140,7 @@ class ModelsScreen(ListPage):
             rows.setdefault(
                 listing.id, _Row(listing.id, text.count(listing.parameters) if listing.parameters else "", details)
             )
-        if typed:  # A whole id or path comes first, so that Enter takes it and not a longer one that begins alike.
+        if typed:  # A full id or path comes first, so that Enter loads it and not a longer name with the same start.
             exact = rows.pop(typed, _Row(typed, "", "as typed"))
             rows = {typed: exact} | rows if "/" in typed else rows | {typed: exact}
         return [

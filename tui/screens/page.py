@@ -1,4 +1,4 @@
-"""What the screens beside the chat have in common."""
+"""The base classes of the screens that open over the chat."""
 
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, cast
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Page(Screen[None]):
-    """A title, a body, a line for what is happening or went wrong, and the keys."""
+    """A screen with a heading, a body, a status line and a footer of keys. Subclasses implement `body`."""
 
     BINDINGS = [Binding("escape", "dismiss", "Back")]
     DEFAULT_CLASSES = "page"
@@ -47,7 +47,7 @@ class Page(Screen[None]):
         yield Footer(show_command_palette=False, compact=True)
 
     def return_to_chat(self) -> None:
-        """Back to the chat, where something new is about to appear."""
+        """Close this screen, scroll the chat to its end, and focus the prompt."""
         self.dismiss()
         self.chat_app.chat.back_to_prompt()
 
@@ -55,12 +55,13 @@ class Page(Screen[None]):
         self.query_one("#heading", Static).update(plain(self.HEADING) + plain(f"  {detail}", "not bold"))
 
     def show_status(self, text: str = "", style: str = MUTED) -> None:
-        for line in self.query("#page-status").results(Static):  # None, once the screen has closed.
+        """Show progress or an error under the body. Empty text hides the line."""
+        for line in self.query("#page-status").results(Static):  # The query is empty once the screen has closed.
             line.update(plain(text, style))
             line.set_class(not text, "hidden")
 
     def run_in_background(self, work: Callable[[], Awaitable[object]], group: str = "default") -> None:
-        """In the background, in place of earlier work of its group, with a failure shown as a remark."""
+        """Run `work` in a worker, cancelling earlier work in the same group. A Failure shows as the status."""
 
         async def guarded() -> None:
             try:
@@ -72,6 +73,8 @@ class Page(Screen[None]):
 
 
 class ListPage(Page):
+    """A page built around one list, `options`, which the arrow keys move through wherever the focus is."""
+
     BINDINGS = [*LIST_BINDINGS]
 
     def __init__(self, argument: str = "") -> None:
@@ -83,7 +86,7 @@ class ListPage(Page):
 
 
 class TabbedPage(Page):
-    """Tab steps through the panes, and the focus goes with it."""
+    """A page with tabs. The Tab key switches to the next one and moves the focus into it."""
 
     AUTO_FOCUS = ""
     BINDINGS = [

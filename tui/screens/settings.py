@@ -1,3 +1,5 @@
+"""The Settings screen (F7), which lists every setting with its value and source."""
+
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.widgets import Static
@@ -10,7 +12,7 @@ from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.screens.dialogs import AskText, Choose
 from tpuchat.tui.screens.page import ListPage
 
-_SHOWN = [field for field in FIELDS.values() if field.name != "tp_rules"]  # Those have the Sharding screen.
+_SHOWN = [field for field in FIELDS.values() if field.name != "tp_rules"]  # The Sharding screen edits tp_rules.
 
 
 class SettingsScreen(ListPage):
@@ -41,13 +43,9 @@ class SettingsScreen(ListPage):
 
     async def _edit(self) -> None:
         field, current = self._field, self._value(self._field)[0]
-        choices = (
-            list(self.app.available_themes)
-            if field.name == "theme"
-            else ["on", "off"]
-            if field.is_switch
-            else field.choices
-        )
+        choices = ("on", "off") if field.is_switch else field.choices
+        if field.name == "theme":
+            choices = tuple(self.app.available_themes)
         dialog = Choose(field.name, choices, current) if choices else AskText(f"{field.name}: {field.expects}", current)
         if (typed := await self.app.push_screen_wait(dialog)) is not None and typed != current:
             self._set(field, typed)
@@ -57,7 +55,7 @@ class SettingsScreen(ListPage):
             await actions.set_value(self.chat_app, f"{field.name} {typed}")
             self._fill()
 
-        self.chat_app.run_in_background(change)  # The app's work, since a reload outlasts this screen.
+        self.chat_app.run_in_background(change)  # Run it on the app, since a reload may outlast this screen.
         self.set_timer(0.5, self._fill)
 
     def _fill(self) -> None:
@@ -69,7 +67,7 @@ class SettingsScreen(ListPage):
         self.options.highlighted = index
 
     def _value(self, field: Field) -> tuple[str, str]:
-        """As it would be typed, and where it comes from."""
+        """Return a setting's value as the user would type it, and where that value comes from."""
         settings, loaded = self.session.settings, self.session.engine.loaded
         value = settings.values.get(field.name, field.default)
         saved = settings.general | settings.by_model.get(settings.engine.model or "", {})
@@ -81,4 +79,6 @@ class SettingsScreen(ListPage):
             source = "" if value is None else "the model's"
         if isinstance(value, tuple):
             return " ".join('"' + str(word).replace("\n", "\\n") + '"' for word in value), source
-        return ("on" if value else "off") if field.is_switch else "" if value is None else str(value), source
+        if field.is_switch:
+            return "on" if value else "off", source
+        return "" if value is None else str(value), source

@@ -1,3 +1,5 @@
+"""The Sharding screen (F6)."""
+
 from typing import Literal
 
 from textual.app import ComposeResult
@@ -28,7 +30,7 @@ _SOURCES = {"default": MUTED, "auto": "$text-secondary", "user": "bold $text-war
 
 
 class ShardingScreen(ListPage):
-    """The loaded plan, and a draft over it that is planned again at each change."""
+    """Shows the loaded tp_plan, and lets the user edit a draft of it. The engine plans the draft at each change."""
 
     HEADING = "Sharding"
     BINDINGS = [
@@ -95,6 +97,7 @@ class ShardingScreen(ListPage):
         self.run_in_background(self._replan)
 
     def action_apply_fix(self) -> None:
+        """Take the valid rules that the planner suggested in place of the refused ones."""
         self._rules |= self._replanned.nearest_rules
         self.run_in_background(self._replan)
 
@@ -103,11 +106,11 @@ class ShardingScreen(ListPage):
             try:
                 await self.session.change({"tp": self._tp, "tp_rules": dict(self._rules)})
             finally:
-                self._plan = None  # Whatever is loaded next is shown, the previous plan included.
+                self._plan = None  # Show whichever plan loads next, which is the previous one if this fails.
 
         if self._plan and not self._replanned.problem:
             self.show_status("Relaunching…")
-            self.chat_app.run_in_background(apply)  # The app's work, since a relaunch may outlast this screen.
+            self.chat_app.run_in_background(apply)  # Run it on the app, since a relaunch may outlast this screen.
 
     def action_export(self) -> None:
         async def export(snippet: str) -> None:
@@ -125,6 +128,7 @@ class ShardingScreen(ListPage):
         return patterns[min(self.options.highlighted or 0, len(patterns) - 1)] if patterns else ""
 
     def _show_loaded(self) -> None:
+        """Start the draft from the loaded plan, once the engine is ready."""
         engine = self.session.engine
         if engine.loaded is None:
             self.show_status(str(engine.problem or engine.activity))

@@ -1,3 +1,5 @@
+"""The Tokens screen (F5), which shows a reply's probabilities, its prompt, and the tokenizer."""
+
 from textual.app import ComposeResult
 from textual.widgets import Static, TabbedContent, TabPane
 
@@ -11,7 +13,7 @@ class TokensScreen(TabbedPage):
     HEADING = "Tokens"
 
     def body(self) -> ComposeResult:
-        """Of the selected reply, or else of the last."""
+        """Build the tabs for the selected reply, or else for the last one."""
         conversation = self.session.conversation
         candidates = (self.chat_app.chat.transcript.selected, *reversed(conversation.branch))
         message = next((candidate for candidate in candidates if candidate and candidate.role == "assistant"), None)
@@ -24,10 +26,9 @@ class TokensScreen(TabbedPage):
                     why = "This reply has no probabilities on record. Regenerate it to get them."
                     yield Static(plain(why if message else "There is no reply yet.", MUTED), classes="legend")
             with TabPane("Prompt", id="prompt"):
-                yield (
-                    PromptView(self, message)
-                    if message
-                    else Static(plain("There is no reply yet.", MUTED), classes="legend")
-                )
+                if message:
+                    yield PromptView(self, message)
+                else:
+                    yield Static(plain("There is no reply yet.", MUTED), classes="legend")
             with TabPane("Tokenizer", id="tokenizer"):
                 yield Playground(self)

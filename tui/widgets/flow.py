@@ -1,3 +1,5 @@
+"""The widget that shows a sequence of tokens as wrapped text."""
+
 from collections.abc import Sequence
 
 from rich.cells import cell_len, chop_cells
@@ -9,19 +11,20 @@ from tpuchat.tui.widgets.lines import Lines
 
 
 class TokenFlow(Lines):
-    """Styled tokens as running text, with a cursor on one of them."""
+    """Shows styled tokens as running text, with a cursor on one of them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.cursor = 0
         self.tokens: Sequence[tuple[str, str]] = ()
-        self._token_spans: list[tuple[int, int, int]] = []  # Each token's line, and its first and last character there.
+        # For each token: its line, and its start and end offsets in that line.
+        self._token_spans: list[tuple[int, int, int]] = []
 
     def on_mount(self) -> None:
         self.call_after_refresh(self._scroll_to_cursor)
 
     def show(self, tokens: Sequence[tuple[str, str]]) -> None:
-        """Each token is its text and its style."""
+        """Replace the tokens. Each is a pair of its text and its style."""
         self.tokens = tokens
         self.redraw()
         self.move_to(self.cursor)
@@ -35,7 +38,8 @@ class TokenFlow(Lines):
         lines: list[list[tuple[str, str]]] = [[]]
         self._token_spans, cells, characters = [], 0, 0
         for text, style in self.tokens:
-            shown = visible(text.replace("\n", "↵").replace("\t", "→")) or "◌"  # A part of a character has no text.
+            # A token that is only part of a character has no text, so show a placeholder.
+            shown = visible(text.replace("\n", "↵").replace("\t", "→")) or "◌"
             parts = [part for row in shown.replace("↵", "↵\n").split("\n") for part in chop_cells(row, width) if part]
             for number, part in enumerate(parts):
                 if cells + cell_len(part) > width:
@@ -46,7 +50,7 @@ class TokenFlow(Lines):
                 lines[-1].append((part, style))
                 cells, characters = cells + cell_len(part), characters + len(part)
                 if part.endswith("↵"):
-                    cells = width + 1
+                    cells = width + 1  # Force the next part onto a new line.
         return [Content.assemble(*line) for line in lines]
 
     def line_at(self, y: int) -> Content:

@@ -1,3 +1,5 @@
+"""The base class of widgets that draw many lines of text."""
+
 from textual.content import Content
 from textual.geometry import Region, Size
 from textual.strip import Strip
@@ -6,7 +8,10 @@ from textual.widget import Widget
 
 
 class Lines(Widget):
-    """Lays itself out as lines, and paints only those on screen. One of these is far cheaper than a widget a block."""
+    """A widget that caches its content as lines, and paints only those on screen.
+
+    One of these is far cheaper than a widget for each block of text. Subclasses implement `lay_out`.
+    """
 
     ALLOW_SELECT = False
     DEFAULT_CSS = "Lines { height: auto; width: 1fr; }"
@@ -15,6 +20,7 @@ class Lines(Widget):
     _lines_width = 0
 
     def lay_out(self, width: int) -> list[Content]:
+        """Return all of the content as lines that fit `width`."""
         raise NotImplementedError
 
     def line_at(self, y: int) -> Content:
@@ -27,6 +33,7 @@ class Lines(Widget):
         return self._lines
 
     def redraw(self) -> None:
+        """Lay the content out again, and repaint only the lines that changed."""
         before, self._lines = self._lines, None
         if before is None or len(after := self.lines(self._lines_width)) != len(before):
             self.refresh(layout=True)
@@ -40,6 +47,6 @@ class Lines(Widget):
 
     def render_line(self, y: int) -> Strip:
         line = self.line_at(y)
-        # Given its own length as the width, a line is never wrapped again.
+        # Pass the line's own length as the width, so that Textual does not wrap it again.
         strips = Visual.to_strips(self, line, max(line.cell_length, 1), 1, self.visual_style, apply_selection=False)
         return strips[0].adjust_cell_length(self.size.width, self.visual_style.rich_style)

@@ -1,4 +1,4 @@
-"""A reply by the probability of each token, with the alternatives to the one under the cursor."""
+"""The Reply tab of the Tokens screen."""
 
 import math
 from typing import TYPE_CHECKING
@@ -20,7 +20,7 @@ from tpuchat.tui.widgets.flow import TokenFlow
 if TYPE_CHECKING:
     from tpuchat.tui.screens.page import Page
 
-# Each band has a style of its own besides its colour.
+# Each probability band has a text style as well as a colour, so that it can be told apart without colour.
 _BANDS = (
     (0.9, "90%+", "$text-success"),
     (0.5, "50–90%", "italic $text-secondary"),
@@ -32,6 +32,8 @@ _ROWS = 5
 
 
 class LogprobsView(Vertical, can_focus=True):
+    """Shows a reply coloured by each token's probability, and the alternatives to the token under the cursor."""
+
     BINDINGS = [
         Binding("left", "move(-1)", "Token", key_display="←→"),
         Binding("right", "move(1)", show=False),
@@ -62,28 +64,30 @@ class LogprobsView(Vertical, can_focus=True):
 
     def action_move(self, by: int) -> None:
         self._flow.move_to(self._flow.cursor + by)
-        entry = self._logprobs[self._flow.cursor]
-        self._picked = next((index for index, alternative in enumerate(entry.top) if alternative.id == entry.id), 0)
+        current = self._logprobs[self._flow.cursor]
+        self._picked = next((index for index, alternative in enumerate(current.top) if alternative.id == current.id), 0)
         self._describe()
 
     def action_next_uncertain(self) -> None:
-        """To the next token that the model gave less than an even chance."""
+        """Move to the next token whose probability was below 50%, wrapping around at the end."""
         here, count = self._flow.cursor, len(self._logprobs)
         indices = ((here + step) % count for step in range(1, count + 1))
-        self.action_move(
-            next((index for index in indices if self._logprobs[index].logprob < math.log(0.5)), here) - here
-        )
+        uncertain = (index for index in indices if self._logprobs[index].logprob < math.log(0.5))
+        self.action_move(next(uncertain, here) - here)
 
     def action_pick(self, by: int) -> None:
         self._picked = (self._picked + by) % max(len(self._logprobs[self._flow.cursor].top), 1)
         self._describe()
 
     def action_branch(self) -> None:
+        """Generate a new branch from the picked alternative, and return to the chat."""
+        index = self._flow.cursor
+
         async def branch() -> None:
             self._page.session.tree.branch_at(self._message, index, self._logprobs[index].top[self._picked])
             self._page.return_to_chat()
 
-        if self._logprobs[index := self._flow.cursor].top:
+        if self._logprobs[index].top:
             self._page.run_in_background(branch)
 
     def action_lens(self) -> None:
@@ -101,32 +105,33 @@ class LogprobsView(Vertical, can_focus=True):
             return next(style for threshold, _, style in _BANDS if math.exp(logprob) >= threshold)
 
         self._page.show_status()
-        self._flow.show([(entry.text, style(entry.logprob)) for entry in self._logprobs])
+        self._flow.show([(logprobs.text, style(logprobs.logprob)) for logprobs in self._logprobs])
         self._legend.update(Content("  ").join(plain(label, style) for _, label, style in _BANDS))
 
     async def _colour_by_watermark(self) -> None:
         found = max(await detection.of_reply(self._page.session, self._message), key=lambda result: result.z)
         styles = [MUTED if mark is None else _MARKED if mark > 0.5 else _UNMARKED for mark in found.marks]
-        self._flow.show([(entry.text, style) for entry, style in zip(self._logprobs, styles, strict=False)])
+        self._flow.show([(logprobs.text, style) for logprobs, style in zip(self._logprobs, styles, strict=False)])
         legend = (("favoured by the mark", _MARKED), ("not favoured", _UNMARKED), ("not scored", MUTED))
-        self._legend.update(Content("  ").join(plain(*entry) for entry in legend))
+        self._legend.update(Content("  ").join(plain(label, style) for label, style in legend))
         self._page.show_status(describe_detection(found))
 
     def _describe(self) -> None:
-        entry = self._logprobs[self._flow.cursor]
-        about = f"  {math.exp(entry.logprob):.1%} · id {entry.id} · entropy {entry.entropy:.2f} nats"
+        """Show the details and the alternatives of the token under the cursor."""
+        current = self._logprobs[self._flow.cursor]
+        details = f"  {math.exp(current.logprob):.1%} · id {current.id} · entropy {current.entropy:.2f} nats"
         lines = [
-            plain(token(entry.text), "bold")
-            + plain(f"{about} · {self._flow.cursor + 1} of {len(self._logprobs)}", MUTED)
+            plain(token(current.text), "bold")
+            + plain(f"{details} · {self._flow.cursor + 1} of {len(self._logprobs)}", MUTED)
         ]
         first = max(0, self._picked - _ROWS + 1)
-        for index, alternative in enumerate(entry.top[first : first + _ROWS], first):
+        for index, alternative in enumerate(current.top[first : first + _ROWS], first):
             name = plain(
                 f"{'›' if index == self._picked else ' '} {token(alternative.text)}",
                 "bold" if index == self._picked else "",
             )
             probability = math.exp(alternative.logprob)
-            chosen = plain("  chosen" if alternative.id == entry.id else "", MUTED)
+            chosen = plain("  chosen" if alternative.id == current.id else "", MUTED)
             lines.append(
                 name.truncate(22, ellipsis=True, pad=True)
                 + bar(probability, 30)

@@ -1,3 +1,5 @@
+"""The widgets in the transcript: messages, and the notes between them."""
+
 from textual.content import Content
 from textual.geometry import Region
 
@@ -21,7 +23,7 @@ _ENDINGS = {
 
 
 class Note(Lines):
-    """Something that the engine or the app has to say, between messages."""
+    """A notice or an error from the engine or the app, shown between messages."""
 
     def __init__(self, text: str, mark: str = "·", style: str = MUTED) -> None:
         super().__init__()
@@ -32,8 +34,10 @@ class Note(Lines):
 
 
 class MessageView(Lines):
+    """Shows one message: its header and text, and for a reply also its notices, reasoning and statistics."""
+
     def __init__(self, session: Session, message: Message, already_shown: set[str]) -> None:
-        """`already_shown`: notices of the reply before, which need not be said again."""
+        """`already_shown` holds the previous reply's notices, which are not repeated."""
         super().__init__(classes=message.role)
         self.message = message
         self.unfolded = False
@@ -62,24 +66,23 @@ class MessageView(Lines):
         return [self._header(reply), *notices, *self._reasoning(reply, width), *body, *self._footer(reply)]
 
     def set_cursor(self, label: str, block: int | None) -> None:
-        """Put the transcript's cursor on the message or on one of its code blocks. An empty label takes it off."""
+        """Show the transcript's cursor on this message or on one of its code blocks. An empty label hides it."""
         self.selection, self._block = label, block
         self.refresh()
 
     def cursor_region(self) -> Region:
-        """The line that the cursor is on and a few after it, within the transcript."""
+        """Return the region of the transcript to scroll into view: the cursor's line and a few after it."""
         line = self._fence_line() or 0
         return Region(0, self.virtual_region.y + line, 1, min(_CURSOR_LINES, self.virtual_region.height - line))
 
     def line_at(self, y: int) -> Content:
         line = super().line_at(y)
-        return (
-            line + plain(" ") + plain(f" ◀ {self.selection} ", "reverse")
-            if self.selection and y == (self._fence_line() or 0)
-            else line
-        )
+        if self.selection and y == (self._fence_line() or 0):
+            return line + plain(" ") + plain(f" ◀ {self.selection} ", "reverse")
+        return line
 
     def _fence_line(self) -> int | None:
+        """Return the first line of the selected code block, or None if no block is selected."""
         if self._block is None:
             return None
         tops = [y for y, line in enumerate(self.lines(self.size.width)) if markdown.starts_code_block(line)]
@@ -99,6 +102,7 @@ class MessageView(Lines):
         return header
 
     def _typed_text(self, width: int) -> list[Content]:
+        """Lay out a user or system message as plain text, folded if it is long."""
         text = self.message.content
         lines = markdown.plain_lines(text if self.unfolded else text[: (_LONGEST_UNFOLDED + 1) * width], width)
         if self.unfolded or len(lines) <= _LONGEST_UNFOLDED:
@@ -107,6 +111,7 @@ class MessageView(Lines):
         return [*lines[: _LONGEST_UNFOLDED // 2], plain(f"▸ {size} in all (Ctrl+T unfolds)", MUTED)]
 
     def _reasoning(self, reply: Reply, width: int) -> list[Content]:
+        """Lay out the reasoning. While it is folded, its last lines show only until the answer begins."""
         if not reply.reasoning:
             return []
         title = f"Reasoning, {plural(len(reply.reasoning.split()), 'word')} (Ctrl+T)"
@@ -135,5 +140,6 @@ class MessageView(Lines):
 
 
 def _marked(text: str, mark: str, style: str, width: int) -> list[Content]:
+    """Wrap text with `mark` before its first line and an indent before the rest."""
     first, *rest = markdown.plain_lines(text, width - 2, style)
     return [plain(f"{mark} ", style) + first, *(line.pad_left(2) for line in rest)]

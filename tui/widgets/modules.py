@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as a tree with repeated layers folded, and the values of the loaded one's."""
+"""The Modules tab of the Inspect screen."""
 
 import re
 from itertools import islice
@@ -25,6 +25,8 @@ MAX_ROWS = 400
 
 
 class ModuleTree(Vertical):
+    """Shows a checkpoint's tensors as a tree with repeated layers merged. Enter shows a loaded tensor's statistics."""
+
     BINDINGS = [Binding("enter", "open", "Fold, or show values"), *LIST_BINDINGS]
 
     def __init__(self, page: "Page") -> None:
@@ -87,6 +89,7 @@ class ModuleTree(Vertical):
     def _draw(self, index: int) -> None:
         if not self._model:
             return
+        # Rows have `*` in place of layer numbers, so a filter such as "layers.3" must too.
         wanted = re.sub(r"\.\d+(?=\.|$)", ".*", self._filter.value.strip().lower())
         closed = tuple(f"{path}." for path in self._folded)
         modules = self._model.modules
@@ -105,7 +108,8 @@ class ModuleTree(Vertical):
     def _row(self, module: Module, flat: bool) -> Content:
         wide = self.app.size.width >= 110
         widths = (min(self.app.size.width - (68 if wide else 47), 56), 12, 5, 13, *((23, 12) if wide else (14,)))
-        mark = "  " if module.shape is not None else "▸ " if module.path in self._folded else "▾ "
+        fold_mark = "▸ " if module.path in self._folded else "▾ "
+        mark = fold_mark if module.shape is None else "  "
         name = (
             module.path[1 - widths[0] :] if flat else "  " * module.depth + mark + module.label.removesuffix(".weight")
         )
@@ -123,7 +127,7 @@ class ModuleTree(Vertical):
 
 def _statistics(name: str, stats: TensorStats) -> Content:
     figures = f"min {stats.min:.4g} · max {stats.max:.4g} · mean {stats.mean:.4g} · deviation {stats.deviation:.4g}"
-    broken = plain(
+    non_finite = plain(
         f"  {stats.nans:,} NaN, {stats.infinities:,} infinite",
         "bold $text-error" if stats.nans or stats.infinities else MUTED,
     )
@@ -131,6 +135,6 @@ def _statistics(name: str, stats: TensorStats) -> Content:
         [
             plain(name, "bold"),
             figures,
-            plain(sparkline(stats.histogram, len(stats.histogram)), "$text-primary") + broken,
+            plain(sparkline(stats.histogram, len(stats.histogram)), "$text-primary") + non_finite,
         ]
     )

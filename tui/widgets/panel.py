@@ -1,4 +1,4 @@
-"""The live view of chips, compiles and the latest reply. It only renders what the engine has already sent."""
+"""The side panel, which shows the chips, the latest reply and the compiles."""
 
 from collections.abc import Iterator
 
@@ -19,6 +19,8 @@ _MEMORY = (("█", "weights", "$text-primary"), ("▓", "cache", "$text-accent")
 
 
 class Panel(Lines):
+    """Draws only what the engine has already sent, so a redraw never waits for the engine."""
+
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
@@ -54,8 +56,10 @@ def _chips(engine: EngineState, width: int) -> Iterator[Content]:
 
 
 def _rank(reading: RankReading, width: int) -> Iterator[Content]:
+    """Yield one rank's state, a bar of its memory use, and the size of each part of that bar."""
     state = plain(f"{reading.state} {reading.trouble}".strip(), "bold $text-error" if reading.trouble else "")
-    duty = plain(f", duty {'n/a' if reading.duty_cycle is None else f'{reading.duty_cycle:.0%}'}", MUTED)
+    duty_cycle = "n/a" if reading.duty_cycle is None else f"{reading.duty_cycle:.0%}"
+    duty = plain(f", duty {duty_cycle}", MUTED)
     yield plain(f"rank {reading.rank} ", "bold") + plain(f"{text.one_line(reading.host, 12)} ", MUTED) + state + duty
     known = (reading.weight_bytes or 0) + (reading.cache_bytes or 0)
     other = None if reading.used_bytes is None else max(reading.used_bytes - known, 0)
@@ -117,7 +121,7 @@ def _compiles(engine: EngineState) -> Iterator[Content]:
         yield plain(engine.compiling.reason, MUTED)
     elif not engine.compiles:
         yield plain("None", MUTED)
-    groups: dict[tuple[object, ...], list[Compile]] = {}  # One row for the ranks that compiled the same thing.
+    groups: dict[tuple[object, ...], list[Compile]] = {}  # Ranks that compiled the same thing share one row.
     for compile in engine.compiles[-_MAX_COMPILES:]:
         groups.setdefault((compile.kind, compile.shape, compile.reason, compile.cached), []).append(compile)
     for group in reversed(groups.values()):

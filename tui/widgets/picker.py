@@ -1,4 +1,4 @@
-"""A list that is steered from outside, so that a box above it can keep the focus."""
+"""A list and a filter box that work together: the box keeps the focus, and the parent forwards arrow keys."""
 
 from textual.binding import Binding
 from textual.widgets import Input, OptionList
@@ -12,12 +12,16 @@ LIST_BINDINGS = [
 
 
 class Picker(OptionList, can_focus=False):
-    pass
+    """A list that never takes the focus. Its parent moves the cursor through LIST_BINDINGS."""
 
 
 class FilterBox(Input):
-    """Leaves Enter, Ctrl+D and Ctrl+X to its screen. Priority bindings would overtake the keys typed before them."""
+    """A text input that passes Enter, Ctrl+D and Ctrl+X on to its screen.
 
+    Priority bindings on the screen would not do, because they can run before letters that were typed earlier.
+    """
+
+    # Rebind Ctrl+D to an action that `check_action` disables. A disabled binding lets the key bubble up.
     BINDINGS = [Binding("ctrl+d", "submit", show=False)]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""Token ids with their text and bytes: a reply's prompt, and whatever the user types."""
+"""The Prompt and Tokenizer tabs of the Tokens screen."""
 
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,8 @@ _MAX_ROWS = 300
 
 
 class PromptView(Vertical, can_focus=True):
+    """Shows the exact tokens of a reply's prompt, marking those that are special, cached or from the template."""
+
     BINDINGS = [
         Binding("left", "move(-1)", "Token", key_display="←→"),
         Binding("right", "move(1)", show=False),
@@ -34,7 +36,7 @@ class PromptView(Vertical, can_focus=True):
         super().__init__()
         self._page, self._message = page, message
         self._pieces: list[Piece] = []
-        self._cached, self._ends = 0, ""
+        self._cached, self._eos_tokens = 0, ""
         self._flow, self._detail = TokenFlow(), Static(classes="detail")
 
     def compose(self) -> ComposeResult:
@@ -51,10 +53,13 @@ class PromptView(Vertical, can_focus=True):
         if not self._pieces:
             return
         self._flow.move_to(self._flow.cursor + by)
-        piece = self._pieces[index := self._flow.cursor]
+        index = self._flow.cursor
+        piece = self._pieces[index]
         kinds = [("special", piece.special), ("from the template", piece.injected), ("cached", index < self._cached)]
         details = " · ".join([f"id {piece.id}", piece.hex[:36], *(kind for kind, applies in kinds if applies)])
-        summary = f"Token {index + 1} of {len(self._pieces)}; {self._cached} came from the cache. Ends on {self._ends}"
+        summary = (
+            f"Token {index + 1} of {len(self._pieces)}; {self._cached} came from the cache. Ends on {self._eos_tokens}"
+        )
         self._detail.update(stack([plain(token(piece.text), "bold") + plain(f"  {details}"), plain(summary, MUTED)]))
 
     async def _load(self) -> None:
@@ -65,9 +70,9 @@ class PromptView(Vertical, can_focus=True):
         )
         pieces = await session.client.ask(ExplainPrompt(reply.prompt_token_ids, turns), list[Piece])
         eos_ids = session.engine.loaded.eos_ids if session.engine.loaded else []
-        ends = await session.client.ask(ExplainPrompt(eos_ids, []), list[Piece])
+        eos_pieces = await session.client.ask(ExplainPrompt(eos_ids, []), list[Piece])
         self._pieces, self._cached = pieces, reply.cached_tokens
-        self._ends = ", ".join(f"{token(piece.text)} ({piece.id})" for piece in ends) or "no token"
+        self._eos_tokens = ", ".join(f"{token(piece.text)} ({piece.id})" for piece in eos_pieces) or "no token"
         self._flow.show([(piece.text, self._style(index, piece)) for index, piece in enumerate(pieces)])
         self.action_move(0)
 
@@ -77,6 +82,8 @@ class PromptView(Vertical, can_focus=True):
 
 
 class Playground(Vertical):
+    """Tokenizes whatever the user types, and shows each token's id, text and bytes."""
+
     def __init__(self, page: "Page") -> None:
         super().__init__()
         self._page = page

@@ -1,3 +1,5 @@
+"""The text box in which the user types messages and commands."""
+
 import re
 from collections.abc import Callable
 
@@ -8,11 +10,13 @@ from textual.widgets import TextArea
 from tpuchat.errors import BadInput
 from tpuchat.text import plural, unix_newlines, visible
 
-_LONG_PASTE = (8, 1000)  # Lines, characters.
+_LONG_PASTE = (8, 1000)  # The limits, in lines and characters, above which text is folded into a label.
 _TOO_LONG_TO_EDIT = (400, 40_000)
 
 
 class Prompt(TextArea):
+    """An editor with recall of earlier prompts. A long paste is folded into a label, and sent in full."""
+
     BINDINGS = [
         Binding("up", "recall(-1)"),
         Binding("down", "recall(1)"),
@@ -24,27 +28,28 @@ class Prompt(TextArea):
     ]
 
     def __init__(self, history: list[str], on_submit: Callable[[], None]) -> None:
-        """`on_submit` is called at once, not through a message, so that it sees no key typed after Enter."""
+        """`on_submit` is called directly, not through a message, so that it sees no key typed after Enter."""
         super().__init__(placeholder="Ask anything, or type / for commands", highlight_cursor_line=False)
-        self.cursor_blink = False  # A blink is a repaint over SSH.
+        self.cursor_blink = False  # Each blink would be a repaint over SSH.
         self._history = history
         self._on_submit = on_submit
-        self._recalled: int | None = None
-        self._draft = ""
-        self._folded: dict[str, str] = {}
+        self._recalled: int | None = None  # The index in the history of the prompt that is shown.
+        self._draft = ""  # What was being typed before a prompt was recalled.
+        self._folded: dict[str, str] = {}  # The full text for each label.
 
     @property
     def whole_text(self) -> str:
-        """With every folded paste put back."""
+        """The prompt's text, with each label replaced by the text that it stands for."""
         return re.sub(r"\[#\d+ [^\]]+\]", lambda label: self._folded.get(label.group(), label.group()), self.text)
 
     def check_labels(self) -> None:
-        """Half a label would be sent in place of the text that it stood for."""
+        """Raise BadInput if a label is partly deleted, since the rest would be sent in place of its text."""
         for label in self._folded:
             if label not in self.text and label.partition(",")[0] in self.text:
                 raise BadInput(f"The pasted text {label} is only partly deleted.", "Ctrl+Z brings it back.")
 
     def action_delete_left(self) -> None:
+        """Handle Backspace, deleting a label as a whole."""
         row, column = self.cursor_location
         label = next((label for label in self._folded if self.document[row][:column].endswith(label)), None)
         if label and self.selection.is_empty:
@@ -53,14 +58,16 @@ class Prompt(TextArea):
             super().action_delete_left()
 
     def put(self, text: str) -> None:
+        """Replace the prompt's text, and move the cursor to the end."""
         self.load_text(self._fold(text, _TOO_LONG_TO_EDIT))
         self.move_cursor(self.document.end)
 
     def paste(self, text: str) -> None:
+        """Insert text at the cursor, folding it if it is long."""
         self.move_cursor(self.replace(self._fold(unix_newlines(text), _LONG_PASTE), *self.selection).end_location)
 
     def stash(self) -> None:
-        """Empty the prompt. Up brings the text back."""
+        """Clear the prompt and add its text to the history, so that Up brings it back."""
         if (text := self.whole_text) and self._history[-1:] != [text]:
             self._history.append(text)
         self._recalled = None
@@ -72,7 +79,7 @@ class Prompt(TextArea):
         self.paste(event.text)
 
     def on_key(self, event: events.Key) -> None:
-        """Not bindings, which would overtake or trail the letters typed just before them."""
+        """Handle Enter and the newline keys here, since a binding can run out of order with nearby letters."""
         if event.key in ("enter", "ctrl+j", "shift+enter"):
             event.prevent_default()
             event.stop()
@@ -82,6 +89,7 @@ class Prompt(TextArea):
                 self._on_submit()
 
     def action_recall(self, by: int) -> None:
+        """Move the cursor up or down a line. From the first or last line, step through the history instead."""
         edge = self.navigator.is_first_wrapped_line if by < 0 else self.navigator.is_last_wrapped_line
         index = (len(self._history) if self._recalled is None else self._recalled) + by
         if not edge(self.cursor_location) or not 0 <= index <= len(self._history):
@@ -96,9 +104,10 @@ class Prompt(TextArea):
         await self.run_action("delete_right" if self.text else "app.command('exit')")
 
     def _fold(self, text: str, limits: tuple[int, int]) -> str:
-        """A label in place of text that is long, or that the terminal would act on."""
+        """Return a label in place of text that is too long or has control characters, or else the text itself."""
         lines = text.count("\n") + (not text.endswith("\n"))
-        if lines <= limits[0] and len(text) <= limits[1] and visible(text) == text:
+        max_lines, max_characters = limits
+        if lines <= max_lines and len(text) <= max_characters and visible(text) == text:
             return text
         label = f"[#{len(self._folded) + 1} {plural(lines, 'line')}, {plural(len(text), 'character')}]"
         self._folded[label] = text

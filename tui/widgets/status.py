@@ -1,3 +1,5 @@
+"""The status line at the bottom of the chat screen."""
+
 from textual.content import Content
 
 from tpuchat.protocol.records import Reply
@@ -5,13 +7,13 @@ from tpuchat.session.session import Session
 from tpuchat.tui.paint import MUTED, plain, short_model
 from tpuchat.tui.widgets.lines import Lines
 
-NEARLY_FULL = 0.65  # Old turns leave the prompt at three quarters.
+NEARLY_FULL = 0.65  # Warn at this share of the context, since old turns start to be dropped at 75%.
 _SPEED_TOKENS = 16
 _SEPARATOR = plain(" │ ", MUTED)
 
 
 def latest_reply(session: Session) -> Reply | None:
-    """The newest on the branch that the engine has begun."""
+    """Return the newest reply on the branch that the engine has started, if it is among the last few messages."""
     replies = map(session.conversation.reply, reversed(session.conversation.branch[-6:]))
     return next((reply for reply in replies if reply and reply.setup), None)
 
@@ -21,6 +23,8 @@ def context_used(reply: Reply | None) -> int:
 
 
 class StatusLine(Lines):
+    """Shows the model, what the engine is doing, the device, the speed and how full the context is."""
+
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
@@ -31,14 +35,14 @@ class StatusLine(Lines):
         figures = []
         if loaded:
             setup, used = loaded.setup, context_used(reply)
-            device = "cpu" if setup.device == "cpu" else setup.chip.lower() if setup.device == "tpu" else "cuda"
+            device = setup.chip.lower() if setup.device == "tpu" else setup.device
             figures.append(plain(device if device == "cpu" and setup.tp_size == 1 else f"{device} ×{setup.tp_size}"))
             if reply and (speed := _speed(reply)):
                 figures.append(plain(f"{speed:.0f} tok/s"))
             full = used > NEARLY_FULL * setup.context
             figures.append(plain(f"{'! ' if full else ''}{used}/{setup.context}", "$text-warning" if full else ""))
         right = _SEPARATOR.join(figures)
-        # What the chips are doing matters most, so the model's name gives way first.
+        # In a narrow terminal, shorten the model's name first, since the engine's state matters more.
         state, room = self._state(), width - right.cell_length - 1
         model = model.truncate(max(room - state.cell_length - _SEPARATOR.cell_length, 8), ellipsis=True)
         return [_SEPARATOR.join([model, state]).truncate(max(room, 1), ellipsis=True, pad=True) + plain(" ") + right]
@@ -59,6 +63,7 @@ class StatusLine(Lines):
 
 
 def _speed(reply: Reply) -> float | None:
+    """Return tokens per second: the final figure for a finished reply, or else the average of the latest tokens."""
     if reply.finish_reason:
         return reply.timings.decode_tokens_per_s
     recent = [seconds for seconds in reply.token_seconds[-_SPEED_TOKENS - 1 :] if seconds][1:]

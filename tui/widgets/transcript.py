@@ -1,3 +1,5 @@
+"""The scrolling list of messages on the chat screen."""
+
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -11,7 +13,7 @@ from tpuchat.tui import markdown
 from tpuchat.tui.paint import heading, key_values, stack
 from tpuchat.tui.widgets.message import MessageView, Note
 
-WINDOW = 20  # Messages mounted at once, however long the chat.
+WINDOW = 20  # How many messages are mounted at once, however long the chat is.
 _MAX_NOTES = 20
 SELECTION_HINTS = "↑↓ ←→ branch · c copy · s save · e edit · r retry · t tokens · Esc"
 _TOUR = [
@@ -24,7 +26,7 @@ _TOUR = [
 
 
 class Transcript(VerticalScroll):
-    """A window on the branch. With focus it has a cursor, which stops at each message and each code block."""
+    """Shows a window of the current branch. When focused, it has a cursor that stops at each message and code block."""
 
     BINDINGS = [
         Binding("up,k", "move(-1)"),
@@ -44,13 +46,13 @@ class Transcript(VerticalScroll):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.selected: Message | None = None
-        self._block: int | None = None  # A code block of the selected message.
+        self._block: int | None = None  # The index of the selected code block within that message.
         self._session = session
         self._views: dict[str, MessageView] = {}
         self._notes: list[Note] = []
         self._welcome = Static(stack([heading("tpuchat"), *key_values(_TOUR)]), id="welcome")
         self._chat_id = session.conversation.chat.id
-        self._last: str | None = None  # The window's last message, or None while it follows the end.
+        self._last: str | None = None  # The id of the window's last message, or None while the window follows the end.
 
     @property
     def selected_code(self) -> str | None:
@@ -69,7 +71,7 @@ class Transcript(VerticalScroll):
         return self._views.get(message.id)
 
     def sync(self) -> None:
-        """Mount what the window lacks, and remove what it no longer holds."""
+        """Update the mounted widgets to match the messages that are in the window."""
         conversation = self._session.conversation
         if conversation.chat.id != self._chat_id:
             self._chat_id, self._last, self.selected = conversation.chat.id, None, None
@@ -85,15 +87,14 @@ class Transcript(VerticalScroll):
             if view := self._views.get(message.id):
                 view.redraw()
             else:
-                earlier = conversation.reply(window[index - 2]) if index > 1 else None
-                view = self._views[message.id] = MessageView(
-                    self._session, message, set(earlier.notices if earlier else ())
-                )
+                previous_reply = conversation.reply(window[index - 2]) if index > 1 else None
+                already_shown = set(previous_reply.notices if previous_reply else ())
+                view = self._views[message.id] = MessageView(self._session, message, already_shown)
                 self.mount(view, before=following)
             following = view
 
     def add_note(self, note: Note, last: bool = False) -> None:
-        """Above a message that still waits, so that the reply ends up last."""
+        """Add a note. Unless `last` is set, it goes above a prompt that is still waiting, to keep the reply last."""
         pending = self._session.replies.current
         waiting = pending and not pending.reply.token_ids and self._views.get(pending.message.parent_id or "")
         self._notes.append(note)
@@ -101,13 +102,14 @@ class Transcript(VerticalScroll):
         self._drop_notes(keep=_MAX_NOTES)
 
     def follow(self) -> None:
+        """Jump to the end of the chat, and keep scrolling as it grows."""
         if self._last:
             self._last = None
             self.sync()
         self.anchor()
 
     def page(self, direction: int) -> None:
-        """At the window's edge, slide the window."""
+        """Scroll a page up (-1) or down (1). At the edge of the window, slide the window instead."""
         if direction < 0 and not self.max_scroll_y:
             return
         at_edge = self.scroll_y <= 0 if direction < 0 else self.scroll_y >= self.max_scroll_y
@@ -115,6 +117,7 @@ class Transcript(VerticalScroll):
             (self.scroll_page_up if direction < 0 else self.scroll_page_down)(animate=False)
 
     def select(self, message: Message | None, block: int | None = None) -> None:
+        """Put the cursor on a message or on one of its code blocks, and scroll to it. None removes the cursor."""
         if self.selected and (old := self.view_of(self.selected)):
             old.set_cursor("", None)
         self.selected, self._block = message, block
@@ -146,14 +149,10 @@ class Transcript(VerticalScroll):
         if self.selected not in branch:
             return
         index = branch.index(self.selected)
-        stops = [
-            (message, block)
-            for message in branch[max(index - 1, 0) : index + 2]
-            for block in (
-                None,
-                *range(len(markdown.code_blocks(message.content)) if message.role == "assistant" else 0),
-            )
-        ]
+        stops: list[tuple[Message, int | None]] = []  # Where the cursor can be in this message and its neighbours.
+        for message in branch[max(index - 1, 0) : index + 2]:
+            blocks = len(markdown.code_blocks(message.content)) if message.role == "assistant" else 0
+            stops += [(message, block) for block in (None, *range(blocks))]
         target = stops.index((self.selected, self._block)) + by
         if 0 <= target < len(stops):
             self.select(*stops[target])
@@ -163,6 +162,7 @@ class Transcript(VerticalScroll):
             self.select(self._session.tree.step_sibling(self.selected, by))
 
     def _slide(self, direction: int) -> bool:
+        """Move the window by half its length. Return False if it is already at that end of the chat."""
         branch = self._session.conversation.branch
         mounted = [index for index, message in enumerate(branch) if message.id in self._views]
         if not mounted or (mounted[0] == 0 if direction < 0 else mounted[-1] == len(branch) - 1):
