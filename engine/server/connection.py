@@ -13,7 +13,7 @@ from tpuchat.protocol.messages import Command, Event
 
 
 class ClientConnection:
-    """Writes from a thread of its own, so that a stalled client can never stall the model."""
+    """One connected client. Events are written from a separate thread, so a slow client cannot stall the model."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.keep_warm_s = 0.0
@@ -23,6 +23,7 @@ class ClientConnection:
         self._writer.start()
 
     def commands(self) -> Iterator[Command]:
+        """Yield the client's commands until it disconnects or sends something invalid."""
         with suppress(OSError, msgspec.DecodeError), self._connection.makefile("rb") as stream:
             while command := wire.read_command(stream):
                 yield command
@@ -31,7 +32,7 @@ class ClientConnection:
         self._outbox.put(wire.frame(event))
 
     def close(self) -> None:
-        """After what has been sent has gone out, or after a second if the client will not read it."""
+        """Close the connection once the queued events are written, waiting at most one second for that."""
         self._outbox.put(None)
         self._writer.join(timeout=1)
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The engine's socket: who is attached, what they asked for, and when the engine has outlived its use."""
+"""The engine's socket server. It tracks the clients, queues their requests, and exits when the engine is idle."""
 
 import logging
 import os
@@ -28,6 +28,8 @@ _REPLIES_KEPT = 8
 
 
 class Question(NamedTuple):
+    """A query, together with the client that is waiting for its answer."""
+
     ask: m.Ask
     client: ClientConnection
 
@@ -39,16 +41,19 @@ class Question(NamedTuple):
 
 
 class Server:
+    """Accepts clients on background threads, and queues their requests in `jobs` and `quick_questions`."""
+
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
         self.device: str | None = None
         self.pids = [os.getpid()]
         self.read_ranks: Callable[[], list[RankReading]] = list
         self.jobs: queue.SimpleQueue[ReplyStream | Question] = queue.SimpleQueue()
-        self.quick_questions: queue.SimpleQueue[Question] = queue.SimpleQueue()  # Those that need no chip.
+        # Queries that can be answered during a reply.
+        self.quick_questions: queue.SimpleQueue[Question] = queue.SimpleQueue()
         self._attached: set[ClientConnection] = set()
         self._replies: dict[str, ReplyStream] = {}
-        self._state: dict[object, m.StateEvent] = {}  # What a client that attaches late must be told, in order.
+        self._state: dict[object, m.StateEvent] = {}  # The events to replay, in order, to a client that attaches later.
         self._lock = threading.RLock()
         self._keep_warm_s: float = _FIRST_CLIENT_SECONDS
         self._last_used_at = time.monotonic()
@@ -56,7 +61,11 @@ class Server:
         self._inode = 0
 
     def listen(self) -> None:
-        """Take the socket's name in one step, from a dead engine or from this engine's launcher."""
+        """Start accepting clients.
+
+        The socket is bound under a temporary name and then renamed, which atomically replaces the socket of a dead
+        engine or of this engine's launcher.
+        """
         temporary = paths.run_folder() / f"{os.getpid()}.sock"
         temporary.unlink(missing_ok=True)
         with paths.socket_address(temporary.name) as address:
@@ -69,9 +78,11 @@ class Server:
         threading.Thread(target=self._tick, daemon=True).start()
 
     def emit(self, event: m.StateEvent) -> None:
+        """Send an event to every attached client, and keep it for clients that attach later."""
         with self._lock:
             if isinstance(event, m.Compiled) and event.compile.rank == 0:
                 self._state.pop(m.Compiling, None)
+            # Keep every notice and finished compile, but only the latest event of each other type.
             key = object() if isinstance(event, m.Notice | m.Compiled) else type(event)
             self._state.pop(key, None)
             self._state[key] = event
@@ -79,7 +90,10 @@ class Server:
                 client.send(event)
 
     def exit(self, why: Problem, status: int = 0) -> NoReturn:
-        """At once, from any thread. A rank that unwinds instead would hang in an exit barrier."""
+        """Save unfinished replies and exit the process immediately. Safe to call from any thread.
+
+        A normal shutdown is not an option, because a rank that unwinds would hang in the process group's exit barrier.
+        """
         log.info("Ending: %s", why)
         write_exit_reason(why)
         with self._lock:
@@ -103,6 +117,7 @@ class Server:
                 ).start()
 
     def _serve(self, client: ClientConnection) -> None:
+        """Do the handshake with one client, and handle its commands until it disconnects."""
         commands = client.commands()
         try:
             hello = next(commands, None)
@@ -126,7 +141,7 @@ class Server:
                     client.send(event)
                 if self._has_moved():
                     client.send(m.Moved())
-            case m.Leave(keep=False) if self._attached <= {client}:
+            case m.Leave(keep=False) if self._attached <= {client}:  # No other client is attached.
                 self.exit(Problem("The engine's last client left."))
             case m.Leave():
                 self._detach(client)
@@ -158,12 +173,17 @@ class Server:
                 self._keep_warm_s, self._last_used_at = client.keep_warm_s, time.monotonic()
 
     def _has_moved(self) -> bool:
+        """Return whether another process has taken over the socket's path. Exit if the path was removed."""
         try:
             return paths.socket_file().stat().st_ino != self._inode
         except FileNotFoundError:
             self.exit(Problem("The engine's socket was removed, so no client could reach it."))
 
     def _tick(self) -> None:
+        """Send readings every second, and exit once the engine has been unused for too long.
+
+        The loop ends when rank 0 takes over the socket from the launcher, and then clients are told to reconnect.
+        """
         while not self._has_moved():
             self.emit(m.Readings(self.read_ranks()))
             with self._lock:
@@ -173,6 +193,6 @@ class Server:
                     self.exit(Problem("The engine had no client, and freed its chips."))
             time.sleep(TICK_SECONDS)
         with self._lock:
-            self._replies.clear()  # Their clients ask rank 0 again.
+            self._replies.clear()  # The clients will send these requests again to rank 0.
             for client in self._attached:
                 client.send(m.Moved())
