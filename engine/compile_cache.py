@@ -1,4 +1,4 @@
-"""Keeping compiles from one start to the next. A folder that the user has set is theirs, and is never emptied."""
+"""Keeps compiled programs on disk between runs. A cache folder that the user has set is never emptied."""
 
 import os
 import shutil
@@ -12,39 +12,43 @@ import msgspec
 
 from tpuchat import paths, text
 
+# The environment variable for each cache, and the name of its subfolder.
 VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "graphs", "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT": "xla"}
 _LEAST_FREE_BYTES = 200 * 1024**2
-_Inventory = dict[str, tuple[int, int, int]]  # Each file's size, time and checksum.
+_Inventory = dict[str, tuple[int, int, int]]  # Each file's size, mtime and checksum.
 
 
 def turn_on(scratch: Path) -> Iterator[str]:
-    """Before torch is imported. Yields notices."""
+    """Point torch's compile caches at our folders, and yield notices for the user. Run this before importing torch.
+
+    A cache whose folder cannot be used goes under `scratch`, and lasts only for this run.
+    """
     ours = paths.compile_cache_folder()
-    # A cut file makes Inductor fail at every start, or crash as it maps a library.
+    # A truncated file makes Inductor fail at every start, or crash when it loads a library.
     if damaged := next(_damaged_files(), None):
         with suppress(OSError):
             clear()
         yield f"The compile cache was damaged ({damaged}), so it was emptied. This start compiles again."
-    # torch_tpu would share one copy in memory among all programs, where it would outlive `tpuchat cache clear`.
+    # By default, all programs share torch_tpu's in-memory cache, which `tpuchat cache clear` could then not empty. Use
+    # one of our own.
     os.environ.setdefault("TORCH_TPU_TIER2_COMPILATION_CACHE", memory_copy().name)
     shutil.rmtree(memory_copy(), ignore_errors=True)
     for variable, name in VARIABLES.items():
         folder = Path(os.environ.setdefault(variable, str(ours / name)))
-        if reason := _why_unusable(folder):  # torch_tpu would abort the process.
+        if reason := _why_unusable(folder):  # torch_tpu would abort the process on such a folder.
             os.environ[variable] = str(scratch / name)
             yield f"The compile cache {folder} {reason}, so this run's compiles will not be kept."
 
 
 def take_inventory() -> None:
-    """After compiling, so that the next start can tell what has been damaged since."""
+    """Record each cached file's size and checksum after compiling, so that the next start can detect damage."""
     folder, known, inventory = paths.compile_cache_folder(), _inventory(), {}
     for path in folder.glob("*/**/*"):
         with suppress(OSError):
             name, stat = str(path.relative_to(folder)), path.stat()
-            unchanged = known.get(name, ())[:2] == (stat.st_size, stat.st_mtime_ns)
-            inventory[name] = (
-                known[name] if unchanged else (stat.st_size, stat.st_mtime_ns, zlib.crc32(path.read_bytes()))
-            )
+            size_and_mtime = (stat.st_size, stat.st_mtime_ns)
+            unchanged = known.get(name, ())[:2] == size_and_mtime
+            inventory[name] = known[name] if unchanged else (*size_and_mtime, zlib.crc32(path.read_bytes()))
     with suppress(OSError):
         paths.write_atomically(_inventory_file(), msgspec.json.encode(inventory))
 
@@ -64,6 +68,7 @@ def clear() -> None:
 
 
 def memory_copy() -> Path:
+    """Return the folder in shared memory that holds torch_tpu's in-memory cache for this compile cache."""
     return Path(f"/dev/shm/torch_tpu_cache/tpuchat_{zlib.crc32(bytes(paths.compile_cache_folder())):08x}")
 
 
@@ -77,19 +82,20 @@ def _inventory() -> _Inventory:
     except OSError:
         return {}
     except msgspec.DecodeError:
-        return {_inventory_file().name: (-1, 0, 0)}  # Which makes it a damaged file itself.
+        return {_inventory_file().name: (-1, 0, 0)}  # No file has size -1, so the inventory itself counts as damaged.
 
 
 def _damaged_files() -> Iterator[str]:
     for name, (size, modified, checksum) in _inventory().items():
         path = paths.compile_cache_folder() / name
-        with suppress(OSError):  # A file that is gone is only a miss.
+        with suppress(OSError):  # A missing file is only a cache miss.
             stat = path.stat()
             if stat.st_size != size or (stat.st_mtime_ns != modified and zlib.crc32(path.read_bytes()) != checksum):
                 yield name
 
 
 def _why_unusable(folder: Path) -> str:
+    """Return why `folder` cannot hold a cache, or "" if it can."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

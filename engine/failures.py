@@ -1,4 +1,4 @@
-"""From an exception that ends the engine to the few lines that its user reads."""
+"""Turns an exception that ends the engine into a short cause and fix for the user."""
 
 import logging
 
@@ -16,11 +16,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Then the rank that matters is the one that went away."""
+    """Return whether this error only means that another rank died, so that we report that rank instead."""
     return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _LOST_RANK)
 
 
 def describe(error: BaseException, who: str) -> Problem:
+    """Log the traceback, and return the problem to show. `who` names the process that failed."""
     log.error("%s failed", who, exc_info=error)
     if isinstance(error, Failure):
         return error.problem

@@ -1,4 +1,4 @@
-"""A model from its config and tensor headers alone."""
+"""Describes a model from its config and tensor headers, without loading its weights."""
 
 import copy
 import re
@@ -21,10 +21,11 @@ from tpuchat.engine.sharding.planner import styles_of
 from tpuchat.protocol.description import Description, Module
 from tpuchat.protocol.options import EngineOptions
 
-DEFAULT_TP_SIZE = 4
+DEFAULT_TP_SIZE = 4  # Shards are shown for this many chips unless --tp is given.
 
 
 def describe(options: EngineOptions) -> tuple[Description, list[Tensor]]:
+    """Return the model's description, and every tensor in its checkpoint."""
     assert options.model
     source, adapter = adapters.locate_with_base(options.model, options)
     config = hf_config.read_config(source, options.trust_remote_code)
@@ -78,19 +79,24 @@ def _license(card: str) -> str | None:
 
 def _chat_template(source: Source) -> str:
     declared: Any = source.text("chat_template.jinja") or source.table("tokenizer_config.json").get("chat_template")
-    if isinstance(declared, list):  # Several, by name.
+    if isinstance(declared, list):  # The tokenizer has several named templates.
         return "\n\n".join(f"{{# {entry.get('name')} #}}\n{entry.get('template')}" for entry in declared)
     return str(declared or source.table("chat_template.json").get("chat_template", ""))
 
 
 @dataclass
 class _Node:
+    """One part of a dotted tensor name, in the tree of modules."""
+
     children: dict[str, "_Node"] = field(default_factory=dict)
-    repeated: list[Tensor] = field(default_factory=list)  # At a leaf: the tensors that differ only in their numbers.
+    # At a leaf, the tensors whose names differ only in their indices.
+    repeated: list[Tensor] = field(default_factory=list)
     elements: int = 0
 
 
 class _Tree:
+    """Builds the rows of the module tree, merging the tensors that repeat across layers or experts."""
+
     def __init__(self, spec: ModelSpec, styles: dict[str, str], ranks: int) -> None:
         self._spec, self._styles, self._ranks = spec, styles, ranks
         self._weights = {weight.pattern: weight for weight in spec.weights}
@@ -101,14 +107,17 @@ class _Tree:
             folded.setdefault((wildcard(tensor.name), tuple(tensor.shape), tensor.dtype), []).append(tensor)
         root = _Node()
         for (pattern, shape, dtype), repeated in folded.items():
-            node, (*parents, leaf) = root, pattern.split(".")
-            for part in (*parents, f"{leaf}\0{shape}{dtype}"):  # Layers of different sizes keep separate rows.
+            node = root
+            *parents, leaf = pattern.split(".")
+            # The leaf's key includes the shape and dtype, so that layers of different sizes keep separate rows.
+            for part in (*parents, f"{leaf}\0{shape}{dtype}"):
                 node = node.children.setdefault(part, _Node())
                 node.elements += len(repeated) * repeated[0].elements
             node.repeated = repeated
         return list(self._walk(root, "", 0))
 
     def _walk(self, parent: _Node, prefix: str, depth: int) -> Iterator[Module]:
+        """Yield the rows under `parent`, depth first. A chain of only children is merged into one row."""
         for label, node in parent.children.items():
             while len(node.children) == 1:
                 [(part, node)] = node.children.items()
@@ -122,20 +131,23 @@ class _Tree:
             first = node.repeated[0]
             style, shard = self._sharding(path, first.shape)
             yield Module(
-                path,
-                label,
-                depth,
-                len(node.repeated),
-                node.elements,
-                first.shape,
-                first.dtype,
-                style,
-                shard,
-                first.name,
+                path=path,
+                label=label,
+                depth=depth,
+                repeats=len(node.repeated),
+                elements=node.elements,
+                shape=first.shape,
+                dtype=first.dtype,
+                style=style,
+                shard_shape=shard,
+                first=first.name,
             )
 
     def _sharding(self, pattern: str, shape: list[int]) -> tuple[str, list[int] | None]:
-        """A checkpoint may name a weight with other prefixes than the model, and may keep each expert apart."""
+        """Return a stored tensor's parallel style, and its shard shape if that is known.
+
+        A checkpoint may use other name prefixes than the model does, and may store each expert separately.
+        """
         inner = pattern.removeprefix("language_model.").removeprefix("model.").removeprefix("language_model.")
         weight: Weight | None = self._weights.get(pattern) or next(
             (weight for name, weight in self._weights.items() if name.endswith(f".{inner}")), None
@@ -149,7 +161,7 @@ class _Tree:
 
 
 def _repeats(path: str, node: _Node) -> int:
-    """How many modules the row stands for."""
+    """Return how many modules a row stands for, such as the number of layers for `layers.*`."""
     parts, names, nodes = path.count(".") + 1, set(), [node]
     while nodes and "*" in path:
         names |= {tuple(tensor.name.split(".")[:parts]) for tensor in nodes[-1].repeated}

@@ -1,4 +1,7 @@
-"""PEFT adapters, through peft: kept beside the weights on one chip, and merged into them before sharding."""
+"""Finds, validates and attaches PEFT adapters.
+
+On one chip an adapter stays separate from the base weights. For a group it is merged into them before sharding.
+"""
 
 import importlib.util
 from pathlib import Path
@@ -18,7 +21,7 @@ CONFIG = "adapter_config.json"
 
 
 def locate_with_base(model: str, options: EngineOptions) -> tuple[Source, Source | None]:
-    """The base model and the adapter, whether the adapter was given by itself or as the model."""
+    """Return the base model and the adapter, if any. The adapter may be given by `--adapter` or as the model."""
     source = locate(model, options.revision, options.trust_remote_code)
     adapter = locate(options.adapter) if options.adapter else None
     if adapter and not adapter.has(CONFIG):
@@ -36,11 +39,15 @@ def locate_with_base(model: str, options: EngineOptions) -> tuple[Source, Source
 
 
 def declared_base(adapter: Source) -> str:
+    """Return the base model that the adapter's config names, or "" if it names none."""
     return str(adapter.table(CONFIG).get("base_model_name_or_path") or "")
 
 
 def check(adapter: Source, base: Source, skeleton: Any) -> None:
-    """Before any weight is read. peft would only warn of weights that have no place, and go on without them."""
+    """Raise BadInput unless the adapter fits the base model. `skeleton` is that model on the meta device.
+
+    This runs before any weights are loaded. peft itself would only warn about unmatched weights, and then skip them.
+    """
     if importlib.util.find_spec("peft") is None:
         raise BadInput("Adapters need peft.", install_hint("adapters"))
     import peft
@@ -89,11 +96,12 @@ def _saved_shapes(adapter: Source) -> dict[str, list[int]]:
 
 
 def attach(model: Any, adapter: Source) -> Any:
-    """Changes `model` in place. Returns peft's wrapper of it."""
+    """Add the adapter to `model` in place, and return peft's wrapper around it."""
     from peft import PeftModel
 
     return PeftModel.from_pretrained(model, str(adapter.folder), torch_device="cpu")
 
 
 def merged_folder() -> Path:
+    """Return the folder for the copy of the model that has the adapter merged in."""
     return paths.scratch_folder() / "merged"

@@ -1,4 +1,4 @@
-"""A model's config and class, and a weightless copy of it, with transformers' refusals in plain words."""
+"""Loads a model's config, picks its class and builds it without weights, explaining any error in plain words."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ _GIVE_ANOTHER = "Give a text-generation model, such as Qwen/Qwen3-0.6B."
 
 
 def read_config(source: Source, trust_remote_code: bool) -> Any:
+    """Return the model's transformers config. Raise BadInput if it is invalid or needs untrusted remote code."""
     if source.gguf:
         return _from_gguf(source)
     raw = source.table("config.json")
@@ -32,7 +33,7 @@ def read_config(source: Source, trust_remote_code: bool) -> Any:
 
 
 def _from_gguf(source: Source) -> Any:
-    tensors.read_all(source)  # Refuses a cut or damaged file in plain words.
+    tensors.read_all(source)  # This gives a clear error for a truncated or damaged file.
     try:
         return AutoConfig.from_pretrained(gguf.folder_with_head(source), gguf_file=source.gguf)
     except Exception as error:
@@ -40,6 +41,7 @@ def _from_gguf(source: Source) -> Any:
 
 
 def auto_class(config: Any, name: str) -> Any:
+    """Return the Auto class that loads this model. Raise BadInput if the model does not generate text."""
     architecture = (config.architectures or [config.model_type])[0]
     if not config.is_encoder_decoder and not architecture.endswith(_NOT_GENERATIVE):
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -52,7 +54,7 @@ def auto_class(config: Any, name: str) -> Any:
 
 
 def skeleton(config: Any, name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """The model on the meta device: every module and shape, and no memory."""
+    """Build the model on the meta device, so that it has every module and shape but uses no memory."""
     auto = auto_class(config, name)
     try:
         with torch.device("meta"):

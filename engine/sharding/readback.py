@@ -1,4 +1,4 @@
-"""A plan's shapes and bytes as the loaded ranks really hold them."""
+"""Replaces a plan's predicted shapes and sizes with those of the weights that the ranks have loaded."""
 
 from typing import Any
 
@@ -13,11 +13,12 @@ from tpuchat.protocol.records import Plan
 
 
 def local(weight: Tensor) -> Tensor:
-    """This rank's part of a weight."""
+    """Return this rank's shard of a DTensor, or the tensor itself if it is not sharded."""
     return weight.to_local() if hasattr(weight, "to_local") else weight
 
 
 def read_back(plan: Plan, model: Any, cache_bytes: int, group: ControlGroup) -> Plan:
+    """Return `plan` with measured shapes and sizes. Every rank must call this, since it gathers from all of them."""
     shards = [(wildcard(name), local(weight)) for name, weight in model.named_parameters()]
     styles = styles_of(plan.rules)
     rules = {}

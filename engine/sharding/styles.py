@@ -1,4 +1,4 @@
-"""The parallel style that transformers lacks. Exported snippets carry its source, so it must stand alone."""
+"""A parallel style that transformers lacks. Exported snippets copy this source, so it must not import tpuchat."""
 
 from typing import Any
 
@@ -6,7 +6,10 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, Tensor
 
 
 class LocalKVGroups(TensorParallelLayer):  # type: ignore[misc]
-    """With fewer KV heads than ranks, all of a rank's query heads share the one KV head that it holds."""
+    """Sets the number of query heads per KV head to what one rank holds.
+
+    With fewer KV heads than ranks, each rank holds one KV head, which all of its query heads share.
+    """
 
     def install_forward(self, module: Any, mesh: Any, *, config: Any = None, mesh_manager: Any = None) -> Any:
         heads, kv_heads, ranks = config.num_attention_heads, config.num_key_value_heads, mesh.size()

@@ -1,4 +1,4 @@
-"""The effective tp_plan: the model's default, repaired where it would fail, under the user's overrides."""
+"""Builds the effective tp_plan: the model's default, repaired where it would fail, with the user's overrides."""
 
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
@@ -22,6 +22,8 @@ _MEANINGS = {
 
 
 class WrongOutput(BadInput):
+    """The user's rules would silently give wrong output. `cure` holds the changes that make them valid."""
+
     def __init__(self, cause: str, cure: Styles) -> None:
         flags = " ".join(f"--tp-rule '{pattern}={style}'" for pattern, style in cure.items())
         super().__init__(f"These rules would give wrong output: {cause}.", f"The nearest valid choice is {flags}")
@@ -29,6 +31,7 @@ class WrongOutput(BadInput):
 
 
 def resolve(spec: ModelSpec, ranks: int, overrides: Styles) -> Rules:
+    """Return the rule for each pattern. Raise WrongOutput if the overrides do not make a valid layout."""
     wanted = normalize(spec, overrides)
     if ranks == 1:
         return {}
@@ -43,7 +46,7 @@ def resolve(spec: ModelSpec, ranks: int, overrides: Styles) -> Rules:
 
 
 def normalize(spec: ModelSpec, overrides: Styles) -> Styles:
-    """Full patterns, from keys with any or none of the `model.` prefixes."""
+    """Validate the overrides, and expand each key to the full patterns that end with it. `model.` is optional."""
     wanted: Styles = {}
     for key, style in overrides.items():
         ending = "." + key.removeprefix("model.")
@@ -59,6 +62,7 @@ def normalize(spec: ModelSpec, overrides: Styles) -> Styles:
 
 
 def _resolve_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> Rules:
+    """Return the rules for one block that the user set, or that differ from the model's default."""
     default = valid_layouts.open_styles(spec, spec.default_rules, block)
     block_overrides = {
         pattern: style for pattern, style in wanted.items() if valid_layouts.block_of(spec, pattern) == block
@@ -69,16 +73,19 @@ def _resolve_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> R
     closed = {pattern: valid_layouts.closed_style(spec, pattern, style) for pattern, style in default.items()}
     fallback = valid_layouts.Layout(closed, f"{obstacle}, so every rank works on the whole output of each weight")
 
-    # The user's rules lie over the planner's own choice. They never get another form put under them unasked.
+    # Apply the user's rules on top of the planner's own choice. If the result is invalid, suggest a fix instead of
+    # silently switching to another layout.
     base = (usable or [fallback])[0]
     styles = base.styles | block_overrides
-    if f"{block}.k_proj" in styles and block not in block_overrides:  # Our style simply follows unit_colwise.
+    # Use local_kv_groups exactly when k_proj is unit_colwise.
+    if f"{block}.k_proj" in styles and block not in block_overrides:
         styles.pop(block, None)
         if styles[f"{block}.k_proj"] == "unit_colwise":
             styles[block] = valid_layouts.LOCAL_GROUPS
     if valid_layouts.open_styles(spec, styles, block) not in [{}, *(layout.styles for layout in usable)]:
         cures = [layout.styles for layout in usable if block_overrides.items() <= layout.styles.items()]
-        cure = cures[0] if cures else {p: valid_layouts.closed_style(spec, p, style) for p, style in styles.items()}
+        all_closed = {pattern: valid_layouts.closed_style(spec, pattern, style) for pattern, style in styles.items()}
+        cure = cures[0] if cures else all_closed
         if not cures and block not in block_overrides and styles.get(block) == valid_layouts.LOCAL_GROUPS:
             del cure[block]
         why = obstacle if obstacle and not usable else f"in {block}, a weight's shard would meet another's whole"
@@ -92,6 +99,7 @@ def _resolve_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> R
 
 
 def _resolve_tied_weights(spec: ModelSpec, rules: Rules, wanted: Styles) -> Rules:
+    """Replicate a tied embedding and `lm_head` that are sharded differently, or raise if the user set either."""
     if not spec.tied:
         return {}
     styles = {pattern: rules[pattern].style if pattern in rules else "replicate" for pattern in spec.tied}

@@ -1,16 +1,17 @@
-"""The sharded forms that are proven to give one rank's output. Any other combination of styles is refused.
+"""The combinations of parallel styles that are known to give the same output as one rank. Any other is refused.
 
-A closed style takes whole input and gives whole output, so it is right by itself. An open one leaves a shard for a
-neighbour to finish, so it is right only as part of a form that covers the neighbour too.
+A style is *closed* if it takes a full input and returns a full output, as `colwise_gather_output` does. It is correct
+by itself. A style is *open* if its input or output is sharded, as with `colwise` followed by `rowwise`. It is correct
+only as part of a layout that also covers the neighbouring weights in its block.
 """
 
 from dataclasses import dataclass
 
 from tpuchat.engine.sharding.model_spec import Kind, ModelSpec
 
-Styles = dict[str, str]
+Styles = dict[str, str]  # The parallel style for each pattern, as in a tp_plan.
 
-WHOLE = ("replicate", "replicated_with_grad_allreduce")
+WHOLE = ("replicate", "replicated_with_grad_allreduce")  # These keep the full weight on every rank.
 CLOSED: dict[Kind, tuple[str, ...]] = {
     "linear": ("colwise_gather_output", "rowwise_split_input", "colwise_rep", "rowwise_rep"),
     "embedding": ("embedding_rowwise", "embedding_colwise"),
@@ -22,9 +23,11 @@ _PROJECTIONS = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "
 
 @dataclass(frozen=True)
 class Layout:
-    styles: Styles  # Its open styles.
-    reason: str = ""  # Why the planner takes it over the default.
-    obstacle: str = ""  # Why it is wrong at this size.
+    """One way to shard the weights of a block."""
+
+    styles: Styles  # The open styles that it uses.
+    reason: str = ""  # Why the planner chooses it over the model's default.
+    obstacle: str = ""  # Why it cannot be used with this number of ranks. Empty if it can.
 
 
 def is_closed(spec: ModelSpec, pattern: str, style: str) -> bool:
@@ -32,7 +35,7 @@ def is_closed(spec: ModelSpec, pattern: str, style: str) -> bool:
 
 
 def closed_style(spec: ModelSpec, pattern: str, style: str) -> str:
-    """The closed style that splits the weight the same way, if there is one."""
+    """Return the closed style that splits the weight along the same dimension, or else "replicate"."""
     kind = spec.kinds[pattern]
     if is_closed(spec, pattern, style):
         return style
@@ -43,19 +46,23 @@ def closed_style(spec: ModelSpec, pattern: str, style: str) -> str:
 
 
 def block_of(spec: ModelSpec, pattern: str) -> str:
-    """The module within which shards pass from one weight to the next: an attention, an MLP, a set of experts."""
+    """Return the block that contains `pattern`: an attention module, an MLP or a set of experts.
+
+    Sharded activations pass between the weights of one block, but never leave it.
+    """
     for candidate in (pattern, pattern.rpartition(".")[0]):
         if spec.kinds.get(candidate) == "experts":
             return candidate
     layer, star, inside = pattern.partition(".*.")
     if not star:
         return pattern
-    if "." not in inside and spec.kinds[pattern] == "linear":
+    if "." not in inside and spec.kinds[pattern] == "linear":  # A linear directly under the layer, such as fc1.
         return f"{layer}.*"
     return f"{layer}.*.{inside.partition('.')[0]}"
 
 
 def open_styles(spec: ModelSpec, styles: Styles, block: str) -> Styles:
+    """Return the entries of `styles` that are in `block` and have an open style."""
     return {
         pattern: style
         for pattern, style in styles.items()
@@ -68,7 +75,7 @@ def is_attention(block: str) -> bool:
 
 
 def layouts_for(spec: ModelSpec, block: str, ranks: int) -> list[Layout]:
-    """The open forms of a block, cheapest first. Having no open style at all is always right too."""
+    """Return the known layouts of a block, cheapest first. Using only closed styles is always valid too."""
     if spec.kinds[block] == "experts":
         return [_experts(spec, block, ranks)]
     default = open_styles(spec, spec.default_rules, block)
@@ -78,9 +85,13 @@ def layouts_for(spec: ModelSpec, block: str, ranks: int) -> list[Layout]:
         return [Layout(default, obstacle=_uneven_packing(spec, default, ranks))]
     counts = {(heads.query, heads.kv) for heads in spec.heads}
     uneven = [(query, kv) for query, kv in sorted(counts) if query % ranks or kv % ranks]
-    obstacle = f"{uneven[0][0]} heads and {uneven[0][1]} KV heads do not divide among {ranks} ranks" if uneven else ""
+    obstacle = ""
+    if uneven:
+        heads, kv_heads = uneven[0]
+        obstacle = f"{heads} heads and {kv_heads} KV heads do not divide among {ranks} ranks"
     layouts = [Layout(default, obstacle=obstacle)]
     if block in spec.groupable and default == {f"{block}.{name}": style for name, style in _PROJECTIONS.items()}:
+        # With fewer KV heads than ranks, several ranks can each hold a copy of the same KV head.
         lines_up = len(counts) == 1 and all(query % ranks == 0 and ranks % kv == 0 for query, kv in uneven)
         shared = {f"{block}.k_proj": "unit_colwise", f"{block}.v_proj": "unit_colwise", block: LOCAL_GROUPS}
         reason = f"{obstacle}, so each rank holds the one KV head that its query heads use"
@@ -89,15 +100,17 @@ def layouts_for(spec: ModelSpec, block: str, ranks: int) -> list[Layout]:
 
 
 def _experts(spec: ModelSpec, block: str, ranks: int) -> Layout:
-    # Not expert parallelism: sending each token to its experts' rank makes shapes that depend on the text.
+    # Split every expert across all ranks. Expert parallelism would send each token to its experts' ranks, which makes
+    # shapes depend on the text and so causes recompiles.
     styles = {f"{block}.gate_up_proj": "packed_colwise", f"{block}.down_proj": "rowwise", block: "moe_tp_experts"}
     reason = "Every expert is split across the ranks; the default plan leaves them all whole on each"
     return Layout(styles, reason, _uneven_packing(spec, styles, ranks))
 
 
 def _uneven_packing(spec: ModelSpec, styles: Styles, ranks: int) -> str:
+    """Return why a fused gate and up projection cannot be split evenly, or "" if it can."""
     for weight in spec.weights:
         style = styles.get(weight.pattern) or styles.get(weight.pattern.removesuffix(".weight"))
-        if style == "packed_colwise" and weight.shape[-2] % (2 * ranks):
+        if style == "packed_colwise" and weight.shape[-2] % (2 * ranks):  # The shape is [..., 2 * inner, hidden].
             return f"an inner size of {weight.shape[-2] // 2} does not divide among {ranks} ranks"
     return ""

@@ -1,4 +1,4 @@
-"""From a stream of ids to a stream of text that adds up to exactly what the tokenizer decodes."""
+"""Turns a stream of token ids into a stream of text, and cuts that text at stop strings."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -8,25 +8,28 @@ from tokenizers.decoders import DecodeStream
 
 _REPLACEMENT_CHARACTER = "\ufffd"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-_CLEAN_UP_REACH = 4  # clean_up_tokenization_spaces can take back a space this far from the end.
+_CLEAN_UP_REACH = 4  # clean_up_tokenization_spaces can later remove a space this many characters from the end.
 
 
 class Detokenizer:
+    """Decodes one token at a time. The pieces add up to exactly what `tokenizer.decode` gives for the whole reply."""
+
     def __init__(self, tokenizer: Any, hidden_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._hidden_ids = hidden_ids
         self._ids: list[int] = []
         self._streamed_ids = 0
         self._streamed_characters = 0
+        # DecodeStream needs a Rust tokenizer and cannot clean up spaces. Without it, each step decodes all the ids.
         self._backend = None if tokenizer.clean_up_tokenization_spaces else getattr(tokenizer, "_tokenizer", None)
         self._stream = DecodeStream(skip_special_tokens=False)
 
     def feed(self, token_id: int) -> str:
-        """The text that no later token can change."""
+        """Add a token, and return the new text that no later token can change."""
         if token_id in self._hidden_ids:
             return ""
         self._ids.append(token_id)
-        # A run of byte tokens is decoded as a whole: one bad byte at its end spoils the characters before it.
+        # Hold back byte tokens until their run ends, because one invalid byte changes how the whole run decodes.
         if _BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(token_id) or ""):
             return ""
         if self._backend is None:
@@ -37,6 +40,7 @@ class Detokenizer:
         return text
 
     def finish(self, drop_half_character: bool) -> str:
+        """Return the text that was held back. `drop_half_character` leaves out an incomplete last character."""
         return self._take_new(
             self._decode_all().rstrip(_REPLACEMENT_CHARACTER) if drop_half_character else self._decode_all()
         )
@@ -45,13 +49,14 @@ class Detokenizer:
         return str(self._tokenizer.decode(self._ids))
 
     def _take_new(self, text: str) -> str:
+        """Return the part of `text` that has not been streamed yet, and count it as streamed."""
         new = text[self._streamed_characters :]
         self._streamed_characters += len(new)
         return new
 
 
 class StopStrings:
-    """Cuts a stream before its first stop string, holding back whatever may turn out to begin one."""
+    """Cuts a stream of text before its first stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
@@ -59,6 +64,7 @@ class StopStrings:
         self.found = False
 
     def feed(self, text: str, last: bool = False) -> str:
+        """Return the text that is safe to emit. Unless this is the `last` call, hold back what may start a stop."""
         if self.found:
             return ""
         text = self._held + text
@@ -66,11 +72,12 @@ class StopStrings:
         if starts:
             self.found = True
             return text[: min(starts)]
-        safe = len(text) - (0 if last else max((overlap(text, stop) for stop in self._stops), default=0))
+        held_length = 0 if last else max((overlap(text, stop) for stop in self._stops), default=0)
+        safe = len(text) - held_length
         self._held = text[safe:]
         return text[:safe]
 
 
 def overlap(text: str, marker: str) -> int:
-    """How many of the last characters of `text` could be the start of `marker`."""
+    """Return the length of the longest suffix of `text` that is a prefix of `marker`."""
     return next((size for size in range(min(len(text), len(marker)), 0, -1) if text.endswith(marker[:size])), 0)

@@ -1,4 +1,4 @@
-"""Keeping a model's reasoning apart from its answer, as the text streams."""
+"""Separates a model's reasoning from its answer while the text streams."""
 
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
@@ -14,21 +14,29 @@ class Parts(NamedTuple):
 
 
 class Splitter(Protocol):
+    """Splits each new piece of text into reasoning and answer. It may hold text back until `last` is true."""
+
     def feed(self, text: str, last: bool = False) -> Parts: ...
 
 
 class AllAnswer:
+    """A splitter that treats all text as the answer."""
+
     def feed(self, text: str, last: bool = False) -> Parts:
         return Parts(answer=text)
 
 
 class TagSplitter:
-    """Reasoning is a tagged block at the very start of a reply. A tag anywhere else is ordinary text."""
+    """Treats a tagged block at the very start of a reply as reasoning. A tag anywhere else is ordinary text.
+
+    This is a state machine. `_step` moves from `_look_for_tag` to `_reason` to `_answer`.
+    """
 
     def __init__(self, prompt: str) -> None:
+        # Some chat templates end the prompt with the opening tag, so that the reply starts inside the block.
         self._closing = next((TAGS[tag] for tag in TAGS if prompt.rstrip().endswith(tag)), "")
         self._step = self._reason if self._closing else self._look_for_tag
-        self._held = ""
+        self._held = ""  # Text that may turn out to be part of a tag.
         self._skip_space = bool(self._closing)
 
     def feed(self, text: str, last: bool = False) -> Parts:
@@ -64,14 +72,14 @@ class TagSplitter:
 
 
 class TemplateSplitter:
-    """For a tokenizer that describes its model's replies in a `response_template`."""
+    """Splits with the tokenizer's own response parser, for tokenizers that have a `response_template`."""
 
     def __init__(self, tokenizer: Any, prompt: str) -> None:
         self._parser = tokenizer.get_response_parser(prefix=prompt)
 
     def feed(self, text: str, last: bool = False) -> Parts:
         events = []
-        with suppress(ValueError):  # A tool call or a required field may be malformed; the text still counts.
+        with suppress(ValueError):  # A malformed tool call or a missing field must not fail the reply.
             events += self._parser.feed(text)
             if last:
                 events += self._parser.finalize()[1]
