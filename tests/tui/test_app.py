@@ -11,7 +11,7 @@ from tests.support.piloting import using
 from tpuchat.client import process
 from tpuchat.config.settings import Settings
 from tpuchat.protocol.records import Reply, Turn
-from tpuchat.tui import commands, markdown
+from tpuchat.tui import markdown
 from tpuchat.tui.widgets.message import MessageView
 
 MARKUP = "[/INST] a[i] [bold]x List<int> <T>"
@@ -149,7 +149,20 @@ async def test_commands_complete_and_a_typo_loses_nothing(warm):
         await user.enter("/theme light")
         await user.until(lambda: user.app.theme == "light")
         assert Settings.load({}).preferences.theme == "light"
-        assert len(list(user.app.get_system_commands(user.chat))) == len(commands.TABLE)
+
+
+async def test_the_palette_runs_a_command_or_starts_one_that_needs_an_argument(warm):
+    async with using(**warm, turns=exchange("w20")) as user:
+        await user.press("ctrl+p", *"new chat")
+        await user.sees("Start a new chat", "/new Ctrl+N")
+        await user.until(lambda: "/help" not in user.screen)
+        await user.press("enter")
+        await user.until(lambda: user.session.conversation.branch == [])
+        await user.press("ctrl+p", *"file's text")
+        await user.sees("Put a file's text in the prompt", "/read")
+        await user.until(lambda: "/help" not in user.screen)
+        await user.press("enter")
+        await user.until(lambda: user.chat.prompt.text == "/read ")
 
 
 async def test_a_chat_of_a_thousand_messages_mounts_only_a_window_and_esc_still_answers(warm):
