@@ -114,7 +114,7 @@ async def save_chat(app: "ChatApp", name: str) -> None:
 async def copy(app: "ChatApp", number: str) -> None:
     text = _chosen_text(app, number)
     app.copy_to_clipboard(text)
-    needs = "tmux needs `set-clipboard on`" if "TMUX" in os.environ else "not every terminal takes it"
+    needs = "tmux needs `set-clipboard on`" if "TMUX" in os.environ else "not every terminal supports it"
     app.notify(f"Sent {plural(len(text), 'character')} by OSC 52; {needs}. `s` or /write saves to a file instead.")
 
 
@@ -191,7 +191,7 @@ def target(app: "ChatApp", role: str) -> Message:
     of_role = (message for message in reversed(app.session.conversation.branch) if message.role == role)
     if message := app.chat.transcript.selected or next(of_role, None):
         return message
-    raise BadInput("This chat has no such message yet.", "Send one first.")
+    raise BadInput("This chat has no message for that command yet.", "Send one first.")
 
 
 def _chosen_text(app: "ChatApp", number: str) -> str:

@@ -36,9 +36,9 @@ class Command:
 TABLE = (
     Command("help", actions.page("help"), "Show commands and keys", key="f1"),
     Command("new", actions.new_chat, "Start a new chat", key="ctrl+n", aliases=("clear",)),
-    Command("regen", actions.regenerate, "Write the reply again, as a branch", key="ctrl+r", aliases=("retry",)),
-    Command("continue", actions.continue_reply, "Go on with a reply that was cut"),
-    Command("edit", actions.edit, "Edit your last message, as a branch"),
+    Command("regen", actions.regenerate, "Regenerate the reply, as a new branch", key="ctrl+r", aliases=("retry",)),
+    Command("continue", actions.continue_reply, "Continue a reply that was cut short"),
+    Command("edit", actions.edit, "Edit your last message, as a new branch"),
     Command("set", actions.set_value, "Change a setting; no value resets it", "NAME [VALUE]"),
     Command("settings", actions.page("settings"), "See and change all settings", key="f7", aliases=("show",)),
     Command("system", actions.set_system, "Set the system prompt; `off` removes it", "[TEXT]"),

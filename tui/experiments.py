@@ -29,7 +29,7 @@ async def adapter(app: "ChatApp", argument: str) -> None:
         if by_name[name] == active:
             await actions.change(app, {"adapter": _OFF})
         known.remove(by_name[name])
-        app.chat.show_note(f"{name} is off the list. Its files were left alone.")
+        app.chat.show_note(f"{name} was removed from the list. Its files were not deleted.")
         return
     if not (name or known):
         raise BadInput("No adapter has been added.", "Write /adapter PATH, with a folder or a Hub id.")
@@ -44,7 +44,7 @@ async def compare(app: "ChatApp", argument: str) -> None:
     if not pairs or not all(value for *_, value in pairs):
         examples = "temperature=1, adapter=off, model=ID, compile=never or tp=2"
         raise BadInput("/compare needs the settings that differ.", f"Give one or more, such as {examples}.")
-    app.chat.show_note(f"Answering your last message twice: as things are, then with {argument}.")
+    app.chat.show_note(f"Answering your last message twice: with the current settings, then with {argument}.")
     comparison = await comparing.compare(app.session, {name: value for name, _, value in pairs})
     await comparing.keep(app.session, await app.push_screen_wait(CompareScreen(comparison)))
 

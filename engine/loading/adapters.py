@@ -34,7 +34,7 @@ def locate_with_base(model: str, options: EngineOptions) -> tuple[Source, Source
     try:
         found = locate(model_key(base), source.table(CONFIG).get("revision"), options.trust_remote_code)
     except Failure as failure:
-        raise BadInput(f"The base of the adapter {model} cannot be had. {failure.problem.cause}", fix) from failure
+        raise BadInput(f"The base of the adapter {model} is not available. {failure.problem.cause}", fix) from failure
     return found, adapter or source
 
 

@@ -14,10 +14,10 @@ _ROW_SPLITS = ("embedding_rowwise", "colwise_gather_output", "colwise_rep")
 _MEANINGS = {
     "colwise": "Each rank computes its own share of the outputs",
     "rowwise": "Each rank takes its own share of the inputs, and the results are summed",
-    "colwise_gather_output": "Each rank computes a share of the outputs, and all get the whole",
-    "rowwise_split_input": "The whole input is cut among the ranks, and the results are summed",
+    "colwise_gather_output": "Each rank computes a share of the outputs, which are then gathered",
+    "rowwise_split_input": "The full input is split among the ranks, and the results are summed",
     "embedding_rowwise": "Each rank holds a share of the vocabulary",
-    "replicated_with_grad_allreduce": "Whole on every rank",
+    "replicated_with_grad_allreduce": "Replicated on every rank",
 }
 
 
@@ -88,9 +88,11 @@ def _resolve_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> R
         cure = cures[0] if cures else all_closed
         if not cures and block not in block_overrides and styles.get(block) == valid_layouts.LOCAL_GROUPS:
             del cure[block]
-        why = obstacle if obstacle and not usable else f"in {block}, a weight's shard would meet another's whole"
+        why = (
+            obstacle if obstacle and not usable else f"in {block}, one weight's sharding does not match the next one's"
+        )
         raise WrongOutput(why, {pattern: style for pattern, style in cure.items() if styles.get(pattern) != style})
-    reason = base.reason or "Goes with unit_colwise"
+    reason = base.reason or "Required by unit_colwise"
     return {
         pattern: Rule(style, "user", "Your override") if pattern in block_overrides else Rule(style, "auto", reason)
         for pattern, style in styles.items()
@@ -105,7 +107,7 @@ def _resolve_tied_weights(spec: ModelSpec, rules: Rules, wanted: Styles) -> Rule
     styles = {pattern: rules[pattern].style if pattern in rules else "replicate" for pattern in spec.tied}
     if any(set(styles.values()) <= set(compatible) for compatible in (valid_layouts.WHOLE, _ROW_SPLITS)):
         return {}
-    why = f"{' and '.join(spec.tied)} are one tied tensor, so they must be split alike"
+    why = f"{' and '.join(spec.tied)} are tied, so they must be sharded the same way"
     cure = {pattern: "replicate" for pattern, style in styles.items() if style not in valid_layouts.WHOLE}
     if wanted.keys() & styles.keys():
         raise WrongOutput(why, cure)

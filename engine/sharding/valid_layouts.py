@@ -103,7 +103,7 @@ def _experts(spec: ModelSpec, block: str, ranks: int) -> Layout:
     # Split every expert across all ranks. Expert parallelism would send each token to its experts' ranks, which makes
     # shapes depend on the text and so causes recompiles.
     styles = {f"{block}.gate_up_proj": "packed_colwise", f"{block}.down_proj": "rowwise", block: "moe_tp_experts"}
-    reason = "Every expert is split across the ranks; the default plan leaves them all whole on each"
+    reason = "Every expert is split across the ranks; the default plan replicates them all"
     return Layout(styles, reason, _uneven_packing(spec, styles, ranks))
 
 

@@ -75,7 +75,7 @@ async def test_the_token_views(warm):
     async with using(**warm) as user:
         reply = await user.say("w9")
         await user.press("f5", "right", "right", "l")
-        await user.sees("Logit lens", "its likeliest")
+        await user.sees("Logit lens", "top predictions")
         await user.press("escape", "w")
         await user.sees("watermark not found")
         await user.press("tab")
@@ -93,7 +93,9 @@ async def test_compare_shows_both_sides_and_goes_on_from_the_chosen_one(warm):
     async with using(**warm, seed=1) as user:
         await user.say("w9")
         await user.enter("/compare temperature=9")
-        await user.sees("temperature=default", "temperature=9.0", "they part at token", "the other's", "tok/s")
+        await user.sees(
+            "temperature=default", "temperature=9.0", "First difference: token", "the other side's token", "tok/s"
+        )
         await user.press("2")
         await user.sees("‹ 3/3 ›")
         await user.until(lambda: user.session.settings.sampling.seed == 1)
@@ -170,7 +172,7 @@ async def test_an_adapter_is_added_and_deleted_mid_chat(saved, tmp_path):
         assert reply.token_ids == tiny.greedy(adapted, reply.prompt_token_ids, 6)
         await user.sees("llama + lora")
         await user.enter("/adapter delete lora")
-        await user.sees("lora is off the list")
+        await user.sees("lora was removed from the list")
         await user.enter("/continue")
         await user.sees("written with another adapter")
         tiny.assert_greedy(await user.say("w10"), saved("llama"))

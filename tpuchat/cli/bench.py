@@ -56,11 +56,14 @@ def _print(result: Result) -> None:
             ("Hardware", f"{setup.tp_size} × {setup.chip}; host: {host_processor()}"),
             ("Versions", ", ".join(f"{name} {version}" for name, version in setup.versions.items())),
             ("Method", f"{result.new_tokens} tokens after {result.prompt_tokens}; median of {result.rounds} {order}"),
-            ("Bandwidth", "not available" if fraction is None else f"decoding uses {fraction:.0%} of the memory's"),
+            (
+                "Bandwidth",
+                "not available" if fraction is None else f"decoding uses {fraction:.0%} of the memory bandwidth",
+            ),
         ]
     )
     output.report()
-    rows = [("TOKENS A SECOND", "TPUCHAT", "TRANSFORMERS", "RATIO")]
+    rows = [("TOKENS PER SECOND", "TPUCHAT", "TRANSFORMERS", "RATIO")]
     for stage in ("prefill", "decode"):
         ours, theirs = (getattr(side, f"{stage}_tokens_per_s", None) for side in (result.tpuchat, result.transformers))
         rows.append((stage.title(), str(ours), str(theirs or "-"), f"{ours / theirs:.2f}×" if ours and theirs else "-"))

@@ -14,13 +14,13 @@ from tpuchat.errors import Failure
 
 @click.group("cache")
 def command() -> None:
-    """Compiled programs, which are kept so that the next start is quick."""
+    """Manage the compile cache, which makes later starts fast."""
 
 
 @command.command()
 @output.json_flag
 def size(as_json: bool) -> None:
-    """Say where they are and how much room they take."""
+    """Show where the cache is and how large it is."""
     folder = paths.compile_cache_folder()
     set_by_user = {name: os.environ[name] for name in compile_cache.VARIABLES if name in os.environ}
     if as_json:
@@ -36,7 +36,7 @@ def size(as_json: bool) -> None:
 @command.command()
 @output.json_flag
 def clear(as_json: bool) -> None:
-    """Delete them. The next start compiles again."""
+    """Delete the cache. The next start compiles again."""
     if process.running_pid():
         raise Failure("The engine is running, and may be using the cache.", "Run `tpuchat engine stop` first.")
     folder = paths.compile_cache_folder()

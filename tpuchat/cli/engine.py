@@ -11,13 +11,13 @@ from tpuchat.client.connection import Unusable, connect
 
 @click.group("engine")
 def command() -> None:
-    """The background engine."""
+    """Manage the background engine."""
 
 
 @command.command()
 @output.json_flag
 def status(as_json: bool) -> None:
-    """Say whether it runs, and what."""
+    """Show whether the engine is running, and with which model."""
     fields = asyncio.run(_status())
     if as_json:
         output.print_json(fields)
@@ -30,7 +30,7 @@ def status(as_json: bool) -> None:
 @command.command()
 @output.json_flag
 def stop(as_json: bool) -> None:
-    """End it, and wait until its chips are free."""
+    """Stop the engine, and wait until its chips are free."""
     stopped = asyncio.run(process.stop())
     if as_json:
         output.print_json({"stopped": stopped})

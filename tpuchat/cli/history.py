@@ -18,7 +18,7 @@ _limit_flag = click.option("--limit", type=click.IntRange(1), help="At most this
 
 @click.group("history")
 def command() -> None:
-    """Saved chats. The start of an id will do for the whole."""
+    """Manage saved chats. An ID may be shortened to any unique prefix."""
 
 
 def _history() -> History:
@@ -55,7 +55,7 @@ def _print_chats(chats: list[tuple[Chat, str | None]], as_json: bool) -> None:
 @_limit_flag
 @output.json_flag
 def list_chats(limit: int | None, as_json: bool) -> None:
-    """The latest first."""
+    """List chats, most recent first."""
     _print_chats([(chat, None) for chat in _history().chats(limit or -1)], as_json)
 
 
@@ -64,7 +64,7 @@ def list_chats(limit: int | None, as_json: bool) -> None:
 @_limit_flag
 @output.json_flag
 def search(text: str, limit: int | None, as_json: bool) -> None:
-    """Find chats whose messages or title hold TEXT, in any case."""
+    """Find chats whose messages or title contain TEXT, ignoring case."""
     _print_chats([(hit.chat, hit.excerpt) for hit in searching.search(_history(), text, limit or 2**31)], as_json)
 
 
@@ -85,7 +85,7 @@ def show(chat_id: str, as_json: bool) -> None:
 @click.option("-o", "--output", "path", type=flags.FILE, help="A new file to write; .json implies --json")
 @output.json_flag
 def export(chat_id: str, path: Path | None, as_json: bool) -> None:
-    """As Markdown, or as JSON with every branch and all that reproduces each reply."""
+    """Export a chat as Markdown, or as JSON with every branch and each reply's settings."""
     if path:
         as_text = archive.to_json if as_json or path.suffix == ".json" else archive.to_markdown
         write_new(path, as_text(_conversation(chat_id)))
@@ -97,7 +97,7 @@ def export(chat_id: str, path: Path | None, as_json: bool) -> None:
 @click.argument("path", metavar="FILE", type=flags.FILE)
 @output.json_flag
 def import_file(path: Path, as_json: bool) -> None:
-    """Add our JSON, lists of role and content as JSON or JSON Lines, or what `transformers chat` saves."""
+    """Import a tpuchat export, messages as JSON or JSON Lines, or a `transformers chat` file."""
     _print_chats([(chat, None) for chat in archive.import_file(_history(), path)], as_json)
 
 

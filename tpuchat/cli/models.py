@@ -25,14 +25,14 @@ from tpuchat.store.history import History
 
 @click.group("models")
 def command() -> None:
-    """Models on this host and on the Hub."""
+    """Manage the models on this host, and find others on the Hub."""
 
 
 @command.command("list")
 @output.json_flag
 @flags.for_settings("device", "dtype", "context")
 def list_models(as_json: bool, **options: Any) -> None:
-    """Those in the Hub's cache and in folders, and on how many chips each fits."""
+    """List the models in the Hub's cache and in folders, and how many chips each needs."""
     settings = flags.to_settings(options)
     models = local.find(_known_folders(settings))
     if models:
@@ -68,7 +68,7 @@ def search(words: str, as_json: bool) -> None:
 @click.option("--revision", help="A branch, tag or commit")
 @output.json_flag
 def download(model: str, revision: str | None, as_json: bool) -> None:
-    """Fetch only the files that loading needs. Run it again to resume."""
+    """Download the files that are needed to load a model. Run it again to resume."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     last_percent = -1
 

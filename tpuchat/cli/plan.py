@@ -40,16 +40,18 @@ def make_plan(options: EngineOptions, chip: str | None) -> Plan:
 
 
 def _print(plan: Plan) -> None:
-    verdict = f"{'yes' if plan.fits else 'no'}: {text.size(plan.needed_bytes)} of {text.size(plan.memory_bytes)} a rank"
+    verdict = (
+        f"{'yes' if plan.fits else 'no'}: {text.size(plan.needed_bytes)} of {text.size(plan.memory_bytes)} per rank"
+    )
     stored = plan.quantized_bytes
     output.print_table(
         [
             ("Model", f"{plan.model} in {plan.dtype}"),
             ("Ranks", f"{plan.tp_size} × {plan.hardware} ({plan.reason})"),
-            ("Valid", ", ".join(map(str, plan.valid_tp_sizes))),
-            ("Weights", f"{text.size(max(plan.weight_bytes_per_rank))} a rank"),
+            ("Valid tp sizes", ", ".join(map(str, plan.valid_tp_sizes))),
+            ("Weights", f"{text.size(max(plan.weight_bytes_per_rank))} per rank"),
             *([("Quantized", f"{plan.quantization}, {text.size(stored)} as stored")] if stored else []),
-            ("Cache", f"{text.size(max(plan.cache_bytes_per_rank))} a rank, for {plan.context:,} tokens"),
+            ("Cache", f"{text.size(max(plan.cache_bytes_per_rank))} per rank, for {plan.context:,} tokens"),
             ("Fits", f"{verdict}. {plan.advice}" if plan.advice else verdict),
             ("Largest context", f"{plan.max_context:,}"),
         ]
@@ -62,6 +64,6 @@ def _print(plan: Plan) -> None:
             (pattern, rule.style, rule.source, text.shape(rule.shard_shape), text.size(rule.bytes_per_rank))
             for pattern, rule in plan.rules.items()
         ]
-        output.print_table([("PATTERN", "STYLE", "SOURCE", "SHARD", "A RANK"), *rows])
+        output.print_table([("PATTERN", "STYLE", "SOURCE", "SHARD", "PER RANK"), *rows])
     for reason in dict.fromkeys(rule.reason for rule in plan.rules.values() if rule.source == "auto"):
         output.report(f"\nauto: {reason}.")

@@ -18,9 +18,9 @@ _RELAUNCH_SECONDS = 45
 
 
 @click.command("worker")
-@click.option("--hosts", envvar="TPU_WORKER_HOSTNAMES", help="The slice's hosts, the chat's first, with commas between")
-@click.option("--index", type=int, envvar="TPU_WORKER_ID", help="This host's place in that list, from 0")
-@click.option("--port", type=click.IntRange(1, 65535), default=29500, show_default=True, help="Where they meet")
+@click.option("--hosts", envvar="TPU_WORKER_HOSTNAMES", help="The slice's hosts, comma-separated, chat host first")
+@click.option("--index", type=int, envvar="TPU_WORKER_ID", help="This host's index in that list, from 0")
+@click.option("--port", type=click.IntRange(1, 65535), default=29500, show_default=True, help="The rendezvous port")
 @click.option("--wait", type=click.FloatRange(0), default=3600, show_default=True, help="Seconds to wait for the chat")
 @click.option("--trust-remote-code", is_flag=True, help="Let the chat's host make this one run code from the Hub")
 def command(hosts: str | None, index: int | None, port: int, wait: float, trust_remote_code: bool) -> None:

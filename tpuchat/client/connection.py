@@ -70,7 +70,7 @@ async def connect(timeout_s: float = HANDSHAKE_SECONDS) -> Connection | None:
     except TimeoutError:
         raise Unusable(f"The running engine has not answered for {timeout_s:g} s.") from None
     except msgspec.DecodeError:
-        raise Unusable("The running engine speaks another protocol.") from None
+        raise Unusable("The running engine uses a different protocol.") from None
     finally:
         if connection is None:
             writer.close()

@@ -198,4 +198,4 @@ class EngineClient:
         self._connection = None
         for waiting in self._open_queries.values():
             if not waiting.done():
-                waiting.set_exception(Failure("The engine went away before it answered."))
+                waiting.set_exception(Failure("The engine disconnected before it answered."))

@@ -130,7 +130,7 @@ def exit_problem(who: str, code: int | None) -> Problem:
         fix = "The kernel does that when memory runs out: try a smaller model or --context."
         return Problem(f"{who} was killed (SIGKILL).", f"{fix} {where}")
     if code is None:
-        return Problem(f"{who} ended without a word.", where)
+        return Problem(f"{who} exited without giving a reason.", where)
     how = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
     # A library that aborts logs its reason in glog's format, in a line such as "F0412 ...".
     fatal = [line for line in paths.tail(paths.log_file(), 200) if line[:1] == "F" and line[1:5].isdigit()]

@@ -104,7 +104,7 @@ def slice_set_up(environ: Mapping[str, str], on_tpu: bool) -> Iterator[Finding]:
     if not (index.isdecimal() and int(index) < len(hosts)):
         message = f"TPU_WORKER_ID is {index or 'not set'}, and the slice has hosts 0 to {len(hosts) - 1}."
         problems.append(
-            Finding("error" if index else "warning", "slice", message, "export TPU_WORKER_ID=0  # this host's place")
+            Finding("error" if index else "warning", "slice", message, "export TPU_WORKER_ID=0  # this host's index")
         )
     if on_tpu and "TORCH_TPU_TOPOLOGY" not in environ:
         message = f"The slice has {len(hosts)} hosts, and torch_tpu cannot work out its whole topology by itself."

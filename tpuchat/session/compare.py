@@ -51,10 +51,12 @@ async def compare(session: Session, given: Values) -> Comparison:
     if prompt is None:
         raise BadInput("There is no message to compare replies to.", "Send one first.")
     if "system" in given:
-        raise BadInput("The system prompt belongs to the chat, not to a set-up.", "Use /system, then regenerate.")
+        raise BadInput(
+            "The system prompt belongs to the chat, so it cannot be compared.", "Use /system, then regenerate."
+        )
     before, changes = session.settings, session.controller.with_implied(given)
     if before.values == before.changed(changes).values:
-        raise BadInput("Those are the settings in force, so both sides would be the same.", "Give another value.")
+        raise BadInput("Those are the current settings, so both sides would be the same.", "Give another value.")
     shared_seed = secrets.randbelow(2**32)  # Both sides use one seed, so that only the settings differ.
     conversation, message_count = session.conversation, len(session.conversation.messages)
 

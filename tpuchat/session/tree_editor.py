@@ -92,7 +92,7 @@ class TreeEditor:
         reply = self.reply_from_current_model(message, same_adapter=True)
         loaded = self._client.state.loaded
         if loaded and token.id in loaded.eos_ids:
-            raise BadInput("That token ends the reply, so there is nothing to go on from.", "Pick another.")
+            raise BadInput("That token ends the reply, so there is nothing to continue from.", "Pick another.")
         picked = replace(reply.logprobs[index], id=token.id, logprob=token.logprob, text=token.text)
         start = Start([*reply.token_ids[:index], token.id], [*reply.logprobs[:index], picked], reply.prompt_token_ids)
         self._replies.cancel()
@@ -151,10 +151,10 @@ class TreeEditor:
         """Return the message's reply. Raise BadInput if another model wrote it, since its token ids would not match."""
         reply = self._conversation.reply(message)
         if reply is None or reply.setup is None:
-            raise BadInput("That message has no tokens to go on from.", "Choose a reply that a model wrote here.")
+            raise BadInput("No tokens were recorded for that message.", "Choose a reply that a model wrote here.")
         setup, loaded = reply.setup, self._client.state.loaded
         if setup.model != (loaded.setup.model if loaded else self._get_settings().engine.model):
-            raise BadInput(f"That reply's tokens are those of {Path(setup.model).name}.", f"/model {setup.model}")
+            raise BadInput(f"That reply was written by {Path(setup.model).name}.", f"/model {setup.model}")
         if same_adapter and loaded and setup.adapter != loaded.setup.adapter:
             raise BadInput("That reply was written with another adapter.", f"/adapter {setup.adapter or 'off'}")
         return reply

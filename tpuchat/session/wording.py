@@ -20,7 +20,7 @@ def describe_model(model: Description) -> list[tuple[str, object]]:
         ("Layers", f"{model.layers}: {kinds}"),
         ("Heads", f"{model.heads}, with {text.plural(model.kv_heads, 'KV head')}" if model.kv_heads else "none"),
         ("Context", f"{model.max_positions:,} tokens" if model.max_positions else "not stated"),
-        ("Cache", f"{text.size(model.cache_bytes_per_token)} a token, in bfloat16"),
+        ("Cache", f"{text.size(model.cache_bytes_per_token)} per token, in bfloat16"),
         ("Vocabulary", f"{model.vocabulary:,}" + (f" ({model.tokenizer})" if model.tokenizer else "")),
         ("Chat template", "yes" if model.chat_template else "none found"),
         ("Tied weights", "yes" if model.tied_weights else "no"),

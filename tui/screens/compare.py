@@ -20,8 +20,8 @@ class CompareScreen(Screen[Side]):
 
     DEFAULT_CLASSES = "page"
     BINDINGS = [
-        Binding("1,escape", "keep(1)", "Go on with the left", key_display="1"),
-        Binding("2", "keep(2)", "Go on with the right"),
+        Binding("1,escape", "keep(1)", "Keep the left", key_display="1"),
+        Binding("2", "keep(2)", "Keep the right"),
         Binding("up", "scroll(-1)", "Scroll", key_display="↑↓"),
         Binding("down", "scroll(1)", show=False),
         Binding("pageup", "scroll(-10)", show=False),
@@ -35,7 +35,7 @@ class CompareScreen(Screen[Side]):
     def compose(self) -> ComposeResult:
         first, second = self._comparison.first, self._comparison.second
         first_difference = self._comparison.first_difference
-        verdict = "the same tokens" if first_difference is None else f"they part at token {first_difference + 1}"
+        verdict = "No difference" if first_difference is None else f"First difference: token {first_difference + 1}"
         yield Static(plain("Compare") + plain(f"  {verdict}", "not bold"), id="heading")
         with Horizontal():
             for side, other in ((first, second), (second, first)):
@@ -75,7 +75,7 @@ class CompareScreen(Screen[Side]):
                 (math.exp(alternative.logprob) for alternative in own.top if alternative.text == theirs.text), None
             )
             label = f"{probability:6.1%}" if probability is not None else f"<{math.exp(own.top[-1].logprob):5.1%}"
-            lines.append(plain(f"{label}  {token(theirs.text)}") + plain("  the other's", MUTED))
+            lines.append(plain(f"{label}  {token(theirs.text)}") + plain("  the other side's token", MUTED))
         speed = side.reply.timings.decode_tokens_per_s
         return stack(
             [

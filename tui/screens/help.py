@@ -12,7 +12,7 @@ from tpuchat.tui.screens.page import Page
 _KEYS = [
     ("Enter, Ctrl+J", "Send; start a new line"),
     ("Esc, Ctrl+C", "Stop the reply"),
-    ("PageUp, End", "Look back; follow the reply again"),
+    ("PageUp, End", "Scroll back; follow the reply again"),
     ("Up, Down", "Recall earlier prompts"),
     ("Tab", "Complete a command, or select messages"),
     ("Ctrl+P", "Find a command"),
@@ -23,7 +23,7 @@ _SELECTING = [
     ("Up, Down", "Move between messages and code blocks"),
     ("Left, Right", "Step between branches"),
     ("c, s", "Copy; save to a file"),
-    ("e, r, g", "Edit; regenerate; go on with a cut reply"),
+    ("e, r, g", "Edit; regenerate; continue a reply that was cut short"),
     ("t, Space", "Show its tokens; fold or unfold"),
 ]
 
@@ -43,7 +43,7 @@ class HelpScreen(Page):
             heading("Commands"),
             *commands,
             "",
-            heading("After Tab"),
+            heading("When a message is selected (Tab)"),
             *key_values(_SELECTING),
         ]
         yield VerticalScroll(Static(stack(sections)))

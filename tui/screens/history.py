@@ -84,5 +84,5 @@ class HistoryScreen(ListPage):
             for hit in self._hits
         )
         self.options.highlighted = 0
-        more = f"The latest {_LIMIT}. Type to find others." if len(self._hits) == _LIMIT else ""
+        more = f"Showing the latest {_LIMIT}. Type to find others." if len(self._hits) == _LIMIT else ""
         self.show_status(more if self._hits else "No chats.", MUTED)

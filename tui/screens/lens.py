@@ -29,7 +29,7 @@ class LensScreen(Page):
     async def _load(self) -> None:
         reply = self.session.tree.reply_from_current_model(self._message, same_adapter=True)
         chosen = reply.logprobs[self._token_index]
-        self.set_heading_detail(f"what each layer would have said in place of {token(chosen.text)}")
+        self.set_heading_detail(f"what each layer predicts in place of {token(chosen.text)}")
         waiting = self.set_interval(0.3, lambda: self.show_status(self.session.engine.activity))
         try:
             query = Lens(reply.prompt_token_ids + reply.token_ids[: self._token_index], chosen.id)
@@ -37,7 +37,7 @@ class LensScreen(Page):
         finally:
             waiting.stop()
         self.show_status()
-        header = plain(f"layer  {'the chosen token':<19}its likeliest", MUTED)
+        header = plain(f"layer  {'chosen token':<19}top predictions", MUTED)
         self.query_one("#layers", Static).update(
             stack([header, *(_row(layer, chosen.id) for layer in reversed(layers))])
         )

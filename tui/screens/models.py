@@ -70,7 +70,7 @@ class ModelsScreen(ListPage):
         downloads = self.session.downloads
         if (model := self._current) in downloads.progress:
             await downloads.cancel(model)
-            self.show_status("Cancelled. Ctrl+D goes on from there.")
+            self.show_status("Cancelled. Ctrl+D resumes the download.")
         elif model:
             downloads.start(model)
             self._downloading.add(model)

@@ -76,7 +76,7 @@ class SettingsScreen(ListPage):
             value = self.app.theme if field.name == "theme" else self.session.conversation.chat.system
         elif value is None and loaded:
             value = getattr(loaded.sampling, field.name, getattr(loaded.setup, field.name, None))
-            source = "" if value is None else "the model's"
+            source = "" if value is None else "model default"
         if isinstance(value, tuple):
             return " ".join('"' + str(word).replace("\n", "\\n") + '"' for word in value), source
         if field.is_switch:

@@ -62,7 +62,9 @@ class ShardingScreen(ListPage):
     def on_option_list_option_highlighted(self) -> None:
         rule = self._plan.rules.get(self._pattern) if self._plan else None
         lines = [plain(f"{self._pattern} = {rule.style}", "bold"), plain(f"{rule.reason}.")] if rule else []
-        self.query_one(".detail", Static).update(stack(lines or ["One chip needs no rules. → plans for more."]))
+        self.query_one(".detail", Static).update(
+            stack(lines or ["One chip needs no rules. Press → to plan for more chips."])
+        )
 
     def action_chips(self, by: int) -> None:
         if (loaded := self.session.engine.loaded) and self._plan:
@@ -115,7 +117,7 @@ class ShardingScreen(ListPage):
     def action_export(self) -> None:
         async def export(snippet: str) -> None:
             self.app.copy_to_clipboard(snippet)
-            question = "The snippet went to the clipboard by OSC 52. Save it too, as"
+            question = "The snippet was sent to the clipboard (OSC 52). Also save it as"
             if name := await self.app.push_screen_wait(AskText(question, "load_sharded.py")):
                 self.show_status(f"Saved {files.write_new(files.typed_path(name), snippet)}")
 
@@ -144,7 +146,7 @@ class ShardingScreen(ListPage):
         if problem := self._replanned.problem:
             if fix := self._replanned.nearest_rules:
                 changes = ", ".join(f"{pattern.rpartition('.')[2]}={style}" for pattern, style in fix.items())
-                raise Failure(problem.cause, f"`f` takes the nearest valid choice: {changes}")
+                raise Failure(problem.cause, f"Press `f` to use the nearest valid choice: {changes}")
             raise Failure(problem.cause, f"{problem.fix} `r` drops your overrides.")
         self._plan = self._replanned.plan
         self.show_status(self._plan.advice if self._plan else "", "$text-warning")
@@ -156,7 +158,7 @@ class ShardingScreen(ListPage):
         self.query_one("#memory", Static).update(_memory(plan, predicted=self._replanned.plan is not None))
         widths = (max(self.size.width - 53, 12), 22, 8, 11, 9)
         self.query_one("#columns", Static).update(
-            columns(("rule", "style", "source", "shard", "a chip"), widths).stylize(MUTED)
+            columns(("Rule", "Style", "Source", "Shard", "Per chip"), widths).stylize(MUTED)
         )
         index = self.options.highlighted or 0
         self.options.set_options(

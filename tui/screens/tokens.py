@@ -23,7 +23,7 @@ class TokensScreen(TabbedPage):
                 if message and reply and reply.logprobs:
                     yield LogprobsView(self, message, reply)
                 else:
-                    why = "This reply has no probabilities on record. Regenerate it to get them."
+                    why = "No probabilities were recorded for this reply. Regenerate it to get them."
                     yield Static(plain(why if message else "There is no reply yet.", MUTED), classes="legend")
             with TabPane("Prompt", id="prompt"):
                 if message:

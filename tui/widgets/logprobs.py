@@ -41,10 +41,10 @@ class LogprobsView(Vertical, can_focus=True):
         Binding("pagedown", "move(50)", show=False),
         Binding("up", "pick(-1)", "Pick", key_display="↑↓"),
         Binding("down", "pick(1)", show=False),
-        Binding("enter", "branch", "Go on"),
+        Binding("enter", "branch", "Branch"),
         Binding("n", "next_uncertain", "Next uncertain"),
         Binding("l", "lens", "Lens"),
-        Binding("w", "watermark", "Mark"),
+        Binding("w", "watermark", "Watermark"),
     ]
 
     def __init__(self, page: "Page", message: Message, reply: Reply) -> None:
@@ -112,7 +112,7 @@ class LogprobsView(Vertical, can_focus=True):
         found = max(await detection.of_reply(self._page.session, self._message), key=lambda result: result.z)
         styles = [MUTED if mark is None else _MARKED if mark > 0.5 else _UNMARKED for mark in found.marks]
         self._flow.show([(logprobs.text, style) for logprobs, style in zip(self._logprobs, styles, strict=False)])
-        legend = (("favoured by the mark", _MARKED), ("not favoured", _UNMARKED), ("not scored", MUTED))
+        legend = (("favoured by the watermark", _MARKED), ("not favoured", _UNMARKED), ("not scored", MUTED))
         self._legend.update(Content("  ").join(plain(label, style) for label, style in legend))
         self._page.show_status(describe_detection(found))
 

@@ -16,7 +16,7 @@ _THINKING_LINES = 3
 _CURSOR_LINES = 8
 _ENDINGS = {
     "cancelled": "■ stopped",
-    "length": "■ cut at max_new_tokens; /continue goes on",
+    "length": "■ cut at max_new_tokens; /continue writes more",
     "context": "■ cut: the context is full",
     "stop": "ended at a stop string",
 }

@@ -57,8 +57,8 @@ class ModuleTree(Vertical):
             f" in {module.repeats} repeats" if module.repeats > 1 else ""
         )
         if module.shape is not None:
-            shard = f", {text.shape(module.shard_shape)} a chip" if module.shard_shape else ""
-            summary += f" · on {text.plural(self._model.tp_size, 'chip')}: {module.style or 'whole'}{shard}"
+            shard = f", {text.shape(module.shard_shape)} per chip" if module.shard_shape else ""
+            summary += f" · on {text.plural(self._model.tp_size, 'chip')}: {module.style or 'replicated'}{shard}"
         self._detail.update(stack([plain(module.path, "bold"), summary]))
 
     async def action_move_in_list(self, action: str) -> None:
@@ -77,9 +77,11 @@ class ModuleTree(Vertical):
     async def _measure(self, module: Module) -> None:
         session = self._page.session
         if not (self._model and (loaded := session.engine.loaded) and loaded.setup.model == self._model.model):
-            raise Failure("Values are read from the loaded model, and this is another.", "Load it with /model.")
+            raise Failure("Values can be read only from the loaded model.", "Load it with /model.")
         name = (
-            await self.app.push_screen_wait(AskText("Which one?", module.first)) if module.repeats > 1 else module.first
+            await self.app.push_screen_wait(AskText("Which tensor?", module.first))
+            if module.repeats > 1
+            else module.first
         )
         if name:
             self._page.show_status("Measuring…")
@@ -102,7 +104,7 @@ class ModuleTree(Vertical):
         self._list.highlighted = index
         self.on_option_list_option_highlighted()
         self._page.show_status(
-            f"The first {MAX_ROWS} rows. Type to find others." if len(self._rows) == MAX_ROWS else ""
+            f"Showing the first {MAX_ROWS} rows. Type to find others." if len(self._rows) == MAX_ROWS else ""
         )
 
     def _row(self, module: Module, flat: bool) -> Content:

@@ -40,7 +40,7 @@ def _chips(engine: EngineState, width: int) -> Iterator[Content]:
             yield plain(f"CPU, {text.plural(used, 'rank')}, {loaded.setup.dtype}")
         else:
             total = hardware.count * hardware.hosts
-            topology = f" ({hardware.topology}{' a host' if hardware.hosts > 1 else ''})" if hardware.topology else ""
+            topology = f" ({hardware.topology}{' per host' if hardware.hosts > 1 else ''})" if hardware.topology else ""
             yield plain(f"{total} × {hardware.name}{topology}, {loaded.setup.dtype}")
             yield Content.assemble(("■" * used, "$text-success"), ("□" * (total - used), MUTED), f" {used} in use")
         if loaded.loop == "generate":
@@ -96,7 +96,7 @@ def _reply(engine: EngineState, reply: Reply | None, width: int) -> Iterator[Con
             ("drafts", f"{timings.accepted_tokens / timings.drafted_tokens:.0%} of {timings.drafted_tokens} accepted")
         )
     if steps := [seconds for seconds in reply.token_seconds if seconds][1:]:
-        rows.append(("slowest", f"{max(steps) * 1000:.0f} ms a token"))
+        rows.append(("slowest", f"{max(steps) * 1000:.0f} ms per token"))
     yield from key_values(rows)
     if steps:
         yield plain(sparkline(steps, width), "$text-secondary")

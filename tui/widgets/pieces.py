@@ -58,7 +58,7 @@ class PromptView(Vertical, can_focus=True):
         kinds = [("special", piece.special), ("from the template", piece.injected), ("cached", index < self._cached)]
         details = " · ".join([f"id {piece.id}", piece.hex[:36], *(kind for kind, applies in kinds if applies)])
         summary = (
-            f"Token {index + 1} of {len(self._pieces)}; {self._cached} came from the cache. Ends on {self._eos_tokens}"
+            f"Token {index + 1} of {len(self._pieces)}; {self._cached} came from the cache. EOS: {self._eos_tokens}"
         )
         self._detail.update(stack([plain(token(piece.text), "bold") + plain(f"  {details}"), plain(summary, MUTED)]))
 
@@ -72,7 +72,7 @@ class PromptView(Vertical, can_focus=True):
         eos_ids = session.engine.loaded.eos_ids if session.engine.loaded else []
         eos_pieces = await session.client.ask(ExplainPrompt(eos_ids, []), list[Piece])
         self._pieces, self._cached = pieces, reply.cached_tokens
-        self._eos_tokens = ", ".join(f"{token(piece.text)} ({piece.id})" for piece in eos_pieces) or "no token"
+        self._eos_tokens = ", ".join(f"{token(piece.text)} ({piece.id})" for piece in eos_pieces) or "none"
         self._flow.show([(piece.text, self._style(index, piece)) for index, piece in enumerate(pieces)])
         self.action_move(0)
 

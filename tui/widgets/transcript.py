@@ -19,8 +19,8 @@ SELECTION_HINTS = "↑↓ ←→ branch · c copy · s save · e edit · r retry
 _TOUR = [
     ("F2", "What the chips and the compiler are doing"),
     ("F3 F4", "Find a model; look inside it"),
-    ("F5", "Why it said each token"),
-    ("F6", "Spread it over several chips"),
+    ("F5", "The probability of each token"),
+    ("F6", "Shard the model across chips"),
     ("Ctrl+F", "Search your chats"),
 ]
 
