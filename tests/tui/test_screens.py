@@ -83,7 +83,7 @@ async def test_the_token_views(warm):
         await user.press("tab", *"w17")
         await user.sees("17 w17 77 31 37")
         await user.press("tab")
-        await user.sees("entropy", "3 of 6")
+        await user.sees("entropy", "3 of 6", "n Next uncertain", "w Watermark", "esc Back")
         await user.press("down", "enter")
         await user.sees("‹ 2/2 ›")
         assert (await user.reply()).token_ids[:3] == [*reply.token_ids[:2], reply.logprobs[2].top[1].id]

@@ -35,11 +35,11 @@ class LogprobsView(Vertical, can_focus=True):
     """Shows a reply coloured by each token's probability, and the alternatives to the token under the cursor."""
 
     BINDINGS = [
-        Binding("left", "move(-1)", "Token", key_display="←→"),
+        Binding("left", "move(-1)", "Move", key_display="←→↑↓"),
         Binding("right", "move(1)", show=False),
         Binding("pageup", "move(-50)", show=False),
         Binding("pagedown", "move(50)", show=False),
-        Binding("up", "pick(-1)", "Pick", key_display="↑↓"),
+        Binding("up", "pick(-1)", show=False),
         Binding("down", "pick(1)", show=False),
         Binding("enter", "branch", "Branch"),
         Binding("n", "next_uncertain", "Next uncertain"),
