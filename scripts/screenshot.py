@@ -18,7 +18,7 @@ async def chat() -> str:
     session = Session(Settings.load({"model": MODEL, "compile": "always"}), Observer())
     app = ChatApp(session)
     async with app.run_test(size=(124, 34)) as pilot:
-        await session.client.settled()
+        await session.client.wait_until_ready()
         for prompt in PROMPTS:
             await session.replies.wait_for(session.send(prompt))
         await pilot.pause(2)  # For the next reading of the chips.

@@ -103,7 +103,7 @@ def diagnose(ranks: list[Heartbeat], now: float, stalled_for: float) -> list[Ran
     readings = []
     for heard in ranks:
         reading, silence = heard.reading, now - heard.at
-        beating = heard.pulse.beats() if heard.pulse else reading.compiling
+        beating = heard.pulse.is_active() if heard.pulse else reading.compiling
         if silence > SILENT_SECONDS and not beating:
             reading = replace(reading, state="frozen", trouble=f"has been silent for {silence:.0f} s")
         elif working and stalled_for > STALLED_SECONDS and reading.steps == slowest:

@@ -115,7 +115,7 @@ class Chatter(Session):
         return await self.finished(self.send(text))
 
     async def ready(self):
-        state = await asyncio.wait_for(self.client.settled(), PATIENCE)
+        state = await asyncio.wait_for(self.client.wait_until_ready(), PATIENCE)
         assert state.problem is None
         return state.loaded
 

@@ -40,7 +40,7 @@ class TimedEngine:
         engine = cls(on_activity)
         await engine.client.start(options, keep_warm_s=0)
         try:
-            state = await engine.client.settled()
+            state = await engine.client.wait_until_ready()
             if state.problem:
                 raise Failure.of(state.problem)
             assert state.loaded

@@ -41,7 +41,7 @@ class EngineClient:
         self._requests: dict[str, m.Generate | m.Follow] = {}
         self._open_queries: dict[str, asyncio.Future[m.Answer | m.Refused]] = {}
         self._last_event_at = 0.0
-        self._settled = asyncio.Event()
+        self._ready_or_failed = asyncio.Event()
 
     async def start(self, options: EngineOptions, keep_warm_s: float, force: bool = False) -> None:
         """Begin to start or attach to an engine, and return without waiting for it.
@@ -50,13 +50,13 @@ class EngineClient:
         """
         await self._release()
         self.state, self.blocked, self._process = EngineState(), False, None
-        self._settled.clear()
+        self._ready_or_failed.clear()
         self._task = asyncio.create_task(self._run(options, keep_warm_s, force))
         self._on_event(None)
 
-    async def settled(self) -> EngineState:
+    async def wait_until_ready(self) -> EngineState:
         """Wait until the engine is ready or has failed."""
-        await self._settled.wait()
+        await self._ready_or_failed.wait()
         return self.state
 
     async def close(self, keep: bool) -> None:
@@ -122,7 +122,7 @@ class EngineClient:
             self.state.problem, self.blocked = failure.problem, isinstance(failure, InUse | Unusable)
         self.state.loaded = self.state.compiling = None
         self._disconnect()
-        self._settled.set()
+        self._ready_or_failed.set()
         self._on_event(None)
 
     async def _open(self, options: EngineOptions) -> Connection:
@@ -172,14 +172,14 @@ class EngineClient:
             self.state.apply(event)
             self._on_event(event)
             if isinstance(event, m.Ready):
-                self._settled.set()
+                self._ready_or_failed.set()
 
     async def _watch_for_silence(self, pid: int) -> None:
         """Report the engine as frozen when it neither sends events nor uses the CPU."""
         cpu_activity = process.CpuActivity(pid)
         while True:
             await asyncio.sleep(1)
-            if not cpu_activity.beats() and (silence := time.monotonic() - self._last_event_at) > _SILENT_SECONDS:
+            if not cpu_activity.is_active() and (silence := time.monotonic() - self._last_event_at) > _SILENT_SECONDS:
                 self.state.silent_s = silence
                 self._on_event(None)
 

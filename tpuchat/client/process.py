@@ -154,7 +154,7 @@ class CpuActivity:
         self._cpu_seconds = 0.0
         self._last_active_at = 0.0
 
-    def beats(self) -> bool:
+    def is_active(self) -> bool:
         """Return whether the process has used the CPU in the last few seconds. Call this about once a second."""
         with suppress(psutil.Error):
             times = psutil.Process(self._pid).cpu_times()

@@ -70,7 +70,7 @@ class EngineController:
             return
         was_loaded = self._client.state.loaded is not None
         await self.restart()
-        problem = (await self._client.settled()).problem
+        problem = (await self._client.wait_until_ready()).problem
         superseded = self.settings.engine != wanted  # Another change came in while the model was loading.
         if problem and was_loaded and not superseded:
             self.settings = self.settings.changed(before.values_to_undo(values))
