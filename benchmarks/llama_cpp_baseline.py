@@ -1,4 +1,4 @@
-"""llama.cpp as a rival for tpuchat.bench.timing: the same weights in BF16, the same threads, and no sampling."""
+"""llama.cpp as a baseline for tpuchat.bench.timing: the same weights in BF16, the same threads, and no sampling."""
 
 import sys
 import tempfile

@@ -1,132 +1,149 @@
-"""Rank 0's loop: clients' requests first, and the remaining compiles when there are none."""
+"""The engine's loop: take a job, and if it is a reply, call `step()` until the reply ends. Every rank runs it."""
 
-import logging
 import queue
-import threading
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import NoReturn
+
+from msgspec import Struct
 
 from tpuchat.engine import compile_cache
-from tpuchat.engine.generation import beam_search, watermark
-from tpuchat.engine.generation.request import Opening, open_reply
-from tpuchat.engine.generation.sampling import Sampler
-from tpuchat.engine.generation.sequence import LeadingDriver
-from tpuchat.engine.inspect import explore
-from tpuchat.engine.loaded_model import CompileNext, Decode, Job, Rank
-from tpuchat.engine.loading import load_plan, weights
+from tpuchat.engine.distributed.lockstep import Lockstep
+from tpuchat.engine.generation import beam_search, hf_generate, request
+from tpuchat.engine.generation.outputs import LaunchedStep, Launches
+from tpuchat.engine.generation.request import PreparedRequest
+from tpuchat.engine.generation.sequence import Record, Sequence
+from tpuchat.engine.loaded_model import LoadedModel
+from tpuchat.engine.queries import GroupQuery, QueryHandler, run_on_this_rank
+from tpuchat.engine.runtime import static_decoder
 from tpuchat.engine.server.reply_stream import ReplyStream
 from tpuchat.engine.server.server import Question, Server
-from tpuchat.engine.sharding.tp_plan import WrongOutput
-from tpuchat.engine.text.vocabulary import Vocabulary
-from tpuchat.errors import Failure, summarize
-from tpuchat.protocol import queries
-from tpuchat.protocol.messages import Progress, Ready
-from tpuchat.protocol.records import Problem
+from tpuchat.errors import Failure
+from tpuchat.protocol.messages import Emit, Progress, Ready, Snapshot, Token
 
-log = logging.getLogger(__name__)
 _IDLE_SECONDS = 0.3  # A script's next request comes sooner than this, and should not find a compile in its way.
 
 
-class Leader:
-    def __init__(self, rank: Rank, server: Server) -> None:
-        self._rank, self._server, self._emit = rank, server, rank.emit
-        self._loaded = rank.describe(server.options)
-        self._vocabulary = Vocabulary(rank.tokenizer, frozenset(self._loaded.eos_ids))
+class CompileNext(Struct, tag=True):
+    """Compile the next shape of the warm-up."""
 
-    def serve(self) -> NoReturn:
-        self._server.pids = self._rank.pids
+
+Job = PreparedRequest | CompileNext | GroupQuery  # What rank 0 tells the other ranks to do.
+
+
+class Generation:
+    """One reply while it is being written."""
+
+    def __init__(self, sequence: Sequence, launches: Launches, lockstep: Lockstep) -> None:
+        self._sequence, self._launches, self._lockstep = sequence, launches, lockstep
+        self._in_flight: deque[LaunchedStep] = deque()
+
+    def step(self, wants_cancel: bool = False) -> list[Record]:
+        """Launch the next step, read the last one, apply the stop rules, and return the records for clients."""
+        sequence, in_flight = self._sequence, self._in_flight
+
+        # The device gets its next step first, so that it works while the host turns the last token into text.
+        launched = next(self._launches, None)
+        if launched:
+            in_flight.append(launched)
+        left_running = 1 if launched and launched.can_overlap else 0
+
+        records: list[Record] = []
+        while len(in_flight) > left_running and not sequence.finish_reason:
+            records += sequence.advance(in_flight.popleft().read())
+        if not launched and not sequence.finish_reason:  # A decoder stops by itself only when it is cancelled.
+            sequence.finish_reason = "cancelled"
+
+        sequence.cancelled |= self._lockstep.exchange(sequence.ids, wants_cancel)
+        return records
+
+
+class EngineCore:
+    def __init__(self, model: LoadedModel, emit: Emit) -> None:
+        self._model, self._group, self._emit = model, model.group, emit
+
+    def lead(self, server: Server) -> NoReturn:
+        """Be rank 0: serve clients' requests, and go on with the warm-up while there are none."""
+        queries = QueryHandler(self._model, self._emit, announce=self._announce)
+        server.pids = self._model.pids
         compile_cache.take_inventory()
-        self._emit(Ready(self._loaded))
-        threading.Thread(target=self._answer_quick_questions, daemon=True).start()
+        self._emit(Ready(self._model.loaded))
+        queries.answer_in_background(server.quick_questions)
         while True:
             self._emit(Progress(""))
             try:
-                job = self._server.jobs.get(timeout=_IDLE_SECONDS if self._rank.runner.pending else None)
+                job = server.jobs.get(timeout=_IDLE_SECONDS if self._model.warmup.pending else None)
             except queue.Empty:
-                self._on_every_rank(CompileNext())
+                self._announce(CompileNext())
+                self._model.warmup.compile_next()
                 compile_cache.take_inventory()
                 continue
             if isinstance(job, Question):
-                alone = self._rank.group.size == 1 or isinstance(job.ask.query, queries.Preflight)
-                _respond(job, self._examine, fatal=not alone)
+                queries.answer(job)
             elif job.take_turn():
                 self._reply(job)
 
-    def _on_every_rank(self, job: CompileNext | queries.MeasureTensor | queries.Lens) -> Any:
-        return self._rank.perform(self._rank.group.share(job, Job))
+    def follow(self) -> NoReturn:
+        """Be any other rank: do each job that rank 0 announces."""
+        while True:
+            self._emit(Progress(""))
+            job: Job = self._group.broadcast(None, Job)
+            if isinstance(job, PreparedRequest):
+                job.request.logprobs = None  # Only rank 0's records are read.
+                with suppress(Failure):  # Rank 0 meets the same one, and tells the client.
+                    self.generate(job, deliver=lambda _: None)
+            elif isinstance(job, CompileNext):
+                self._model.warmup.compile_next()
+            else:
+                run_on_this_rank(self._model, job)
+
+    def generate(
+        self,
+        prepared: PreparedRequest,
+        deliver: Callable[[Snapshot | Token], None],
+        wants_cancel: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Write one reply, and pass its records to `deliver`. The last of them is the finished reply."""
+        model, sent_at = self._model, prepared.request.sent_at
+        sequence = Sequence(prepared, model.loaded, model.vocabulary)
+        with self._decoder(sequence, prepared.uses_beams) as launches, Lockstep(self._group) as lockstep:
+            generation = Generation(sequence, launches, lockstep)
+            while not sequence.finish_reason:
+                for record in generation.step(wants_cancel()):
+                    if isinstance(record, Progress):
+                        self._emit(record)
+                    else:
+                        deliver(record)
+        deliver(sequence.final_snapshot(model.compiles.since(sent_at), model.compiles.seconds_since(sent_at)))
+
+    @contextmanager
+    def _decoder(self, sequence: Sequence, uses_beams: bool) -> Iterator[Launches]:
+        """Choose what launches the steps of a reply, and watch it for compiles."""
+        model, runner = self._model, self._model.warmup.runner
+        if runner and not uses_beams:
+            with model.compiles.none_expected("reply"), static_decoder.decode(runner, sequence) as launches:
+                yield launches
+            return
+        if uses_beams and model.backend.compiles_eager_ops:
+            notice = (
+                f"Beam search goes through generate(), so on a {model.backend.name} it compiles at every new length."
+            )
+            sequence.reply.notices.append(notice)
+        decode, what = (beam_search.decode, "beam search") if uses_beams else (hf_generate.decode, "generate()")
+        with (
+            model.compiles.expected("eager", what, "generate() meets a new shape at each token", eager=True),
+            closing(decode(model.module, sequence)) as launches,
+        ):
+            yield launches
 
     def _reply(self, stream: ReplyStream) -> None:
-        rank = self._rank
         try:
-            opening = open_reply(stream.request, self._loaded, self._vocabulary)
-            if opening.reply.sampling.beams > 1 and not stream.request.start.ids:
-                beam_search.check(opening, self._loaded)
-                stream.finish(beam_search.search(rank.model, opening, stream, self._loaded, rank.compiles, self._emit))
-                return
+            prepared = request.prepare(stream.request, self._model.loaded, self._model.vocabulary)
+            self._announce(prepared)
+            self.generate(prepared, stream.apply, wants_cancel=lambda: stream.cancelled)
         except Failure as failure:
             stream.refuse(failure.problem)
-            return
-        driver = LeadingDriver(stream, opening, self._loaded, self._sampler(opening), rank.group, self._emit)
-        job = Decode(opening.ids, opening.prompt.settled, opening.reply.sampling.drafting == "on")
-        rank.group.share(job, Job)
-        drafts = rank.runner.run(job.ids, job.settled, driver, job.drafting)
-        if driver.failure:
-            stream.refuse(driver.failure.problem)
-        else:
-            stream.finish(driver.finish(drafts, rank.compiles))
 
-    def _sampler(self, opening: Opening) -> Sampler:
-        sampling, request = opening.reply.sampling, opening.request
-        if sampling.watermark == "off":
-            return self._rank.runner.sampler(sampling, opening.ids, request.logprobs)
-        return watermark.MarkingSampler(sampling, opening.ids, request.logprobs, request.watermark_keys)
-
-    def _examine(self, query: queries.Query) -> object:
-        if isinstance(query, queries.Preflight):
-            self._emit(Progress("Checking the new settings"))
-            weights.require_loadable(load_plan.prepare(query.options, self._loaded.hardware))
-            return None
-        if isinstance(query, queries.MeasureTensor):
-            name = explore.find_tensor(self._rank.model, query.name)
-            self._emit(Progress("Measuring a tensor"))
-            return self._on_every_rank(queries.MeasureTensor(name))
-        assert isinstance(query, queries.Lens)
-        if (
-            not 0 < len(query.ids) <= self._loaded.setup.context
-            or max(*query.ids, query.chosen_id) >= self._loaded.vocabulary
-        ):
-            raise Failure("These tokens do not fit the loaded model.", "Load the model and context that wrote them.")
-        self._emit(Progress("Running the logit lens"))
-        return explore.guesses(self._on_every_rank(query), query.chosen_id, self._vocabulary)
-
-    def _answer_quick_questions(self) -> None:
-        while True:
-            _respond(self._server.quick_questions.get(), self._look_up, fatal=False)
-
-    def _look_up(self, query: queries.Query) -> object:
-        if isinstance(query, queries.Tokenize):
-            return explore.tokenize(self._vocabulary, query.text)
-        if isinstance(query, queries.ExplainPrompt):
-            return explore.explain(self._vocabulary, query.ids, query.turns)
-        if isinstance(query, queries.Detect):
-            if max(query.ids, default=0) >= self._loaded.vocabulary:
-                raise Failure("These tokens are not the loaded model's.", "Load the model that wrote them.")
-            return watermark.detect(query.method, query.keys, query.ids, self._rank.model.config)
-        assert isinstance(query, queries.Replan)
-        try:
-            return queries.Replanned(self._rank.load_plan.planned(tp=query.tp, tp_rules=query.rules))
-        except Failure as failure:
-            return queries.Replanned(None, failure.problem, failure.cure if isinstance(failure, WrongOutput) else {})
-
-
-def _respond(question: Question, find_answer: Callable[[queries.Query], object], fatal: bool) -> None:
-    """`fatal`: whether an unforeseen error leaves other ranks waiting, so that the group must end."""
-    try:
-        question.answer(find_answer(question.ask.query))
-    except Failure as failure:
-        question.refuse(failure.problem)
-    except Exception as error:
-        if fatal:
-            raise
-        log.exception("A question failed")
-        question.refuse(Problem(f"That did not work with this model: {summarize(error)}", "The log has more."))
+    def _announce(self, job: Job) -> None:
+        self._group.broadcast(job, Job)

@@ -3,10 +3,10 @@
 import logging
 import os
 import shutil
-from pathlib import Path
 
 from tpuchat import paths
 from tpuchat.engine import compile_cache
+from tpuchat.engine.backends.autoload import load_backend_only_for
 from tpuchat.protocol.options import EngineOptions
 
 
@@ -16,20 +16,10 @@ def start_logging() -> None:
     logging.getLogger("tpuchat").setLevel(logging.INFO)
 
 
-def load_backend_only_for(device: str) -> None:
-    """Keeps torch_tpu, and its seconds of import, out of work that cannot be on a TPU."""
-    if device in ("cpu", "cuda"):
-        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-
-
 def prepare(options: EngineOptions) -> list[str]:
-    """Returns notices."""
+    """Set the environment and turn the compile caches on. Returns notices for the user."""
     load_backend_only_for(options.device)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     shutil.rmtree(paths.scratch_folder())
     return list(compile_cache.turn_on(paths.scratch_folder()))
-
-
-def kernel_folder() -> Path:
-    return Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]) / "tpuchat"

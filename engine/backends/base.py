@@ -1,69 +1,142 @@
-"""The one place where devices differ."""
+"""The interface that each kind of device implements, with the behaviour that most of them share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
+
+from tpuchat.engine.backends.step import Program, Step
+from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.errors import Failure, summarize
+from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.records import RankReading
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_FIRST_SPAN = 1024
+SEE_THE_DOCTOR = "`tpuchat doctor` says more; --device cpu runs without the chips."
+_SHORTEST_SPAN = 1024
 
 
-@dataclass(frozen=True)
-class Policy:
-    backend: str
-    eager_is_free: bool  # False on a TPU, where every eager operation is a compile.
-    padded_chunks: tuple[int, ...]  # Prefill sizes to compile. With none, prefill runs eagerly at its exact size.
-    layer_by_layer: bool  # Compile one layer for all layers, rather than the whole model.
-    samples_on_chip: bool
-    cache_copies: int  # torch_tpu does not donate the cache to a compiled step, so it lives twice.
-    collectives: str
-    draft_tokens: int = 0
-    splits_at_collectives: bool = False
-    decode_options: dict[str, Any] = field(default_factory=dict)
+class Backend:
+    """Everything that depends on the kind of device. Making one claims nothing, so the planner can use it too."""
+
+    device_type: str
+    compiler: str  # The backend of torch.compile.
+    collectives: str  # The backend of torch.distributed.
+
+    default_model = "Qwen/Qwen3-0.6B"
+    rank_noun = "chip"  # What one rank runs on, in messages.
+    packages: tuple[str, ...] = ()  # Their versions are saved with each reply.
+    hub_kernel_packages: tuple[str, ...] = ("kernels",)  # What --kernels needs, and the extra that installs it.
+    hub_kernel_extra = "kernels"
+
+    ranks_share_memory = False
+    runs_quantized = True
+    widens_bfloat16 = False  # Whether it implements `widen_bfloat16`.
+    has_exact_float32 = False  # Accelerators may multiply float32 matrices in fewer bits.
+    compiles_eager_ops = False  # Whether even an eager operation is compiled for each new shape.
+    samples_on_device = True  # If so, a step needs nothing from the host, and is launched before the last is read.
+    prefill_chunks: tuple[int, ...] = ()  # The sizes to compile. With none, prefill runs eagerly at its exact size.
+    draft_tokens = 0  # How many tokens prompt lookup may guess in one step.
+
+    def __init__(self) -> None:
+        self.device = torch.device("meta")  # Until `claim` is called.
+
+    @property
+    def name(self) -> str:
+        return self.device_type.upper()
+
+    # Planning
+
+    def default_dtype(self) -> str:
+        return "bfloat16"
+
+    def cache_copies(self, options: EngineOptions) -> int:
+        """How many copies of the KV cache are in memory during a step."""
+        return 1
 
     def decode_spans(self, context: int) -> list[int]:
-        """How much of the cache each decode step reads. The CPU's attention kernel skips what is masked by itself."""
-        spans, span = [context], _FIRST_SPAN
-        while not self.layer_by_layer and 2 * span <= context:
+        """The spans to compile decoding for, so that a step's cost follows the tokens in use. The context is first."""
+        spans, span = [context], _SHORTEST_SPAN
+        while 2 * span <= context:
             spans.append(span)
             span *= 4
         return spans
 
+    # Starting
+
+    def prepare_launch(self, hosts: list[str], host_index: int, local_ranks: int) -> None:
+        """Set the environment that the ranks of this host will inherit from torchrun."""
+
+    def join_group(self) -> ControlGroup:
+        """Join the other ranks that torchrun started."""
+        return ControlGroup.join(self.collectives)
+
+    def claim(self) -> None:
+        """Take the device for this process."""
+        try:
+            # On a TPU that cannot start, a copy raises, where making the tensor on the device would abort the process.
+            self.device = torch.zeros(1).to(self.device_type).device
+        except RuntimeError as error:
+            raise self.start_failure(error) from error
+
+    def start_failure(self, error: Exception) -> Failure:
+        """Explain why the device did not start."""
+        return Failure(f"The {self.name} is there but did not start: {summarize(error)}", SEE_THE_DOCTOR)
+
+    # Running a model
+
+    def widen_bfloat16(self, model: Any) -> bool:
+        """Make the model compute in float32 from weights that stay in bfloat16. Returns whether it could."""
+        return False
+
+    def prepare_model(self, model: Any, cache: Any) -> None:
+        """Change the model for the static loop, which will pass it `cache`."""
+
+    def restore_model(self, model: Any) -> None:
+        """Undo `prepare_model`."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Allocate a tensor that compiled steps will update in place."""
+        return torch.zeros(shape, dtype=dtype).to(self.device)
+
+    def start_fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Return a function that gives `tensor` on the host, without waiting for steps that are launched later."""
+        return tensor.cpu
+
+    # Compiling
+
+    def why_no_compiler(self) -> str | None:
+        """A notice for the user if nothing can be compiled on this host."""
+        return None
+
     def compile(self, function: _Function, **options: Any) -> _Function:
-        return cast(_Function, torch.compile(function, backend=self.backend, fullgraph=True, dynamic=False, **options))
+        return cast(_Function, torch.compile(function, backend=self.compiler, fullgraph=True, dynamic=False, **options))
 
+    def compile_plain_step(self, step: Step) -> Program:
+        """Compile a step with torch.compile alone."""
+        return self.compile(step.run)
 
-POLICIES = {
-    "tpu": Policy(
-        backend="tpu",
-        eager_is_free=False,
-        padded_chunks=(32, 256),
-        layer_by_layer=False,
-        samples_on_chip=True,
-        cache_copies=2,
-        collectives="tpu_dist",
-        splits_at_collectives=True,
-    ),
-    "cuda": Policy(
-        backend="inductor",
-        eager_is_free=True,
-        padded_chunks=(),
-        layer_by_layer=False,
-        samples_on_chip=True,
-        cache_copies=1,
-        collectives="nccl",
-        decode_options={"mode": "reduce-overhead"},  # A CUDA graph.
-    ),
-    "cpu": Policy(
-        backend="inductor",
-        eager_is_free=True,
-        padded_chunks=(),
-        layer_by_layer=True,
-        samples_on_chip=False,
-        cache_copies=1,
-        collectives="gloo",
-        draft_tokens=5,
-    ),
-}
+    def compile_fast_step(self, step: Step, group: ControlGroup) -> Program:
+        """Compile a step with every optimization that this backend has."""
+        raise NotImplementedError
+
+    # Readings
+
+    def program_compile_seconds(self) -> list[float]:
+        """How long each program below Dynamo took to compile so far. One that came from a disk cache took zero."""
+        return []
+
+    def memory(self) -> tuple[int | None, int | None]:
+        """The bytes in use and in all, or None for what the device does not report."""
+        if self.device.type == self.device_type:
+            with suppress(RuntimeError):
+                free, total = torch.accelerator.get_memory_info(self.device.index)
+                if total:
+                    return total - free, total
+        return None, None
+
+    def with_duty_cycles(self, readings: list[RankReading]) -> list[RankReading]:
+        """Add how busy each chip has been, where the device reports that."""
+        return readings

@@ -1,25 +1,26 @@
-"""Which device there is, why it was chosen, and in plain words why it will not start."""
+"""Finding out which hardware this host has, and choosing the device, without claiming any of it."""
 
 import importlib.util
 import os
-import re
-from contextlib import suppress
 
 import psutil
 import torch
 
 from tpuchat import chips
-from tpuchat.errors import BadInput, Failure, install_hint, summarize
+from tpuchat.engine.backends.base import SEE_THE_DOCTOR
+from tpuchat.errors import BadInput, Failure, install_hint
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Hardware
 from tpuchat.text import plural
 
-_DOCTOR = "`tpuchat doctor` says more; --device cpu runs without the chips."
 _MOST_CPU_RANKS = 16
 
 
 def find_hardware(options: EngineOptions) -> tuple[list[str], Hardware]:
-    """A slice's own list of hosts counts only for its chips, or when several ranks are asked for."""
+    """Return the hosts of the slice, if there is one, and the hardware.
+
+    TPU_WORKER_HOSTNAMES is used only when the model will run on TPUs, or when several ranks are asked for.
+    """
     hosts = [name for given in options.hosts for name in given.split(",") if name]
     if not hosts and options.tp != 1:
         listed = [name for name in os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",") if name]
@@ -29,7 +30,7 @@ def find_hardware(options: EngineOptions) -> tuple[list[str], Hardware]:
 
 
 def detect(wanted: str, hosts: int = 1) -> Hardware:
-    """Counts chips without claiming one."""
+    """Choose the device. One that is asked for and missing, or present and broken, is an error and never the CPU."""
     if wanted == "cpu":
         return _cpu("--device cpu was given", hosts)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -41,7 +42,7 @@ def detect(wanted: str, hosts: int = 1) -> Hardware:
     if found == "cuda" and wanted in ("auto", "cuda"):
         return _cuda(wanted, hosts)
     if wanted == "tpu":
-        raise BadInput("--device tpu was given, but this host has no TPU chip on its PCI bus.", _DOCTOR)
+        raise BadInput("--device tpu was given, but this host has no TPU chip on its PCI bus.", SEE_THE_DOCTOR)
     if wanted == "cuda":
         why = "no GPU is visible" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
         raise BadInput(f"--device cuda was given, but {why}.", "Check nvidia-smi and the torch build, or use the CPU.")
@@ -49,42 +50,9 @@ def detect(wanted: str, hosts: int = 1) -> Hardware:
 
 
 def hypothetical(generation: chips.Generation) -> Hardware:
-    """For planning: every size that one host offers, then whole hosts of a slice."""
+    """Hardware to plan for without having it. It offers every group size of one host, and slices of whole hosts."""
     sizes = [*generation.topologies, 16, 32, 64]
     return _of_generation(generation, "--chip was given", max(generation.topologies), sizes, hosts=1)
-
-
-def claim(hardware: Hardware) -> torch.device:
-    if hardware.device == "cpu":
-        return torch.device("cpu")
-    try:
-        # On a TPU that cannot start, a copy raises, where making the tensor on the device would abort the process.
-        return torch.zeros(1).to(hardware.device).device
-    except RuntimeError as error:
-        raise start_failure(hardware.device, str(error)) from error
-
-
-def start_failure(device: str, message: str) -> Failure:
-    holders = chips.holders(set(re.findall(r"/dev/(?:vfio/|accel)\d+", message)))
-    holders += [chips.process(int(pid)) for pid in re.findall(r"in use by process with pid (\d+)", message)]
-    if holders:
-        held = " and ".join(map(str, holders))
-        return Failure(f"The TPU is busy: it is held by {held}.", "Wait for that process, or end it if it is yours.")
-    if "already opened by another process" in message or "lockfile" in message:
-        fix = "`sudo tpuchat doctor` can name another user's process."
-        return Failure(f"The TPU is busy: {summarize(Exception(message))}", fix)
-    return Failure(f"The {device.upper()} is there but did not start: {summarize(Exception(message))}", _DOCTOR)
-
-
-def memory(device: torch.device) -> tuple[int | None, int | None]:
-    """Bytes in use and in all, or None for what the device does not report."""
-    if device.type == "cpu":
-        return psutil.Process().memory_info().rss, psutil.virtual_memory().total
-    with suppress(RuntimeError):
-        free, total = torch.accelerator.get_memory_info(device.index)
-        if total:
-            return total - free, total
-    return None, None
 
 
 def _tpu(wanted: str, hosts: int) -> Hardware:
@@ -113,14 +81,15 @@ def _of_generation(generation: chips.Generation, reason: str, count: int, sizes:
 
 
 def _unseen(present: list[chips.Chip]) -> Failure:
+    """Explain why torch does not see the chips that are on the PCI bus."""
     has = f"This host has {plural(len(present), f'TPU {present[0].generation.name} chip')}"
     if importlib.util.find_spec("torch_tpu") is None:
         return Failure(
             f"{has}, but torch_tpu is not installed.", f"Give --device cpu to run without them. {install_hint('tpu')}"
         )
     if not any(chip.node for chip in present):
-        return Failure(f"{has}, but none has a node in /dev/vfio.", _DOCTOR)
-    return Failure(f"{has}, but torch sees none.", _DOCTOR)
+        return Failure(f"{has}, but none has a node in /dev/vfio.", SEE_THE_DOCTOR)
+    return Failure(f"{has}, but torch sees none.", SEE_THE_DOCTOR)
 
 
 def _cuda(wanted: str, hosts: int) -> Hardware:

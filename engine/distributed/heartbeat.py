@@ -1,4 +1,4 @@
-"""Each rank's readings, and rank 0's watch over the others."""
+"""Heartbeats: each rank reports its state to rank 0 every second, and rank 0 marks those that are frozen or stalled."""
 
 import os
 import socket
@@ -9,11 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
-import torch
 from msgspec.structs import replace
 
 from tpuchat.client.process import CpuActivity
-from tpuchat.engine.backends import detect
+from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.server.server import TICK_SECONDS
 from tpuchat.protocol.messages import Compiled, Compiling, Progress, StateEvent
@@ -21,23 +20,24 @@ from tpuchat.protocol.records import Compile, Problem, RankReading
 
 SILENT_SECONDS = 10
 STALLED_SECONDS = 60
-TORCHRUN_REPORT_SECONDS = 2  # It sees how a rank of this host died, where we see only that it did.
+TORCHRUN_REPORT_SECONDS = 2  # We wait this long for torchrun, which knows how a rank of this host died.
 
 
-class Report(msgspec.Struct):
+class Heartbeat(msgspec.Struct):
+    """What a rank sends to rank 0."""
+
     reading: RankReading
     compiles: list[Compile] = []
     problem: Problem | None = None
 
 
 class RankStatus:
-    """What this rank is doing, gathered from its own events."""
+    """What this rank is doing, kept up to date from its own events."""
 
-    def __init__(self, group: ControlGroup) -> None:
-        self.device: torch.device | None = None
+    def __init__(self, group: ControlGroup, backend: Backend) -> None:
         self.weight_bytes: int | None = None
         self.cache_bytes: int | None = None
-        self._group = group
+        self._group, self._backend = group, backend
         self._activity = "Starting"
         self._compiling = False
 
@@ -48,7 +48,7 @@ class RankStatus:
             self._compiling = isinstance(event, Compiling)
 
     def read(self) -> RankReading:
-        used, total = detect.memory(self.device) if self.device else (None, None)
+        used, total = self._backend.memory()
         return RankReading(
             rank=self._group.rank,
             host=socket.gethostname(),
@@ -64,7 +64,7 @@ class RankStatus:
 
 
 class HeartbeatSender:
-    """A follower's line to rank 0."""
+    """Sends the heartbeats of a rank other than 0, from a thread of its own."""
 
     def __init__(self, group: ControlGroup, status: RankStatus) -> None:
         self._group, self._status = group, status
@@ -73,12 +73,12 @@ class HeartbeatSender:
 
     def emit(self, event: StateEvent) -> None:
         self._status.note(event)
-        if isinstance(event, Compiling | Compiled):  # At once: a compile may hold the interpreter for minutes.
+        if isinstance(event, Compiling | Compiled):  # Send now, since a compile may hold the GIL for minutes.
             self.send([event.compile] if isinstance(event, Compiled) else [])
 
     def send(self, compiles: list[Compile], problem: Problem | None = None) -> None:
         with self._lock:
-            self._group.send_report(msgspec.msgpack.encode(Report(self._status.read(), compiles, problem)))
+            self._group.send_heartbeat(msgspec.msgpack.encode(Heartbeat(self._status.read(), compiles, problem)))
 
     def _beat(self) -> None:
         with suppress(RuntimeError):
@@ -90,21 +90,23 @@ class HeartbeatSender:
 
 
 @dataclass
-class Heartbeat:
+class LastHeard:
+    """The latest reading of a rank, and when it came."""
+
     reading: RankReading
     at: float
-    pulse: CpuActivity | None = None  # Only for a rank of this host.
+    cpu: CpuActivity | None = None  # Only for a rank of this host.
 
 
-def diagnose(ranks: list[Heartbeat], now: float, stalled_for: float) -> list[RankReading]:
-    """Mark the ranks that are frozen. A silent rank that is burning CPU, or said it would compile, is only busy."""
+def diagnose(ranks: list[LastHeard], now: float, stalled_for: float) -> list[RankReading]:
+    """Mark the ranks that are frozen or stalled. A silent one that uses CPU, or is compiling, is only busy."""
     slowest = min(heard.reading.steps for heard in ranks)
     working = all(heard.reading.state == "writing" for heard in ranks)
     readings = []
     for heard in ranks:
         reading, silence = heard.reading, now - heard.at
-        beating = heard.pulse.is_active() if heard.pulse else reading.compiling
-        if silence > SILENT_SECONDS and not beating:
+        is_busy = heard.cpu.is_active() if heard.cpu else reading.compiling
+        if silence > SILENT_SECONDS and not is_busy:
             reading = replace(reading, state="frozen", trouble=f"has been silent for {silence:.0f} s")
         elif working and stalled_for > STALLED_SECONDS and reading.steps == slowest:
             reading = replace(reading, state="stalled", trouble=f"has finished no step for {stalled_for:.0f} s")
@@ -113,7 +115,7 @@ def diagnose(ranks: list[Heartbeat], now: float, stalled_for: float) -> list[Ran
 
 
 class HeartbeatMonitor:
-    """Rank 0's view of every rank."""
+    """Receives the heartbeats on rank 0, and calls `fail` when a rank reports a fatal problem or goes away."""
 
     def __init__(
         self,
@@ -123,7 +125,7 @@ class HeartbeatMonitor:
         fail: Callable[[Problem], None],
     ) -> None:
         self._group, self._status, self._emit, self._fail = group, status, emit, fail
-        self._heard: dict[int, Heartbeat] = {}
+        self._heard: dict[int, LastHeard] = {}
         self._steps, self._stepped_at = 0, time.monotonic()
         for rank in range(1, group.size):
             threading.Thread(target=self._listen, args=[rank], daemon=True).start()
@@ -133,20 +135,20 @@ class HeartbeatMonitor:
         if own.steps != self._steps or own.state != "writing":
             self._steps, self._stepped_at = own.steps, now
         others = [self._heard[rank] for rank in sorted(self._heard)]
-        return diagnose([Heartbeat(own, now), *others], now, now - self._stepped_at)
+        return diagnose([LastHeard(own, now), *others], now, now - self._stepped_at)
 
     def _listen(self, rank: int) -> None:
-        host, pulse = "its host", None
+        host, cpu = "its host", None
         with suppress(RuntimeError):
             while True:
-                report = msgspec.msgpack.decode(self._group.receive_report(rank), type=Report)
-                host = report.reading.host
-                if pulse is None and host == socket.gethostname():
-                    pulse = CpuActivity(report.reading.pid)
-                self._heard[rank] = Heartbeat(report.reading, time.monotonic(), pulse)
-                for compile in report.compiles:
+                heartbeat = msgspec.msgpack.decode(self._group.receive_heartbeat(rank), type=Heartbeat)
+                host = heartbeat.reading.host
+                if cpu is None and host == socket.gethostname():
+                    cpu = CpuActivity(heartbeat.reading.pid)
+                self._heard[rank] = LastHeard(heartbeat.reading, time.monotonic(), cpu)
+                for compile in heartbeat.compiles:
                     self._emit(Compiled(compile))
-                if report.problem:
-                    self._fail(report.problem)
+                if heartbeat.problem:
+                    self._fail(heartbeat.problem)
         time.sleep(TORCHRUN_REPORT_SECONDS)
-        self._fail(Problem(f"Rank {rank} on {host} went away without a word.", "Look at `tpuchat worker` there."))
+        self._fail(Problem(f"Rank {rank} on {host} went away and gave no reason.", "Look at `tpuchat worker` there."))

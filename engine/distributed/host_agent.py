@@ -1,4 +1,4 @@
-"""One stint of `tpuchat worker`: wait for rank 0's host, take its orders, and run this host's ranks."""
+"""The process that `tpuchat worker` starts for each group: it waits for rank 0's host, then runs this host's ranks."""
 
 import os
 import socket
@@ -16,12 +16,14 @@ from tpuchat.errors import Failure
 from tpuchat.protocol import wire
 from tpuchat.protocol.options import EngineOptions
 
-NO_RENDEZVOUS = 3  # The exit status when no chat opened the meeting point in time.
+NO_RENDEZVOUS = 3  # The exit status when no chat opened the rendezvous in time.
 _POLL_SECONDS = 0.3
 
 
 class AgentArgs(msgspec.Struct, frozen=True):
-    leader: str
+    """What `tpuchat worker` passes to this process."""
+
+    first_host: str
     port: int
     index: int
     wait_s: float
@@ -30,7 +32,7 @@ class AgentArgs(msgspec.Struct, frozen=True):
 
 def _is_open(args: AgentArgs) -> bool:
     try:
-        socket.create_connection((args.leader, args.port), timeout=5).close()
+        socket.create_connection((args.first_host, args.port), timeout=5).close()
     except OSError:
         return False
     return True
@@ -48,16 +50,18 @@ def _serve(args: AgentArgs) -> None:
     from tpuchat.engine.distributed import launcher
     from tpuchat.engine.loading import load_plan, weights
 
-    store: Any = TCPStore(args.leader, args.port, timeout=timedelta(seconds=20))
+    store: Any = TCPStore(args.first_host, args.port, timeout=timedelta(seconds=20))
     if (theirs := store.get(launcher.VERSION_KEY).decode()) != wire.VERSION:
-        raise Failure(f"{args.leader} runs tpuchat {theirs}, and this is {wire.VERSION}.", "Install the same on all.")
+        raise Failure(
+            f"{args.first_host} runs tpuchat {theirs}, and this is {wire.VERSION}.", "Install the same on all."
+        )
     store.set(launcher.joined_key(args.index), socket.gethostname())
     while not store.check([launcher.LAUNCH_SPEC_KEY]):
         time.sleep(_POLL_SECONDS)
     spec = msgspec.json.decode(store.get(launcher.LAUNCH_SPEC_KEY), type=launcher.LaunchSpec)
     if (spec.options.trust_remote_code or spec.options.kernels) and not args.trust_remote_code:
         fix = "If you trust it, start this worker with --trust-remote-code."
-        raise Failure(f"{args.leader} asks to run code from the Hub with {spec.options.model}.", fix)
+        raise Failure(f"{args.first_host} asks to run code from the Hub with {spec.options.model}.", fix)
     weights.prepare_host(load_plan.prepare(spec.pinned, spec.hardware), lambda _: None)
     write_exit_reason(launcher.run_agent(spec, args.index))
 

@@ -18,8 +18,9 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tpuchat import paths
 from tpuchat.client.process import exit_problem
+from tpuchat.engine.backends.autoload import load_backend_only_for
+from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.distributed.control_group import STORE_VARIABLE
-from tpuchat.engine.environment import load_backend_only_for
 from tpuchat.engine.server.server import Server
 from tpuchat.errors import Failure, summarize
 from tpuchat.protocol import wire
@@ -36,9 +37,9 @@ _POLL_SECONDS = 0.2
 
 
 class LaunchSpec(msgspec.Struct, frozen=True):
-    """What rank 0's host has decided, for every rank to follow."""
+    """What rank 0's host has decided to launch. Every rank on every host gets the same one."""
 
-    options: EngineOptions
+    options: EngineOptions  # As the client gave them.
     pinned: EngineOptions  # With the commit and the number of ranks filled in.
     hardware: Hardware
     ranks: int
@@ -50,14 +51,14 @@ def joined_key(host_index: int) -> str:
 
 
 class Rendezvous:
-    """The store at which a slice's hosts report. torchrun's rendezvous then uses the same one."""
+    """The TCP store at which the hosts of a slice report to the first one. torchrun then uses the same store."""
 
     def __init__(self, hosts: list[str], options: EngineOptions, server: Server) -> None:
         self.hosts, self._options, self._server = hosts, options, server
         try:
             self._store = TCPStore(hosts[0], options.port, None, True, timedelta(seconds=20), False, multi_tenant=True)
         except RuntimeError as error:
-            cause = f"Cannot open the slice's meeting point at {hosts[0]}:{options.port}: {summarize(error, 160)}"
+            cause = f"Cannot open the slice's rendezvous at {hosts[0]}:{options.port}: {summarize(error, 160)}"
             raise Failure(cause, "Run tpuchat on the first host of the list, or give another --port.") from error
         self._store.set(VERSION_KEY, wire.VERSION)
 
@@ -100,12 +101,11 @@ def run_agent(spec: LaunchSpec, host_index: int) -> Problem:
     os.environ[_PARENT_VARIABLE] = str(os.getpid())
     os.environ["PYTHONSAFEPATH"] = "1"
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // local_ranks, 1)))
-    if spec.hardware.device == "tpu":
-        _set_tpu_launch_env(spec, host_index, local_ranks)
+    backend_for(spec.hardware).prepare_launch(spec.hosts, host_index, local_ranks)
     load_backend_only_for(spec.hardware.device)
     flags = _across_hosts(spec, host_index) if spec.hosts else on_loopback()
     logs = f"--log-dir={paths.scratch_folder() / 'torchrun'}"
-    threading.Thread(target=_end_stubborn_ranks, daemon=True).start()
+    threading.Thread(target=_end_remaining_ranks, daemon=True).start()
     try:
         run.main([*flags, logs, f"--nproc-per-node={local_ranks}", "--module", "tpuchat.engine.distributed.worker"])
     except ChildFailedError as error:
@@ -118,15 +118,15 @@ def run_agent(spec: LaunchSpec, host_index: int) -> Problem:
 
 
 def die_with_parent() -> None:
-    """torchrun gives each rank a session of its own, so they would outlive it."""
+    """Make this rank die when torchrun does. torchrun gives each rank a session of its own, so it would live on."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ[_PARENT_VARIABLE]):  # It died while we were importing.
         os._exit(1)
 
 
-def _end_stubborn_ranks() -> None:
-    """Once one rank is gone, torchrun would give a frozen one 30 s to notice SIGTERM, holding its chip meanwhile."""
+def _end_remaining_ranks() -> None:
+    """Once one rank is gone, end the others, frozen ones too. torchrun would let those hold their chips for 30 s."""
     ranks: set[psutil.Process] = set()
     while ranks <= (alive := set(psutil.Process().children())):
         ranks = alive
@@ -139,7 +139,7 @@ def _end_stubborn_ranks() -> None:
 
 
 def on_loopback() -> list[str]:
-    """A rendezvous through a file, because torchrun's TCP store listens on every interface."""
+    """The flags for a group on one host. It meets through a file, since torchrun's store listens on every interface."""
     folder = paths.scratch_folder()
     os.environ[STORE_VARIABLE] = str(folder / "group")
     loopback = "lo" if sys.platform == "linux" else "lo0"
@@ -161,13 +161,3 @@ def _across_hosts(spec: LaunchSpec, host_index: int) -> list[str]:
         f"--master-addr={spec.hosts[0]}",
         f"--master-port={spec.options.port}",
     ]
-
-
-def _set_tpu_launch_env(spec: LaunchSpec, host_index: int, local_ranks: int) -> None:
-    """It remembers its first answer, which is why each group starts from a fresh process."""
-    if spec.hosts:
-        os.environ.update(TPU_WORKER_HOSTNAMES=",".join(spec.hosts), NODE_RANK=str(host_index))
-    else:
-        for variable in ("TPU_WORKER_HOSTNAMES", "JOB_COMPLETION_INDEX"):
-            os.environ.pop(variable, None)
-    torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=local_ranks)  # type: ignore[attr-defined]

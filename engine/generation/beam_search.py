@@ -1,91 +1,70 @@
-"""Beam search, through transformers' generate(). The best beam is the reply, and the others travel with it."""
+"""Beam search, through transformers' generate(). The best beam becomes the reply, and the others are kept with it."""
 
-import time
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from tpuchat.engine.failures import describe
-from tpuchat.engine.generation.request import Opening
-from tpuchat.engine.runtime.compile_log import CompileLog, Emit
-from tpuchat.engine.server.reply_stream import ReplyStream
-from tpuchat.errors import BadInput, Failure
+from tpuchat.engine.generation.callback_iterator import iterate_callbacks
+from tpuchat.engine.generation.hf_generate import call_generate
+from tpuchat.engine.generation.outputs import LaunchedStep, PromptRead, finished_step
+from tpuchat.engine.generation.sequence import Sequence
+from tpuchat.errors import Failure
 from tpuchat.protocol.messages import Progress
-from tpuchat.protocol.records import Beam, FinishReason, Loaded, Reply, Timings
+from tpuchat.protocol.records import Beam, FinishReason
 
-DEFAULT_LENGTH = 256  # Beams do not stream, and generate() keeps every step's scores.
-
-
-def check(opening: Opening, loaded: Loaded) -> None:
-    if loaded.setup.tp_size > 1:
-        raise BadInput("Beam search runs on one chip only.", "Set beams to 1, or load the model with --tp 1.")
-    if opening.reply.sampling.watermark != "off":
-        raise BadInput("Beam search cannot be watermarked.", "Set beams to 1, or turn the watermark off.")
+DEFAULT_LENGTH = 256  # Beams do not stream, and generate() keeps every step's scores in memory.
 
 
-def search(
-    model: Any, opening: Opening, stream: ReplyStream, loaded: Loaded, compiles: CompileLog, emit: Emit
-) -> Reply:
-    reply, prompt = opening.reply, opening.prompt.ids
-    sampling = reply.sampling
-    limit = min(sampling.max_new_tokens or DEFAULT_LENGTH, loaded.setup.context - len(prompt))
-    if loaded.setup.device == "tpu":
-        reply.notices.append("Beam search goes through generate(), so on a TPU it compiles at every new length.")
-    stream.begin(reply)
+def decode(model: Any, sequence: Sequence) -> Generator[LaunchedStep, None, None]:
+    """Each step only reports progress, since no token is certain until the search ends. Then it sets the beams."""
+    sampling, prompt = sequence.sampling, sequence.prompt.ids
+    limit = min(sampling.max_new_tokens or DEFAULT_LENGTH, sequence.max_tokens)
 
-    def is_cancelled(ids: Tensor, *_: object, **__: object) -> Tensor:
-        emit(Progress(f"Searching {sampling.beams} beams", ids.shape[1] - len(prompt), limit))
-        return torch.full(ids.shape[:1], stream.cancelled).to(ids.device)
+    def search(hand_over: Callable[[LaunchedStep], None]) -> list[Tensor]:
+        def should_stop(ids: Tensor, *_: object, **__: object) -> Tensor:
+            hand_over(finished_step(Progress(f"Searching {sampling.beams} beams", ids.shape[1] - len(prompt), limit)))
+            return torch.full(ids.shape[:1], sequence.cancelled).to(ids.device)
 
-    started, ids = time.perf_counter(), torch.tensor([prompt])
+        output = call_generate(
+            model,
+            prompt,
+            num_beams=sampling.beams,
+            num_return_sequences=sampling.beams,
+            max_new_tokens=limit,
+            repetition_penalty=sampling.repetition_penalty,
+            eos_token_id=sorted(sequence.vocabulary.eos_ids) or None,
+            stop_strings=list(sampling.stop) or None,
+            tokenizer=sequence.vocabulary.tokenizer,
+            stopping_criteria=[should_stop],
+            output_scores=True,
+            return_dict_in_generate=True,
+        )
+        return [output[name].cpu() for name in ("sequences", "beam_indices", "sequences_scores")]
+
+    yield finished_step(PromptRead(0))
     try:
-        with compiles.expected("eager", f"{sampling.beams} beams", "Beam search meets new shapes", only_if_any=True):
-            output = model.generate(
-                input_ids=ids.to(model.device),
-                attention_mask=torch.ones_like(ids).to(model.device),
-                do_sample=False,
-                num_beams=sampling.beams,
-                num_return_sequences=sampling.beams,
-                max_new_tokens=limit,
-                repetition_penalty=sampling.repetition_penalty,
-                eos_token_id=loaded.eos_ids or None,
-                stop_strings=list(sampling.stop) or None,
-                tokenizer=opening.vocabulary.tokenizer,
-                stopping_criteria=[is_cancelled],
-                output_scores=True,
-                return_dict_in_generate=True,
-                disable_compile=True,
-            )
-            # A beam that ended early is padded, and has the index -1 from there on.
-            sequences, indices, scores = (
-                output[name].cpu() for name in ("sequences", "beam_indices", "sequences_scores")
-            )
+        all_ids, beam_indices, scores = yield from iterate_callbacks(search)
     except Exception as error:  # The chat's own cache was never touched, so the engine can go on.
         raise Failure.of(describe(error, "Beam search")) from error
-    seconds = time.perf_counter() - started
-    cut: FinishReason = (
-        "cancelled" if stream.cancelled else "context" if len(prompt) + limit == loaded.setup.context else "length"
-    )
-    beams = [
-        _beam(opening, sequence[len(prompt) :][: int((steps >= 0).sum())].tolist(), float(score), cut)
-        for sequence, steps, score in zip(sequences, indices, scores, strict=True)
-    ]
-    sent_at = stream.request.sent_at
-    timings = Timings(compiles.seconds_since(sent_at), first_token_s=round(time.time() - sent_at, 4))
-    timings.decode_tokens_per_s = round(len(beams[0].token_ids) / seconds, 2)
-    return replace(reply.as_beam(beams[0]), beams=beams, compiles=compiles.since(sent_at), timings=timings)
+    at_limit: FinishReason = "context" if len(prompt) + limit == sequence.context else "length"
+    for ids, indices, score in zip(all_ids, beam_indices, scores, strict=True):
+        length = int((indices >= 0).sum())  # A beam that ended early is padded, and has the index -1 from there on.
+        tokens = ids[len(prompt) : len(prompt) + length].tolist()
+        sequence.beams.append(_beam(sequence, tokens, float(score), "cancelled" if sequence.cancelled else at_limit))
+    sequence.finish_reason = sequence.beams[0].finish_reason
 
 
-def _beam(opening: Opening, tokens: list[int], score: float, cut: FinishReason) -> Beam:
-    transcriber = opening.transcriber()
-    parts = [*map(transcriber.feed, tokens), transcriber.finish(cancelled=cut == "cancelled")]
-    ended = bool(tokens) and tokens[-1] in opening.vocabulary.eos_ids
+def _beam(sequence: Sequence, tokens: list[int], score: float, if_unfinished: FinishReason) -> Beam:
+    text = sequence.new_text_stream()
+    parts = [*map(text.feed, tokens), text.finish(cancelled=if_unfinished == "cancelled")]
+    met_eos = bool(tokens) and tokens[-1] in sequence.vocabulary.eos_ids
     return Beam(
         text="".join(part.answer for part in parts),
         reasoning="".join(part.reasoning for part in parts),
         token_ids=tokens,
-        finish_reason="stop" if transcriber.met_stop_string else "eos" if ended else cut,
+        finish_reason="stop" if text.met_stop_string else "eos" if met_eos else if_unfinished,
         score=score,
     )

@@ -1,45 +1,53 @@
-"""Plain `generate()`, for a model that the static loop cannot serve. The driver still chooses each token."""
+"""Decoding with transformers' own generate(), for a model that the static loop cannot serve."""
 
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from contextlib import closing
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpuchat.engine.runtime.model_runner import Drafts, Driver
+from tpuchat.engine.generation.callback_iterator import iterate_callbacks
+from tpuchat.engine.generation.outputs import LaunchedStep, PromptRead, finished_step
+from tpuchat.engine.generation.sequence import Sequence
 
 
-class _Ended(Exception):
-    pass
+def decode(model: Any, sequence: Sequence) -> Generator[LaunchedStep, None, None]:
+    """generate() runs the model and the logits processors of its config. We still sample, so that seeds hold."""
+    sampler, prompt = sequence.new_host_sampler(), list(sequence.ids)
+    raw_logits: list[Tensor] = []  # The latest, as they were before any logits processor.
 
+    def keep_raw_logits(_: Any, __: Any, output: Any) -> None:
+        raw_logits[:] = [output.logits[0, -1].clone()]
 
-def generate(model: Any, prompt: list[int], context: int, driver: Driver) -> Drafts:
-    own: list[Tensor] = []
+    def generate(hand_over: Callable[[LaunchedStep], None]) -> None:
+        def force_our_token(_: Tensor, scores: Tensor) -> Tensor:
+            sample = sampler.sample(scores[0], raw_logits[0])
+            hand_over(finished_step(sample))
+            only_ours = torch.full(scores.shape, -torch.inf)
+            only_ours[0, sample.token] = 0
+            return only_ours.to(scores.device)
 
-    def keep_logits(_: Any, __: Any, output: Any) -> None:
-        own[:] = [output.logits[0, -1].clone()]
-
-    def impose_choice(_: Tensor, scores: Tensor) -> Tensor:
-        token = driver.choose(scores[0], own[0])
-        if token is None:
-            raise _Ended
-        certain = torch.full(scores.shape, -torch.inf)
-        certain[0, token] = 0
-        return certain.to(scores.device)
-
-    if driver.prefilling(0, len(prompt)):
-        ids = torch.tensor([prompt])
-        with suppress(_Ended), model.register_forward_hook(keep_logits):
-            model.generate(
-                input_ids=ids.to(model.device),
-                attention_mask=torch.ones_like(ids).to(model.device),
-                logits_processor=[impose_choice],
-                max_new_tokens=context - len(prompt),
-                do_sample=False,
+        with model.register_forward_hook(keep_raw_logits):
+            call_generate(
+                model,
+                prompt,
+                logits_processor=[force_our_token],
+                max_new_tokens=sequence.context - len(prompt),
                 num_beams=1,
                 num_return_sequences=1,
-                repetition_penalty=1.0,  # The driver's sampler applies it.
+                repetition_penalty=1.0,  # Our sampler applies it.
                 stop_strings=None,
-                disable_compile=True,
             )
-    return Drafts()
+
+    yield finished_step(PromptRead(0))
+    with closing(iterate_callbacks(generate)) as steps:
+        while not sequence.cancelled and (step := next(steps, None)):
+            yield step
+
+
+def call_generate(model: Any, prompt: list[int], **options: Any) -> Any:
+    """Call generate() on one prompt, with neither its sampling nor its compiling."""
+    ids = torch.tensor([prompt])
+    inputs = {"input_ids": ids.to(model.device), "attention_mask": torch.ones_like(ids).to(model.device)}
+    return model.generate(**inputs, do_sample=False, disable_compile=True, **options)

@@ -1,63 +1,62 @@
-"""What is settled about a reply before the model runs: its prompt, its effective settings, and any refusal."""
+"""From a client's request to all that is decided about its reply before the model runs. Only rank 0 does this."""
 
 import secrets
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from tpuchat.engine.text.chat_template import Prompt, PromptBuilder
-from tpuchat.engine.text.text_stream import TextStream
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.errors import BadInput
 from tpuchat.protocol.messages import Generate
 from tpuchat.protocol.options import Sampling
-from tpuchat.protocol.records import Loaded, Reply
+from tpuchat.protocol.records import Loaded
 
-_LEAST_REPLY_SHARE = 4  # Old turns make way until a reply can have a quarter of the context.
+_MIN_REPLY_SHARE = 4  # Old turns are dropped until a reply can have a quarter of the context.
 
 
-class Opening(NamedTuple):
-    request: Generate
+class PreparedRequest(Struct, tag=True):
+    """What every rank needs to write the same reply."""
+
+    request: Generate  # With every sampling setting filled in, and without the turns, which `prompt` replaces.
     prompt: Prompt
-    reply: Reply
-    vocabulary: Vocabulary
+    notices: list[str]
 
     @property
-    def ids(self) -> list[int]:
-        return self.prompt.ids + self.request.start.ids
-
-    def transcriber(self) -> TextStream:
-        return TextStream(self.vocabulary, self.prompt.text, self.request.raw, self.reply.sampling.stop)
+    def uses_beams(self) -> bool:
+        """A reply that goes on from given tokens is never a beam search."""
+        return self.request.sampling.beams > 1 and not self.request.start.ids
 
 
-def open_reply(request: Generate, loaded: Loaded, vocabulary: Vocabulary) -> Opening:
+def prepare(request: Generate, loaded: Loaded, vocabulary: Vocabulary) -> PreparedRequest:
+    """Build the prompt and fill in the settings, or raise BadInput if the loaded model cannot serve the request."""
     context = loaded.setup.context
     sampling, notices = _effective(request.sampling, loaded.sampling)
     if sampling.watermark != "off" and not request.watermark_keys:
         notices.append("The watermark uses keys that anyone can look up. Set your own watermark_keys in the config.")
-    room = min(sampling.max_new_tokens or context, context // _LEAST_REPLY_SHARE)
-    prompt = PromptBuilder(vocabulary.tokenizer, context).build(request.turns, request.raw, room)
+    reply_room = min(sampling.max_new_tokens or context, context // _MIN_REPLY_SHARE)
+    prompt = PromptBuilder(vocabulary.tokenizer, context).build(request.turns, request.raw, reply_room)
     if request.start.logprobs and request.start.prompt_ids != prompt.ids:
         notices.append("The prompt has changed. The tokens that were kept show their probabilities under the old one.")
-    reply = Reply(
-        prompt_token_ids=prompt.ids,
-        dropped_messages=prompt.dropped_messages,
-        notices=notices + prompt.notices,
-        sampling=sampling,
-        setup=loaded.setup,
-    )
-    opening = Opening(request, prompt, reply, vocabulary)
-    if len(opening.ids) >= context:
+    prepared = PreparedRequest(replace(request, sampling=sampling, turns=[]), prompt, notices + prompt.notices)
+
+    ids = prompt.ids + request.start.ids
+    if len(ids) >= context:
         raise BadInput("The context is full, so this reply cannot go on.", "Raise it with /set context N.")
-    if (highest := max(opening.ids)) >= loaded.vocabulary:  # A TPU would look it up without complaint.
-        cause = f"The prompt has the token {highest}, and the model knows only {loaded.vocabulary:,}."
+    if max(ids) >= loaded.vocabulary:  # A TPU would look it up without complaint.
+        cause = f"The prompt has the token {max(ids)}, and the model knows only {loaded.vocabulary:,}."
         raise BadInput(cause, "Check that the tokenizer and the weights belong together.")
-    return opening
+    if prepared.uses_beams and loaded.setup.tp_size > 1:
+        raise BadInput("Beam search runs on one chip only.", "Set beams to 1, or load the model with --tp 1.")
+    if prepared.uses_beams and sampling.watermark != "off":
+        raise BadInput("Beam search cannot be watermarked.", "Set beams to 1, or turn the watermark off.")
+    return prepared
 
 
 def _effective(wanted: Sampling, defaults: Sampling) -> tuple[Sampling, list[str]]:
+    """Lay the user's settings over the model's. Returns them, and notices about them."""
     given = {name: value for name, value in asdict(wanted).items() if value not in (None, ())}
-    # The seed is always a known one, so that any reply can be made again.
+    # A reply always gets a known seed, so that it can be made again and so that every rank draws the same numbers.
     sampling = replace(defaults, **{"seed": secrets.randbelow(2**32)} | given)
     if "temperature" not in given and not sampling.temperature and given.keys() & {"top_k", "top_p", "min_p"}:
         return sampling, ["This model is greedy by default, so top-k, top-p and min-p need a temperature above 0."]

@@ -1,129 +1,150 @@
-"""One reply on rank 0: it chooses each token, turns it into text, and decides when to stop."""
+"""The state of one reply: its tokens, its text, and the rules that end it."""
 
 import time
+from collections.abc import Iterable
 
 from msgspec.structs import replace
-from torch import Tensor
 
-from tpuchat.engine.distributed.control_group import ControlGroup
-from tpuchat.engine.generation.request import Opening
-from tpuchat.engine.generation.sampling import Logprobs, Sampler
-from tpuchat.engine.runtime.compile_log import CompileLog, Emit
-from tpuchat.engine.runtime.model_runner import Drafts
-from tpuchat.engine.server.reply_stream import ReplyStream
-from tpuchat.errors import Failure
-from tpuchat.protocol.messages import Progress, Token
-from tpuchat.protocol.records import Alternative, FinishReason, Loaded, Reply, Timings, TokenLogprobs
+from tpuchat.engine.generation.host_sampler import HostSampler
+from tpuchat.engine.generation.outputs import PromptRead, StepOutput
+from tpuchat.engine.generation.request import PreparedRequest
+from tpuchat.engine.generation.sampling import Sample
+from tpuchat.engine.generation.watermark import WatermarkSampler
+from tpuchat.engine.text.text_stream import TextStream
+from tpuchat.engine.text.vocabulary import Vocabulary
+from tpuchat.protocol.messages import Progress, Snapshot, Token
+from tpuchat.protocol.records import Alternative, Beam, Compile, FinishReason, Loaded, Reply, Timings, TokenLogprobs
 
-STOP = -1  # Shared with the other ranks in place of a token.
-
-
-class FollowingDriver:
-    """What every rank but 0 does during a reply."""
-
-    def __init__(self, group: ControlGroup) -> None:
-        self._group = group
-
-    def prefilling(self, done: int, total: int) -> bool:
-        return self._group.share_number(0) != STOP
-
-    def choose(self, logits: Tensor, own: Tensor | None = None) -> int | None:
-        token = self._group.share_number(0)
-        return None if token == STOP else token
+Record = Progress | Snapshot | Token  # What clients are told as a reply grows.
 
 
-class LeadingDriver:
-    def __init__(
-        self, stream: ReplyStream, opening: Opening, loaded: Loaded, sampler: Sampler, group: ControlGroup, emit: Emit
-    ) -> None:
-        self._live, self._loaded, self._sampler, self._group, self._emit = stream, loaded, sampler, group, emit
-        self._reply, self._vocabulary = opening.reply, opening.vocabulary
-        self._prompt_length = len(opening.ids)
-        self._transcriber = opening.transcriber()
-        self._finish_reason: FinishReason = "cancelled"
-        self.failure: Failure | None = None
-        self._announced = False
-        self._last_moment = time.perf_counter()
-        self._first_token_at = 0.0
+class Sequence:
+    """Every rank of a group keeps its own, so they all see the reply end at the same token without being told."""
 
-    def prefilling(self, done: int, total: int) -> bool:
-        if not self._announced:
-            self._announce(cached_tokens=done)
-        self._emit(Progress("Reading the prompt", done, total))
-        return self._group.share_number(STOP if self._live.cancelled else 0) != STOP
+    def __init__(self, prepared: PreparedRequest, loaded: Loaded, vocabulary: Vocabulary) -> None:
+        self.request, self.prompt, self.vocabulary = prepared.request, prepared.prompt, vocabulary
+        self.sampling = self.request.sampling
+        self.ids = self.prompt.ids + self.request.start.ids  # The tokens that were given, then those sampled so far.
+        self.context = loaded.setup.context
+        self.max_tokens = min(self.sampling.max_new_tokens or self.context, self.context - len(self.ids))
+        self.finish_reason: FinishReason | None = None
+        self.cancelled = False  # Once this is set, the decoder launches no more steps.
+        self.beams: list[Beam] = []
+        self.drafted_tokens = self.accepted_tokens = 0
+        self.reply = Reply(
+            prompt_token_ids=self.prompt.ids,
+            dropped_messages=self.prompt.dropped_messages,
+            notices=list(prepared.notices),
+            sampling=self.sampling,
+            setup=loaded.setup,
+        )
+        self._loaded = loaded
+        self._given_tokens = len(self.ids)
+        self._text = self.new_text_stream()
+        self._has_started = False
+        self._last_token_at = time.perf_counter()
+        self._first_token_s = 0.0
 
-    def choose(self, logits: Tensor, own: Tensor | None = None) -> int | None:
-        try:
-            token, odds = self._sampler.choose(logits, own)
-        except Failure as failure:
-            self.failure = failure
-            self._group.share_number(STOP)
-            return None
-        if not self._first_token_at:
-            self._first_token_at = time.time()
-            self._emit(Progress("Writing"))
-        now = time.perf_counter()
-        self._append(token, now - self._last_moment, odds and self._describe(token, odds))
-        self._last_moment = now
-        reason = self._reason_to_stop(token)
-        self._group.share_number(STOP if reason else token)
-        if reason:
-            self._finish_reason = reason
-            return None
-        return token
+    def new_text_stream(self) -> TextStream:
+        return TextStream(self.vocabulary, self.prompt.text, self.request.raw, self.sampling.stop)
 
-    def finish(self, drafts: Drafts, compiles: CompileLog) -> Reply:
-        reply, sent_at = self._reply, self._live.request.sent_at
-        parts = self._transcriber.finish(cancelled=self._finish_reason == "cancelled")
-        return replace(
-            reply,
-            text=reply.text + parts.answer,
-            reasoning=reply.reasoning + parts.reasoning,
-            finish_reason="stop" if self._transcriber.met_stop_string else self._finish_reason,
-            compiles=compiles.since(sent_at),
-            timings=self._timings(drafts, compiles.seconds_since(sent_at)),
+    def new_host_sampler(self) -> HostSampler:
+        if self.sampling.watermark == "off":
+            return HostSampler(self.sampling, self.ids, self.request.logprobs)
+        return WatermarkSampler(self.sampling, self.ids, self.request.logprobs, self.request.watermark_keys)
+
+    def advance(self, outputs: Iterable[StepOutput]) -> list[Record]:
+        """Take in what one step made, up to the token that ends the reply."""
+        records: list[Record] = []
+        for output in outputs:
+            match output:
+                case PromptRead():
+                    records += self._start(cached_tokens=output.tokens) if not self._has_started else []
+                    records.append(Progress("Reading the prompt", output.tokens, self._given_tokens))
+                case Sample():
+                    records += self._append(output)
+                case Progress():
+                    records.append(output)
+            if self.finish_reason:
+                break
+        return records
+
+    def final_snapshot(self, compiles: list[Compile], compile_s: float) -> Snapshot:
+        """The finished reply, with the text that was held back and the timings."""
+        rest = self._text.finish(cancelled=self.finish_reason == "cancelled")
+        reply = replace(
+            self.reply,
+            text=self.reply.text + rest.answer,
+            reasoning=self.reply.reasoning + rest.reasoning,
+            finish_reason="stop" if self._text.met_stop_string else self.finish_reason,
+            compiles=compiles,
+            timings=self._timings(compile_s),
+        )
+        return Snapshot(
+            self.request.id, replace(reply.as_beam(self.beams[0]), beams=self.beams) if self.beams else reply
         )
 
-    def _announce(self, cached_tokens: int) -> None:
-        self._announced = True
-        self._reply.cached_tokens = cached_tokens
-        self._live.begin(self._reply)
-        request = self._live.request
-        for place, token in enumerate(request.start.ids):
-            self._append(token, 0.0, request.start.logprobs[place] if request.start.logprobs else None)
+    def _start(self, cached_tokens: int) -> list[Record]:
+        """Announce the reply, and the tokens that it was asked to begin with."""
+        self._has_started, self.reply.cached_tokens = True, cached_tokens
+        start = self.request.start
+        records: list[Record] = [Snapshot(self.request.id, _with_own_lists(self.reply))]
+        for index, token in enumerate(start.ids):
+            records.append(self._add_to_reply(token, 0.0, start.logprobs[index] if start.logprobs else None))
+        return records
 
-    def _append(self, token: int, seconds: float, odds: TokenLogprobs | None) -> None:
-        parts = self._transcriber.feed(token)
-        self._live.add(Token(self._live.request.id, token, parts.answer, parts.reasoning, round(seconds, 5), odds))
+    def _append(self, sample: Sample) -> list[Record]:
+        records: list[Record] = []
+        if len(self.ids) == self._given_tokens:
+            self._first_token_s = time.time() - self.request.sent_at
+            records.append(Progress("Writing"))
+        now = time.perf_counter()
+        records.append(self._add_to_reply(sample.token, now - self._last_token_at, self._with_text(sample)))
+        self._last_token_at = now
+        self.ids.append(sample.token)
+        self.finish_reason = self._reason_to_stop()
+        return records
 
-    def _reason_to_stop(self, token: int) -> FinishReason | None:
-        reply = self._reply
-        if token in self._vocabulary.eos_ids:
+    def _add_to_reply(self, token_id: int, seconds: float, logprobs: TokenLogprobs | None) -> Token:
+        text = self._text.feed(token_id)
+        token = Token(self.request.id, token_id, text.answer, text.reasoning, round(seconds, 5), logprobs)
+        token.add_to(self.reply)
+        return token
+
+    def _reason_to_stop(self) -> FinishReason | None:
+        if self.ids[-1] in self.vocabulary.eos_ids:
             return "eos"
-        if self._transcriber.met_stop_string:
+        if self._text.met_stop_string:
             return "stop"
-        if len(reply.token_ids) - len(self._live.request.start.ids) == reply.sampling.max_new_tokens:
+        if len(self.ids) - self._given_tokens == self.sampling.max_new_tokens:
             return "length"
-        if len(reply.prompt_token_ids) + len(reply.token_ids) >= self._loaded.setup.context:
-            return "context"
-        return "cancelled" if self._live.cancelled else None
+        return "context" if len(self.ids) >= self.context else None
 
-    def _describe(self, token: int, odds: Logprobs) -> TokenLogprobs:
-        text_of = self._vocabulary.text_of
-        top = [Alternative(id, logprob, text_of(id)) for id, logprob in odds.top]
-        return TokenLogprobs(token, odds.logprob, text_of(token), odds.entropy, top)
+    def _with_text(self, sample: Sample) -> TokenLogprobs | None:
+        if sample.logprobs is None:
+            return None
+        text_of, (logprob, entropy, top) = self.vocabulary.text_of, sample.logprobs
+        alternatives = [Alternative(id, its_logprob, text_of(id)) for id, its_logprob in top]
+        return TokenLogprobs(sample.token, logprob, text_of(sample.token), entropy, alternatives)
 
-    def _timings(self, drafts: Drafts, compile_s: float) -> Timings:
-        request = self._live.request
-        timings = Timings(compile_s, drafted_tokens=drafts.drafted, accepted_tokens=drafts.accepted)
-        seconds = self._reply.token_seconds[len(request.start.ids) :]
-        if seconds:
-            timings.prefill_s = seconds[0]
-            timings.first_token_s = round(self._first_token_at - request.sent_at, 4)
-        if decoding := sum(seconds[1:]):
-            timings.decode_tokens_per_s = round((len(seconds) - 1) / decoding, 2)
-            if bandwidth := self._loaded.hardware.bytes_per_second:
-                step_bytes = self._loaded.bytes_read_by_a_step(self._prompt_length + len(seconds) / 2)
-                steps = len(seconds) - 1 - drafts.accepted
-                timings.bandwidth_share = round(steps * step_bytes / decoding / bandwidth, 4)
+    def _timings(self, compile_s: float) -> Timings:
+        timings = Timings(compile_s, drafted_tokens=self.drafted_tokens, accepted_tokens=self.accepted_tokens)
+        if self.beams:  # All of their tokens arrive together, at the end.
+            timings.first_token_s = round(time.time() - self.request.sent_at, 4)
+            search_s = time.perf_counter() - self._last_token_at
+            timings.decode_tokens_per_s = round(len(self.beams[0].token_ids) / search_s, 2)
+        elif seconds := self.reply.token_seconds[len(self.request.start.ids) :]:
+            timings.first_token_s, timings.prefill_s = round(self._first_token_s, 4), seconds[0]
+            decoded_tokens, decode_s = len(seconds) - 1, sum(seconds[1:])
+            if decode_s:
+                timings.decode_tokens_per_s = round(decoded_tokens / decode_s, 2)
+            if decode_s and (bandwidth := self._loaded.hardware.bytes_per_second):
+                step_bytes = self._loaded.bytes_read_by_a_step(self._given_tokens + len(seconds) / 2)
+                steps = decoded_tokens - self.accepted_tokens
+                timings.bandwidth_share = round(steps * step_bytes / decode_s / bandwidth, 4)
         return timings
+
+
+def _with_own_lists(reply: Reply) -> Reply:
+    """A copy of a reply that has no tokens yet, which whoever receives it can add the tokens to."""
+    return replace(reply, token_ids=[], token_seconds=[], logprobs=[])

@@ -1,4 +1,4 @@
-"""transformers' watermarks and their detectors. Always on the host, since their random tables differ by device."""
+"""transformers' watermarks and their detectors. They run on the host, since their random tables differ by device."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import SynthIDTextWatermarkingConfig, WatermarkDetector, WatermarkingConfig
 
-from tpuchat.engine.generation.sampling import Sampler, draw, weigh
+from tpuchat.engine.generation.host_sampler import HostSampler
+from tpuchat.engine.generation.sampling import draw_sorted
 from tpuchat.errors import BadInput
 from tpuchat.protocol.options import Sampling
 from tpuchat.protocol.queries import Detection
@@ -26,31 +27,34 @@ def configure(method: str, keys: Sequence[int]) -> Any:
     return SynthIDTextWatermarkingConfig(ngram_len=_NGRAM, keys=list(keys))
 
 
-class MarkingSampler(Sampler):
-    """The mark comes after every other setting, as in generate()."""
+class WatermarkSampler(HostSampler):
+    """Applies the watermark after every other sampling setting, as generate() does."""
 
-    def __init__(self, sampling: Sampling, prompt: list[int], alternatives: int | None, keys: Sequence[int]) -> None:
-        super().__init__(sampling, prompt, alternatives)
-        self._config = configure(sampling.watermark, keys)
-        self._processor: Any = None
-        self._recent = torch.tensor(prompt[-_NGRAM:])
+    def __init__(self, settings: Sampling, prompt: list[int], alternatives: int | None, keys: Sequence[int]) -> None:
+        super().__init__(settings, prompt, alternatives)
+        self._config = configure(settings.watermark, keys)
+        self._processor: Any = None  # Made from the first logits, which give the size of the vocabulary.
+        self._recent_ids = prompt[-_NGRAM:]
 
-    def _pick(self, scores: Tensor) -> Tensor:
-        self._processor = self._processor or self._config.construct_processor(len(scores), "cpu")
-        ordered, ids = self._candidates(scores)
-        if self._sampling.temperature:
-            settings = self._next_settings()
-            scores = torch.full_like(scores, -math.inf).index_put((ids,), weigh(ordered, settings).log())
-            shares, ids = self._processor(self._recent[None], scores[None])[0].softmax(0).sort(descending=True)
-            token: Tensor = ids[draw(shares, settings[5])]
+    def _pick(self, scores: Tensor) -> int:
+        if self._settings.temperature:
+            weights, ids = self._candidates(scores)
+            filtered = torch.full_like(scores, -math.inf).index_put((ids,), weights.log())
+            probabilities, ids = self._marked(filtered).softmax(0).sort(descending=True)
+            token = int(ids[draw_sorted(probabilities, self._next_uniform())])
         else:
-            token = self._processor(self._recent[None], scores[None]).argmax(1)
-        self._recent = torch.cat([self._recent, token])[-_NGRAM:]
+            token = super()._pick(self._marked(scores))
+        self._recent_ids = [*self._recent_ids, token][-_NGRAM:]
         return token
+
+    def _marked(self, scores: Tensor) -> Tensor:
+        self._processor = self._processor or self._config.construct_processor(len(scores), "cpu")
+        marked: Tensor = self._processor(torch.tensor([self._recent_ids]), scores[None])[0]
+        return marked
 
 
 def detect(method: str, keys: Sequence[int], ids: list[int], model_config: Any) -> Detection:
-    """Repeats count once, or a loop in unmarked text would pass for a mark."""
+    """Score `ids` for a watermark. A repeated n-gram counts once, or a loop in unmarked text would pass for a mark."""
     if len(ids) < _NGRAM:
         raise BadInput(f"{len(ids)} tokens are too few to score.", "A mark shows in about 100 tokens or more.")
     config, tokens = configure(method, keys), torch.tensor([ids])

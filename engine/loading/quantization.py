@@ -9,6 +9,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 from tpuchat.catalog import tensors
 from tpuchat.catalog.source import Source
+from tpuchat.engine.backends.base import Backend
 from tpuchat.errors import summarize
 from tpuchat.protocol.records import Problem
 
@@ -39,7 +40,8 @@ def scheme_of(source: Source, config: Any) -> str | None:
     return _NAMES.get(method, method) + (f" {bits}-bit" if bits else "")
 
 
-def examine(source: Source, config: Any, device: str) -> Quantized | None:
+def examine(source: Source, config: Any, backend: Backend) -> Quantized | None:
+    """Describe a quantized checkpoint, with what stops it from running here, if anything does."""
     if not (scheme := scheme_of(source, config)):
         return None
     sizes = (
@@ -55,24 +57,22 @@ def examine(source: Source, config: Any, device: str) -> Quantized | None:
         problem = Problem(f"{source.name} is quantized with {scheme}, {why}", fix, bad_input=True)
         return Quantized(scheme, stored, obstacle=problem)
 
-    on_tpu = blocked("which a TPU cannot run yet.", _UNQUANTIZED)
+    # Such a backend still runs a checkpoint that transformers expands, and asking about the CPU shows whether it does.
+    no_kernels = None if backend.runs_quantized else blocked(f"which a {backend.name} cannot run yet.", _UNQUANTIZED)
+    device = "cpu" if no_kernels else backend.device_type
     try:
         settings = copy.deepcopy(_settings(config))
         if not AutoHfQuantizer.supports_quant_method(settings):  # It would load the packed bytes as plain weights.
             return blocked("which transformers does not know.", _UNQUANTIZED)
         quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
-        quantizer.validate_environment(device_map={"": "cpu" if device == "tpu" else device}, weights_only=True)
+        quantizer.validate_environment(device_map={"": device}, weights_only=True)
     except ImportError as error:
-        return on_tpu if device == "tpu" else blocked("which needs a package that is missing.", summarize(error))
+        return no_kernels or blocked("which needs a package that is missing.", summarize(error))
     except Exception as error:  # Each quantizer objects in its own way.
-        return (
-            on_tpu
-            if device == "tpu"
-            else blocked(f"which cannot run on this {device}: {summarize(error)}", _UNQUANTIZED)
-        )
+        return no_kernels or blocked(f"which cannot run on this {device}: {summarize(error)}", _UNQUANTIZED)
     if getattr(quantizer.quantization_config, "dequantize", False):
         return Quantized(scheme, stored, expands=True)
-    return on_tpu if device == "tpu" else Quantized(scheme, stored, compiles=quantizer.is_compileable)
+    return no_kernels or Quantized(scheme, stored, compiles=quantizer.is_compileable)
 
 
 def _settings(config: Any) -> dict[str, Any]:

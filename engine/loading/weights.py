@@ -1,4 +1,4 @@
-"""Loading the weights and the tokenizer that a recipe names."""
+"""Loading the weights and the tokenizer that a load plan names."""
 
 import copy
 import gc
@@ -14,15 +14,14 @@ from transformers import AutoTokenizer, DistributedConfig, GgufConfig
 from transformers.utils import logging as transformers_logging
 
 from tpuchat.catalog.download import fetch_weights
-from tpuchat.engine.backends.cpu.bf16_linear import widen
+from tpuchat.engine.backends.base import Backend
+from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.failures import is_out_of_memory
 from tpuchat.engine.loading import adapters, hf_config
 from tpuchat.engine.loading.load_plan import LoadPlan
-from tpuchat.engine.runtime.compile_log import Emit
 from tpuchat.engine.sharding.planner import overrides_of, require_fit
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
-from tpuchat.protocol.messages import Progress
-from tpuchat.protocol.options import Sampling
+from tpuchat.protocol.messages import Emit, Progress
 from tpuchat.text import plural
 
 _PROGRESS_SECONDS = 0.1
@@ -30,6 +29,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 
 class _Throttle:
+    """Reports progress, but no more than ten times a second."""
+
     def __init__(self, emit: Emit, activity: str, in_bytes: bool = False) -> None:
         self._emit, self._activity, self._in_bytes, self._last = emit, activity, in_bytes, 0.0
 
@@ -49,10 +50,10 @@ def require_loadable(load_plan: LoadPlan) -> None:
     if load_plan.plan.obstacle:
         raise Failure.of(load_plan.plan.obstacle)
     require_fit(load_plan.plan)
-    needed = ["kernels", *(["jax"] if load_plan.hardware.device == "tpu" else [])] if load_plan.options.kernels else []
+    backend = backend_for(load_plan.hardware)
+    needed = backend.hub_kernel_packages if load_plan.options.kernels else ()
     if missing := [package for package in needed if importlib.util.find_spec(package) is None]:
-        extra = "kernels-tpu" if "jax" in needed else "kernels"
-        raise BadInput(f"--kernels needs {' and '.join(missing)}.", install_hint(extra))
+        raise BadInput(f"--kernels needs {' and '.join(missing)}.", install_hint(backend.hub_kernel_extra))
     source = load_plan.source
     source.weight_files()
     if not source.gguf and not any(map(source.has, _TOKENIZER_FILES)):  # transformers would make an empty one.
@@ -61,10 +62,10 @@ def require_loadable(load_plan: LoadPlan) -> None:
 
 
 def load_tokenizer(load_plan: LoadPlan) -> Any:
-    """An adapter's own, if it brings one: fine-tuning often changes the chat template."""
+    """Load the tokenizer. An adapter's own comes first, since fine-tuning often changes the chat template."""
     source = load_plan.adapter if load_plan.adapter and load_plan.adapter.has("tokenizer.json") else load_plan.source
     for name in ("tokenizer_config.json", "generation_config.json"):
-        source.table(name)
+        source.table(name)  # Refuses a damaged file with a clearer message than transformers gives.
     try:
         in_file = {"gguf_file": source.gguf, "config": load_plan.config} if source.gguf else {}
         trusted = load_plan.options.trust_remote_code
@@ -74,7 +75,7 @@ def load_tokenizer(load_plan: LoadPlan) -> Any:
         raise BadInput(cause, source.cure("tokenizer.json")) from error
 
 
-def load_model(load_plan: LoadPlan, device: torch.device, emit: Emit) -> Any:
+def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit) -> Any:
     plan, folder = load_plan.plan, load_plan.source.folder
     if plan.tp_size > 1:
         sharding = DistributedConfig(tp_size=plan.tp_size, tp_plan=overrides_of(plan))
@@ -82,16 +83,16 @@ def load_model(load_plan: LoadPlan, device: torch.device, emit: Emit) -> Any:
             load_plan, adapters.merged_folder() if load_plan.adapter else folder, emit, distributed_config=sharding
         )
     else:
-        model = _load(load_plan, folder, emit, device_map=device)
+        model = _load(load_plan, folder, emit, device_map=backend.device)
         if load_plan.adapter:
             adapters.attach(model, load_plan.adapter)
     if load_plan.spec.widened:
-        widen(model)
+        backend.widen_bfloat16(model)
     return model.eval().requires_grad_(False)
 
 
 def prepare_host(load_plan: LoadPlan, emit: Emit) -> None:
-    """What a group's ranks would otherwise each do: the download, and merging an adapter."""
+    """Do once for this host what its ranks would otherwise each do: download the model and merge its adapter."""
     download(load_plan, emit)
     if load_plan.adapter:
         model = _load(load_plan, load_plan.source.folder, emit, device_map="cpu")
@@ -142,35 +143,9 @@ def swap_in_kernels(model: Any) -> dict[str, int]:
     return dict(Counter(type(module).__name__ for module in changed))
 
 
-def end_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """Every EOS that any of the model's files declares. They often disagree, and each one means it."""
-    ids: set[int] = set()
-    for holder in (model.generation_config, model.config, model.config.get_text_config(), tokenizer):
-        declared = getattr(holder, "eos_token_id", None)
-        ids.update([declared] if isinstance(declared, int) else declared or [])
-    return sorted(ids)
-
-
-def default_sampling(model: Any) -> Sampling:
-    """The model's generation config, over the defaults of generate()."""
-
-    def setting(name: str, default: Any) -> Any:
-        value = getattr(model.generation_config, name, None)
-        return default if value is None else value
-
-    stop = setting("stop_strings", [])
-    return Sampling(
-        temperature=float(setting("temperature", 1)) if setting("do_sample", False) else 0.0,
-        top_k=max(setting("top_k", 50), 0),
-        top_p=float(setting("top_p", 1) or 1),
-        min_p=float(setting("min_p", 0)),
-        repetition_penalty=float(setting("repetition_penalty", 1)),
-        max_new_tokens=setting("max_new_tokens", None),
-        stop=(stop,) if isinstance(stop, str) else tuple(stop),
-    )
-
-
 def _report_loading(report: _Throttle) -> None:
+    """Send the progress of loading to `report`, in place of transformers' progress bar."""
+
     def counted(weights: Any) -> Iterator[Any]:
         for done, weight in enumerate(weights):
             report(done, len(weights))

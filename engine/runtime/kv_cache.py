@@ -1,8 +1,7 @@
 """One static cache for the life of the engine, and the record of which tokens it holds."""
 
-import math
-import mmap
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +9,13 @@ import torch
 from torch import Tensor
 from transformers import cache_utils as hf
 
-from tpuchat.engine.text.chat_template import shared_prefix
+from tpuchat.engine.backends.base import Backend
+from tpuchat.engine.runtime.support import UnsupportedModel
+from tpuchat.engine.text.chat_template import common_prefix_len
 
-CHECKPOINTS = 4
+_CHECKPOINTS = 4
+# Recurrent state is held as the live one, a blank one, the one before the last step, and the checkpoints.
+STATE_COPIES = 3 + _CHECKPOINTS
 
 # A sliding window gets a layer of full length: the mask still applies the window, and it can be rewound and padded.
 _LAYERS = {
@@ -25,14 +28,10 @@ _LAYERS = {
 }
 
 
-class UnsupportedModel(Exception):
-    """Why the static loop cannot give this model's tokens. Completes the sentence "Using generate(), because"."""
-
-
 class SpanCache(hf.Cache):  # type: ignore[misc]
-    """Shows attention only the first `span` positions, so that its cost follows the tokens in use."""
+    """The cache as the model sees it. Attention is shown only the first `span` positions, and so reads only those."""
 
-    span: int
+    span = 0
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         keys, values = self.layers[layer_idx].update(keys, values, *args, **kwargs)
@@ -43,17 +42,15 @@ class SpanCache(hf.Cache):  # type: ignore[misc]
 
 
 @dataclass
-class _Checkpoint:
+class Checkpoint:
+    """A copy of the recurrent state."""
+
     states: list[Tensor]
-    length: int | None = None  # None while unused.
-
-
-def copy_states(targets: list[Tensor], sources: list[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+    length: int | None = None  # How many tokens the state had seen, or None if the copy is not in use.
 
 
 def empty_layers(config: Any, context: int) -> list[Any]:
+    """The layers of a static cache for this model, with no memory yet."""
     try:
         stock = hf.StaticCache(config=config, max_cache_len=context).layers
     except (KeyError, AttributeError) as error:
@@ -66,30 +63,33 @@ def empty_layers(config: Any, context: int) -> list[Any]:
     ]
 
 
-class ChatCache:
-    """Attention layers rewind to any token. Recurrent state cannot, so it goes back to a checkpoint."""
+def copy_states(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
 
-    def __init__(self, layers: list[Any], example: Any, device: torch.device) -> None:
-        """`example` is a dynamic cache that the model has filled: only that tells this rank's true shapes."""
+
+class KVCache:
+    """Keys and values can be rewound to any token. Recurrent state cannot, so it goes back to a checkpoint."""
+
+    def __init__(self, layers: list[Any], example: Any, backend: Backend) -> None:
+        """`example` is a dynamic cache that the model has filled. Only that tells the true shapes on this rank."""
         self.tokens: list[int] = []
         self.for_model = SpanCache(layers=layers)
-        self.offsets: list[Tensor] = []
-        self.states: list[Tensor] = []
-        self.buffers: list[Tensor] = []
-        self.copy: Callable[[list[Tensor], list[Tensor]], None] = copy_states
-        self._device = device
+        self.kv_buffers: list[Tensor] = []
+        self.states: list[Tensor] = []  # The recurrent and convolution states.
+        self.offsets: list[Tensor] = []  # Each layer's count of its tokens, which every step sets first.
+        self._backend = backend
         for layer, filled in zip(layers, example.layers, strict=True):
             if isinstance(layer, hf.StaticLayer) and filled.keys is not None:
                 self._allocate_attention(layer, filled)
             if isinstance(layer, hf.LinearAttentionLayer):
                 self._allocate_states(layer, filled)
-        if not self.buffers:
+        if not self.kv_buffers and not self.states:
             raise UnsupportedModel("it keeps its state outside transformers' cache")
-        self._blank, *self._checkpoints = (
-            _Checkpoint([self._zeros(state.shape, state.dtype) for state in self.states])
-            for _ in range(1 + CHECKPOINTS)
-        )
-        self._blank.length = 0
+        self._blank = self._new_checkpoint(length=0)
+        # A step that is launched ahead may turn out to be past the reply's end, so it saves the state here first.
+        self.before_last_step = self._new_checkpoint()
+        self._checkpoints = [self._new_checkpoint() for _ in range(_CHECKPOINTS)]
 
     @property
     def is_recurrent(self) -> bool:
@@ -97,78 +97,91 @@ class ChatCache:
 
     @property
     def bytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self.buffers)
+        return sum(buffer.nbytes for buffer in self.kv_buffers) + STATE_COPIES * sum(s.nbytes for s in self.states)
 
-    def reuse_for(self, prompt: list[int]) -> int:
-        """Keep what can be kept of the prompt's start, but leave a token to feed. Returns how many were kept."""
-        self.rewind(min(shared_prefix(self.tokens, prompt), len(prompt) - 1))
-        return len(self.tokens)
+    def keep_prefix_of(self, ids: list[int]) -> None:
+        """Keep as much of the start of `ids` as the cache holds, and drop the rest."""
+        self.rewind(common_prefix_len(self.tokens, ids))
 
     def rewind(self, length: int) -> None:
+        """Drop the tokens after the first `length`. A recurrent cache may have to drop more."""
         if self.is_recurrent and length < len(self.tokens):
-            for checkpoint in self._checkpoints:
-                if (checkpoint.length or 0) > length:
+            copies = [self._blank, self.before_last_step, *self._checkpoints]
+            for checkpoint in copies:
+                if _length_of(checkpoint) > length:
                     checkpoint.length = None
-            latest = max([self._blank, *self._checkpoints], key=_age)
-            self.copy(self.states, latest.states)
-            length = latest.length or 0
+            latest = max(copies, key=_length_of)
+            copy_states(self.states, latest.states)
+            length = _length_of(latest)
         del self.tokens[length:]
 
-    def checkpoint(self) -> None:
-        if self.is_recurrent and all(kept.length != len(self.tokens) for kept in self._checkpoints):
-            oldest = min(self._checkpoints, key=_age)
-            self.copy(oldest.states, self.states)
-            oldest.length = len(self.tokens)
+    def checkpoint(self) -> Checkpoint:
+        """Save the recurrent state so that the cache can be rewound to here. This replaces the earliest checkpoint."""
+        for checkpoint in (self._blank, *self._checkpoints):
+            if checkpoint.length == len(self.tokens):
+                return checkpoint
+        earliest = min(self._checkpoints, key=_length_of)
+        copy_states(earliest.states, self.states)
+        earliest.length = len(self.tokens)
+        return earliest
 
-    def rehearse_copy(self) -> None:
-        """Run the copy without changing what the cache stands for."""
-        spare = min(self._checkpoints, key=_age)
-        spare.length = None
-        self.copy(spare.states, self.states)
+    def warm_up_copies(self) -> None:
+        """Copy the recurrent state once, which compiles the copies on a TPU. The cache must be empty."""
+        copy_states(self.states, self._blank.states)
+
+    @contextmanager
+    def set_aside(self) -> Iterator[list[int]]:
+        """Empty the cache for a while, then bring back its tokens, its recurrent state and its checkpoints.
+
+        Keys and values are too large to save, so the caller must feed again the tokens that it has written over.
+        """
+        tokens, current = list(self.tokens), self.checkpoint()
+        lengths = [checkpoint.length for checkpoint in self._checkpoints]
+        self.rewind(0)
+        yield tokens
+        for checkpoint, length in zip(self._checkpoints, lengths, strict=True):
+            checkpoint.length = length
+        copy_states(self.states, current.states)
+        self.tokens, self.before_last_step.length = tokens, None
+
+    def reset(self) -> None:
+        """Start again with new memory. A step that failed may have left NaNs, or used up the buffers donated to it."""
+        for tensor in (*self.kv_buffers, *self.states):
+            tensor.data = self._backend.zeros(tensor.shape, tensor.dtype)
+        for checkpoint in (self.before_last_step, *self._checkpoints):
+            checkpoint.length = None
+        self.tokens = []
 
     def _allocate_attention(self, layer: Any, filled: Any) -> None:
         def full_length(example: Tensor) -> Tensor:
-            batch, heads, _, size = example.shape
-            return self._zeros((batch, heads, layer.max_cache_len, size), example.dtype)
+            batch, heads, _, head_size = example.shape
+            return self._backend.zeros((batch, heads, layer.max_cache_len, head_size), example.dtype)
 
         layer.keys, layer.values = full_length(filled.keys), full_length(filled.values)
-        layer.cumulative_length = self._offset()
-        layer.device, layer.batch_size, layer.is_initialized = self._device, 1, True
+        layer.cumulative_length = self._new_offset()
+        layer.device, layer.batch_size, layer.is_initialized = self._backend.device, 1, True
+        self.kv_buffers += [layer.keys, layer.values]
 
     def _allocate_states(self, layer: Any, filled: Any) -> None:
-        layer.cumulative_length_linear = self._offset()
-        layer.device, layer.dtype, layer.conv_kernel_size = self._device, filled.dtype, filled.conv_kernel_size
-        # A state of zeros is the same as none, and a flag that never changes never recompiles.
+        layer.cumulative_length_linear = self._new_offset()
+        layer.device, layer.dtype, layer.conv_kernel_size = self._backend.device, filled.dtype, filled.conv_kernel_size
+        # The layer always claims to have a state. One of zeros acts like none, and a fixed flag never recompiles.
         layer.has_previous_state = filled.has_previous_state
         layer.is_conv_states_initialized = filled.is_conv_states_initialized
         layer.is_recurrent_states_initialized = filled.is_recurrent_states_initialized
         for kind in ("conv_states", "recurrent_states"):
             for index, example in getattr(filled, kind).items():
                 if example is not None:
-                    getattr(layer, kind)[index] = state = self._zeros(example.shape, example.dtype)
+                    getattr(layer, kind)[index] = state = self._backend.zeros(example.shape, example.dtype)
                     self.states.append(state)
 
-    def _offset(self) -> Tensor:
-        self.offsets.append(offset := _pinned(torch.tensor(0).to(self._device)))
-        return offset
+    def _new_offset(self) -> Tensor:
+        self.offsets.append(self._backend.zeros((), torch.long))
+        return self.offsets[-1]
 
-    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if self._device.type == "cpu" and size:
-            # Fresh pages cost nothing until they are written, so memory too follows the tokens in use.
-            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            zeros = torch.frombuffer(pages, dtype=dtype).view(shape).detach()
-        else:
-            zeros = torch.zeros(shape, dtype=dtype).to(self._device)
-        self.buffers.append(_pinned(zeros))
-        return zeros
+    def _new_checkpoint(self, length: int | None = None) -> Checkpoint:
+        return Checkpoint([self._backend.zeros(state.shape, state.dtype) for state in self.states], length)
 
 
-def _age(checkpoint: _Checkpoint) -> int:
+def _length_of(checkpoint: Checkpoint) -> int:
     return -1 if checkpoint.length is None else checkpoint.length
-
-
-def _pinned(tensor: Tensor) -> Tensor:
-    if tensor.is_cuda:  # A CUDA graph may write only to tensors that never move.
-        torch._dynamo.mark_static_address(tensor)
-    return tensor

@@ -1,79 +1,126 @@
-"""Whether the static loop gives a model's own tokens: first from its config, then by trying."""
+"""Checking the very programs that replies will use against a plain forward pass of the model."""
 
-import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
-from tpuchat.engine.runtime.kv_cache import UnsupportedModel
-from tpuchat.engine.runtime.model_runner import StaticDecoder
+from tpuchat.engine.backends.base import Backend
+from tpuchat.engine.backends.step import Program, Shape
+from tpuchat.engine.generation.host_sampler import HostSampler
+from tpuchat.engine.generation.sampling import Sample, unpack_summary
+from tpuchat.engine.runtime.model_runner import ModelRunner, prefill_chunks
+from tpuchat.protocol.options import MAX_ALTERNATIVES, Sampling
 
-# Settings of generation_config.json that change tokens and that only generate() applies, with their neutral values.
-_ONLY_IN_GENERATE = {
-    "bad_words_ids": None,
-    "begin_suppress_tokens": None,
-    "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "guidance_scale": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "sequence_bias": None,
-    "suppress_tokens": None,
-}
-_PROBE_TOKENS = 12
+_CHECKED_TOKENS = 6  # After a prompt, the logits of this many tokens are compared.
+_EAGER_PROMPT_TOKENS = 6
+_SAMPLED_TOKENS = 3
+_SAMPLING = Sampling(temperature=2, top_k=40, top_p=0.95, min_p=0.001, repetition_penalty=1.3, seed=0)
 
 
-def rope_switch(config: Any) -> int | None:
-    """The length past which LongRoPE changes its frequencies, making all that is cached stale."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    for settings in (rope, *rope.values()):
-        if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
-            return int(settings["original_max_position_embeddings"])
-    return None
+class SelfCheck:
+    """It looks for wrong masks, positions and state, whose effects are large."""
 
-
-def check_config(model: Any, context: int) -> None:
-    if "cache" not in inspect.signature(model.forward).parameters:
-        raise UnsupportedModel("it does not take transformers' standard cache")
-    if (switch := rope_switch(model.config)) and context > switch:
-        raise UnsupportedModel(f"its positions are rescaled past {switch} tokens (--context {switch} avoids that)")
-    for name, neutral in _ONLY_IN_GENERATE.items():
-        if (getattr(model.generation_config, name, None) or neutral) != neutral:
-            raise UnsupportedModel(f"its generation config sets {name}")
-
-
-class Probe:
-    """A few tokens, fed plainly and through the loop, with a detour that the loop must rewind without trace."""
-
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, backend: Backend, context: int) -> None:
         self._model = model
-        vocabulary = model.config.get_text_config().vocab_size
-        self.ids = [(97 + 31 * index) % vocabulary for index in range(_PROBE_TOKENS)]
-        # This looks for wrong masks, positions and state, which are gross. A TPU rounds even float32 to 16 bits.
-        exact = model.dtype == torch.float32 and model.device.type == "cpu"
-        self.tolerance = 0.01 if exact else 0.25
-        self._expected = torch.empty(0)
-        self._script: list[int] = []
-        self._seen: list[Tensor] = []
+        self._vocabulary = model.config.get_text_config().vocab_size
+        self._prompt_tokens = min(prefill_chunks(backend, context), default=_EAGER_PROMPT_TOKENS)
+        self._tolerance = 0.01 if model.dtype == torch.float32 and backend.has_exact_float32 else 0.25
+        self.plain_tokens = self._prompt_tokens + _CHECKED_TOKENS
+        self.plain_logits = torch.empty(0)  # [checked tokens, vocabulary]
 
-    def run_plainly(self, cache: Any) -> None:
-        ids = torch.tensor([self.ids]).to(self._model.device)
-        self._expected = self._model(input_ids=ids, cache=cache, use_cache=True).logits.cpu()[0, -3:].float()
+    def run_plainly(self) -> Any:
+        """Compute the logits to compare with. Returns the dynamic cache that the model filled on the way."""
+        cache = DynamicCache(config=self._model.config)
+        ids = torch.tensor([self._ids(self.plain_tokens)]).to(self._model.device)
+        logits = self._model(input_ids=ids, cache=cache, use_cache=True).logits
+        self.plain_logits = logits.cpu()[0, -_CHECKED_TOKENS:].float()
+        return cache
 
-    def error_of(self, decoder: StaticDecoder) -> float:
-        decoder.run([*self.ids[:5], *self.ids[:3]], 5, self)
-        self._seen, self._script = [], self.ids[-2:]
-        decoder.run(self.ids[:-2], 5, self)
-        decoder.cache.rewind(0)
-        expected, seen = (x - x.mean(-1, keepdim=True) for x in (self._expected, torch.stack(self._seen)))
-        # The median forgives one step at which rounding sent a token to another expert.
-        return float(((seen - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).median())
+    def positions_written(self, shapes: list[Shape]) -> int:
+        """How many positions at the start of the cache a check of these shapes writes over."""
+        return self._prompt_tokens_for(shapes) + _CHECKED_TOKENS
 
-    def prefilling(self, done: int, total: int) -> bool:
-        return True
+    def find_fault(self, runner: ModelRunner, new: dict[Shape, Program]) -> str | None:
+        """Say what goes wrong when the runner uses the `new` programs, or return None. The cache must be empty."""
+        prompt_tokens = self._prompt_tokens_for(list(new))
+        ids = self._ids(prompt_tokens + _CHECKED_TOKENS)
+        prompt, checked = ids[:prompt_tokens], ids[prompt_tokens:]
+        # A plain pass of each length would compile on a TPU, so a longer chunk is held to the programs already checked.
+        expected = self.plain_logits if len(ids) == self.plain_tokens else _logits(runner, prompt, checked)
+        # Fill the cache with other tokens, which a step will meet if it fails to write or reads past its end.
+        with _using(runner, runner.programs or new):
+            _logits(runner, prompt[::-1], checked[::-1])
+        with _using(runner, new):
+            error = _relative_error(_logits(runner, prompt, checked), expected)
+            if not error <= self._tolerance:  # It may be NaN.
+                return f"the logits of a step were {error:.1%} away from a plain forward pass"
+            return self._find_sampling_fault(runner, ids[: prompt_tokens + 1])
 
-    def choose(self, logits: Tensor, own: Tensor | None = None) -> int | None:
-        self._seen.append(logits.cpu())
-        return self._script.pop(0) if self._script else None
+    def _find_sampling_fault(self, runner: ModelRunner, prompt: list[int]) -> str | None:
+        """Let the device sample and feed itself, then take the same tokens through the host."""
+        if not runner.sampler:
+            return None
+        _prefill(runner, prompt[:-1])
+        runner.sampler.start(_SAMPLING, prompt, _SAMPLED_TOKENS)
+        host_sampler, tokens, self_fed = HostSampler(_SAMPLING, prompt, MAX_ALTERNATIVES), [], []
+        for index in range(_SAMPLED_TOKENS):
+            logits, summary = runner.decode(prompt[-1] if index == 0 else None)
+            assert summary is not None
+            self_fed.append(logits.cpu().clone())
+            sample = unpack_summary(summary.cpu(), MAX_ALTERNATIVES)
+            if not _is_same(sample, host_sampler.sample(self_fed[-1])):
+                return "the device and the host sampled differently from the same logits"
+            tokens.append(sample.token)
+        host_fed = _logits(runner, prompt[:-1], [prompt[-1], *tokens[:-1]])
+        if not _relative_error(torch.stack(self_fed), host_fed) <= self._tolerance:
+            return "a step did not hand its token and position on to the next one"
+        return None
+
+    def _prompt_tokens_for(self, shapes: list[Shape]) -> int:
+        return max((shape.tokens for shape in shapes if shape.kind == "prefill"), default=self._prompt_tokens)
+
+    def _ids(self, count: int) -> list[int]:
+        return [(97 + 31 * index) % self._vocabulary for index in range(count)]
+
+
+@contextmanager
+def _using(runner: ModelRunner, new: dict[Shape, Program]) -> Iterator[None]:
+    """Leave the runner no other programs of the same kinds, so that it has to use the new ones."""
+    before, new_kinds = runner.programs, {shape.kind for shape in new}
+    hidden_kinds = new_kinds | {"verify"}  # `_logits` would take it over a decode program.
+    runner.programs = {shape: program for shape, program in before.items() if shape.kind not in hidden_kinds} | new
+    try:
+        yield
+    finally:
+        runner.programs = before
+
+
+def _prefill(runner: ModelRunner, ids: list[int]) -> None:
+    runner.cache.keep_prefix_of(ids)
+    for _ in runner.prefill(ids):
+        pass
+
+
+def _logits(runner: ModelRunner, prompt: list[int], checked: list[int]) -> Tensor:
+    """Feed `prompt`, and return the logits after each of `checked`: [tokens, vocabulary]."""
+    _prefill(runner, prompt)
+    if (shape := runner.verify_shape()) and shape.tokens >= len(checked):
+        return torch.stack(runner.launch(shape, checked)[: len(checked)]).cpu()
+    return torch.stack([runner.decode(token).logits.cpu().clone() for token in checked])
+
+
+def _is_same(one: Sample, other: Sample) -> bool:
+    """The ids of the alternatives are not compared, since tied ones may come in either order."""
+    assert one.logprobs and other.logprobs  # noqa: PT018
+    pairs = zip(one.logprobs.top, other.logprobs.top, strict=True)
+    return one.token == other.token and all(abs(ours - theirs) < 0.01 for (_, ours), (_, theirs) in pairs)
+
+
+def _relative_error(logits: Tensor, expected: Tensor) -> float:
+    """The median over the tokens, which forgives one at which rounding chose another expert."""
+    logits, expected = (rows - rows.mean(-1, keepdim=True) for rows in (logits, expected))
+    return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).median())

@@ -37,32 +37,27 @@ class ReplyStream:
             self._listeners.discard(listener)
 
     def cancel(self) -> None:
-        """A reply that still waits its turn ends at once; one under way, at its next token."""
+        """End the reply: at once if it is still queued, and otherwise within a few tokens."""
         with self._lock:
             self.cancelled = True
             if not self._started and not self.ended:
-                self.finish(replace(self._reply, finish_reason="cancelled"))
+                self.apply(Snapshot(self.request.id, replace(self._reply, finish_reason="cancelled")))
 
     def take_turn(self) -> bool:
+        """Mark the reply as started. Returns False if it was cancelled while it was queued."""
         with self._lock:
             self._started = not self.ended
             return self._started
 
-    def begin(self, reply: Reply) -> None:
+    def apply(self, record: Snapshot | Token) -> None:
+        """Bring the reply up to date and tell its listeners. If it ends with none left, save it for them."""
         with self._lock:
-            self._reply = reply
-            self._tell(Snapshot(self.request.id, reply))
-
-    def add(self, token: Token) -> None:
-        with self._lock:
-            token.add_to(self._reply)
-            self._tell(token)
-
-    def finish(self, reply: Reply) -> None:
-        with self._lock:
-            self.ended = True
-            self.begin(reply)
-            if not self._listeners:
+            if isinstance(record, Token):
+                record.add_to(self._reply)
+            else:
+                self._reply, self.ended = record.reply, record.reply.finish_reason is not None
+            self._tell(record)
+            if self.ended and not self._listeners:
                 self.save()
 
     def refuse(self, problem: Problem) -> None:
@@ -71,7 +66,7 @@ class ReplyStream:
             self._tell(self._refusal)
 
     def save(self) -> None:
-        """For when no client is left to do it: the engine may be gone before one returns."""
+        """Save the reply to the history. Clients usually do that, but the engine may be gone before one returns."""
         try:
             with self._lock, closing(History()) as history:
                 history.save_reply(self.request.id, self._reply)

@@ -11,7 +11,7 @@ _RUNTIME_BYTES = 256 * 1024**2
 
 
 def governing(pattern: str, styles: Styles) -> str | None:
-    """The rule for a parameter: its own, or else its module's."""
+    """The key of the rule that shards a parameter: its own pattern, or else its module's."""
     return next((key for key in (pattern, pattern.rpartition(".")[0]) if key in styles), None)
 
 
@@ -45,7 +45,10 @@ def cache_bytes_per_token(spec: ModelSpec, styles: Styles, ranks: int) -> int:
 
 
 def working_bytes(spec: ModelSpec, styles: Styles, ranks: int) -> tuple[int, int]:
-    """What a step needs besides weights and cache: a fixed part, and one layer's scores for each cached token."""
+    """The memory that a step needs besides weights and cache, as a fixed part and a part for each cached position.
+
+    The second is for one layer's attention scores during prefill.
+    """
     query_heads = max((heads.query for heads in spec.heads), default=0)
     if _attention_is_split(spec, styles):
         query_heads //= ranks

@@ -1,4 +1,4 @@
-"""What planning needs to know of a model, as plain data, so that a plan takes no torch and no time."""
+"""What the planner needs to know about a model, as plain data, so that trying a plan builds no model."""
 
 import math
 import re
@@ -11,8 +11,8 @@ from torch import nn
 from transformers import DynamicCache
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from tpuchat.engine.runtime.kv_cache import CHECKPOINTS
-from tpuchat.engine.runtime.self_check import rope_switch
+from tpuchat.engine.runtime.kv_cache import STATE_COPIES
+from tpuchat.engine.runtime.support import rope_switch
 
 Kind = Literal["linear", "embedding", "experts", "parameter", "other"]
 _NO_KEYS = ("dummy", "conv", "linear_attention")
@@ -58,11 +58,13 @@ class ModelSpec:
     parameters: int
     active_parameters: int  # Those that one token uses.
     max_positions: int | None
-    steady_positions: int | None  # Up to where the static loop is right.
+    steady_positions: (
+        int | None
+    )  # Past this many, the model rescales its positions and the static loop cannot serve it.
 
     @classmethod
     def from_model(cls, model: Any, name: str, auto_class: str, dtype: str, widened: bool) -> Self:
-        """`model` is on the meta device, converted as the real one will be."""
+        """Read the spec from a model on the meta device, which has been converted as the real one will be."""
         config = model.config.get_text_config()
         kinds = {wildcard(name): _kind(module) for name, module in model.named_modules() if name}
         kinds |= {wildcard(name): "parameter" for name, _ in model.named_parameters(remove_duplicate=False)}
@@ -100,6 +102,7 @@ def _kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
 
 
 def _active(weight: Weight, config: Any) -> int:
+    """How many of a weight's parameters one token uses."""
     chosen = getattr(config, "num_experts_per_tok", None)
     is_stack_of_experts = ".experts." in weight.pattern and len(weight.shape) == 3
     return math.prod((chosen, *weight.shape[1:]) if chosen and is_stack_of_experts else weight.shape)
@@ -110,7 +113,7 @@ def _kind(module: nn.Module) -> Kind:
         return "linear"
     if isinstance(module, nn.Embedding):
         return "embedding"
-    # Only the common form, two stacked matrices with no bias, is proven to split.
+    # Only the common layout, two stacked matrices with no bias, is proven to split.
     own = {name: weight.shape for name, weight in module.named_parameters(recurse=False)}
     stacked = own.keys() == {"gate_up_proj", "down_proj"} and not getattr(module, "is_transposed", False)
     if stacked and getattr(module, "is_concatenated", True) and own["gate_up_proj"][1] == 2 * own["down_proj"][-1]:
@@ -142,7 +145,10 @@ def _heads(config: Any) -> list[Heads]:
 
 
 def _groupable(model: Any, config: Any) -> frozenset[str]:
-    """unit_colwise cuts by the config's head size, so every layer must agree with the config."""
+    """The attention modules whose KV heads can be shared among ranks.
+
+    unit_colwise cuts by the head size in the config, so the module must agree with the config in every layer.
+    """
     verdicts = defaultdict(list)
     for name, module in model.named_modules():
         if hasattr(module, "num_key_value_groups") and hasattr(module, "k_proj"):
@@ -153,7 +159,7 @@ def _groupable(model: Any, config: Any) -> frozenset[str]:
 
 
 def _state_bytes(model: Any, config: Any) -> int:
-    """Configs name their state's sizes in many ways, so run a weightless token and look."""
+    """The bytes of recurrent state. Configs name its sizes in many ways, so we run one token on the meta device."""
     if not any(kind.startswith(("conv", "linear", "hybrid")) for kind in get_layer_types_and_kwargs(config)[0]):
         return 0
     cache = DynamicCache(config=model.config)
@@ -168,4 +174,4 @@ def _state_bytes(model: Any, config: Any) -> int:
         for state in getattr(layer, kind, {}).values()
         if state is not None
     ]
-    return (2 + CHECKPOINTS) * sum(math.prod(state.shape) * state.itemsize for state in states)
+    return STATE_COPIES * sum(math.prod(state.shape) * state.itemsize for state in states)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from tpuchat import text
-from tpuchat.engine.backends.base import POLICIES
+from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.sharding import memory, styles, tp_plan, valid_layouts
 from tpuchat.engine.sharding.model_spec import ModelSpec
 from tpuchat.errors import BadInput
@@ -27,17 +27,17 @@ def make_plan(spec: ModelSpec, hardware: Hardware, options: EngineOptions) -> Pl
     plans = {}
     for size in sizes:
         with suppress(tp_plan.WrongOutput):
-            plans[size] = _plan_for(spec, hardware, size, context, options.tp_rules)
+            plans[size] = _plan_for(spec, hardware, size, context, options)
     fitting = [size for size, plan in plans.items() if plan.fits]
     if options.tp != "auto":
         size, reason = options.tp, f"--tp {options.tp} was given"
-    elif hardware.device == "cpu":
+    elif backend_for(hardware).ranks_share_memory:
         size, reason = sizes[0], "ranks on a CPU share its cores and memory"
     elif fitting:
         size, reason = fitting[0], f"the fewest on which the model and {context:,} tokens fit"
     else:
         size, reason = max(plans, default=sizes[0]), "the most there are"
-    plan = plans.get(size) or _plan_for(spec, hardware, size, context, options.tp_rules)
+    plan = plans.get(size) or _plan_for(spec, hardware, size, context, options)
     advice = "" if plan.fits else _advice(plan, hardware, fitting)
     return replace(plan, reason=reason, valid_tp_sizes=list(plans), advice=advice, snippet=_snippet(spec, plan))
 
@@ -53,7 +53,7 @@ def styles_of(plan_rules: dict[str, Rule]) -> dict[str, str]:
 
 
 def overrides_of(plan: Plan) -> dict[str, str] | None:
-    """What DistributedConfig needs on top of the default. None, never {}, which would turn sharding off."""
+    """The rules that DistributedConfig needs on top of the default. With none it is None, as {} turns sharding off."""
     return {pattern: rule.style for pattern, rule in plan.rules.items() if rule.source != "default"} or None
 
 
@@ -68,16 +68,16 @@ def _context(spec: ModelSpec, wanted: int | None) -> int:
     return wanted
 
 
-def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, overrides: dict[str, str]) -> Plan:
-    effective = tp_plan.resolve(spec, ranks, overrides)
+def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, options: EngineOptions) -> Plan:
+    backend, effective = backend_for(hardware), tp_plan.resolve(spec, ranks, options.tp_rules)
     chosen = styles_of(effective)
     weights = [memory.weight_bytes(spec, spec.weights, chosen, ranks, rank) for rank in range(ranks)]
     per_token = memory.cache_bytes_per_token(spec, chosen, ranks)
     fixed_work, work_per_token = memory.working_bytes(spec, chosen, ranks)
     fixed = max(weights) + spec.state_bytes + fixed_work
-    growing = POLICIES[hardware.device].cache_copies * per_token + work_per_token
-    available = hardware.memory_bytes // (ranks // hardware.hosts if hardware.device == "cpu" else 1)
-    room = max(0, (available - fixed) // max(growing, 1))
+    bytes_per_position = backend.cache_copies(options) * per_token + work_per_token
+    available = hardware.memory_bytes // (ranks // hardware.hosts if backend.ranks_share_memory else 1)
+    max_context = max(0, (available - fixed) // max(bytes_per_position, 1))
     return Plan(
         model=spec.name,
         hardware=hardware.name,
@@ -86,10 +86,10 @@ def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, ove
         tp_size=ranks,
         reason="",
         valid_tp_sizes=[],
-        fits=context <= room,
-        max_context=min(room, spec.max_positions or room),
+        fits=context <= max_context,
+        max_context=min(max_context, spec.max_positions or max_context),
         memory_bytes=available,
-        needed_bytes=fixed + context * growing,
+        needed_bytes=fixed + context * bytes_per_position,
         weight_bytes_per_rank=weights,
         cache_bytes_per_rank=[context * per_token + spec.state_bytes] * ranks,
         rules={pattern: _measured(spec, pattern, rule, chosen, ranks) for pattern, rule in effective.items()},
@@ -110,15 +110,15 @@ def _invalid_size(spec: ModelSpec, hardware: Hardware, options: EngineOptions, s
 
 
 def _advice(plan: Plan, hardware: Hardware, fitting: list[int]) -> str:
-    cures = [f"--tp {fitting[0]}"] if fitting else []
+    fixes = [f"--tp {fitting[0]}"] if fitting else []
     if plan.max_context >= _LEAST_USEFUL_CONTEXT:
-        cures.append(f"--context {plan.max_context}")
+        fixes.append(f"--context {plan.max_context}")
     if plan.dtype == "float32" and plan.needed_bytes <= 2 * plan.memory_bytes:
-        cures.append("--dtype bfloat16")
-    if cures:
-        return f"It would fit with {', or '.join(cures)}."
+        fixes.append("--dtype bfloat16")
+    if fixes:
+        return f"It would fit with {', or '.join(fixes)}."
     total = sum(plan.weight_bytes_per_rank)
-    if hardware.device == "cpu":
+    if backend_for(hardware).ranks_share_memory:
         return f"Its weights alone take {text.size(total)}. Choose a smaller model, or a host with more memory."
     least = max(math.ceil(total / plan.memory_bytes), plan.tp_size + 1)
     return f"It takes at least {least} such chips. `tpuchat plan --chip NAME` shows what other hardware would do."

@@ -1,5 +1,6 @@
 """From a conversation to the ids that the model sees."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,12 +19,12 @@ _MAX_CHARACTERS_PER_TOKEN = 256
 class Prompt:
     ids: list[int]
     text: str
-    settled: int  # How many of the ids the next turn's prompt will begin with too.
+    stable_prefix_len: int  # How many of the ids will also begin the prompt of the next turn.
     dropped_messages: int = 0
     notices: list[str] = field(default_factory=list)
 
 
-def shared_prefix(first: Sequence[object], second: Sequence[object]) -> int:
+def common_prefix_len(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
@@ -52,7 +53,7 @@ class PromptBuilder:
 
         first = 0 if fits(0) else min(bisect_left(starts, True, key=fits), len(starts) - 1)
         if len(starts) - first >= 2 * _DROP_AT_ONCE:
-            first += -first % _DROP_AT_ONCE
+            first = math.ceil(first / _DROP_AT_ONCE) * _DROP_AT_ONCE
         prompt = keeping_from(starts[first])
         if prompt is None or len(prompt.ids) >= self._context:
             size = f"{len(prompt.ids):,} tokens" if prompt else "far more"
@@ -66,7 +67,7 @@ class PromptBuilder:
         return prompt
 
     def _encode(self, turns: list[Turn], raw: bool) -> Prompt | None:
-        """None for text that cannot fit whatever its tokens, which spares tokenizing megabytes."""
+        """Tokenize the turns. Returns None, without tokenizing megabytes, if the text is far too long to fit."""
         if sum(len(turn.content) for turn in turns) > self._context * _MAX_CHARACTERS_PER_TOKEN:
             return None
         if raw or not self.has_chat_template:
@@ -76,20 +77,20 @@ class PromptBuilder:
             return Prompt(ids, text, len(ids), notices=[f"Completion mode: {why}, so it continues the text as typed."])
         turns, text, notices = self._acceptable(turns)
         ids = self._tokenizer.encode(text, add_special_tokens=False)
-        # What invites the reply, such as an opening think tag, may be gone once the reply is history.
-        invitation = text[shared_prefix(text, self._render(turns, invite_reply=False)) :]
-        settled = len(ids) - len(self._tokenizer.encode(invitation, add_special_tokens=False))
-        return Prompt(ids, text, max(settled, 0), notices=notices)
+        # The generation prompt, which may hold an opening think tag, can differ once the reply is part of the history.
+        generation_prompt = text[common_prefix_len(text, self._render(turns, add_generation_prompt=False)) :]
+        stable_prefix_len = len(ids) - len(self._tokenizer.encode(generation_prompt, add_special_tokens=False))
+        return Prompt(ids, text, max(stable_prefix_len, 0), notices=notices)
 
     def _acceptable(self, turns: list[Turn]) -> tuple[list[Turn], str, list[str]]:
-        """The conversation with the fewest changes that its template will take."""
+        """Change the turns as little as the template requires. Returns them, their text, and notices of the changes."""
         refusal: Exception | None = None
         for workarounds in ((), (_alternate,), (_fold_system,), (_fold_system, _alternate)):
             changed = turns
             for workaround in workarounds:
                 changed = workaround(changed)
             try:
-                text = self._render(changed, invite_reply=True)
+                text = self._render(changed, add_generation_prompt=True)
                 if not self._ignores_system(changed, text):
                     return changed, text, [_NOTICES[workaround] for workaround in workarounds]
             except Exception as error:  # A template is a program, and can raise anything.
@@ -100,14 +101,17 @@ class PromptBuilder:
     def _ignores_system(self, turns: list[Turn], text: str) -> bool:
         if turns[0].role != "system" or turns[0].content.strip() in text:
             return False
-        return text == self._render([Turn("system", f"Not {turns[0].content}"), *turns[1:]], invite_reply=True)
+        return text == self._render([Turn("system", f"Not {turns[0].content}"), *turns[1:]], add_generation_prompt=True)
 
-    def _render(self, turns: list[Turn], invite_reply: bool) -> str:
+    def _render(self, turns: list[Turn], add_generation_prompt: bool) -> str:
         messages = [{"role": turn.role, "content": turn.content} for turn in turns]
-        return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=invite_reply, tokenize=False))
+        return str(
+            self._tokenizer.apply_chat_template(messages, add_generation_prompt=add_generation_prompt, tokenize=False)
+        )
 
 
 def _alternate(turns: list[Turn]) -> list[Turn]:
+    """Make the roles alternate, starting with the user."""
     runs = groupby(turns, key=lambda turn: turn.role)
     merged = [Turn(role, "\n\n".join(turn.content for turn in run)) for role, run in runs]
     first = 1 if merged[0].role == "system" else 0
@@ -117,6 +121,7 @@ def _alternate(turns: list[Turn]) -> list[Turn]:
 
 
 def _fold_system(turns: list[Turn]) -> list[Turn]:
+    """Move the system prompt into the first user message."""
     system = [turn.content for turn in turns if turn.role == "system"]
     rest = [turn for turn in turns if turn.role != "system"]
     if system and rest and rest[0].role == "user":

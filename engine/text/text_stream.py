@@ -1,4 +1,4 @@
-"""The whole way from a reply's ids to its text: decoding, stop strings, then reasoning apart from the answer."""
+"""Turning a reply's ids into its text: detokenize, cut at a stop string, then split the reasoning from the answer."""
 
 from collections.abc import Sequence
 
@@ -21,13 +21,13 @@ class TextStream:
         return self._splitter.feed(self._stops.feed(self._detokenizer.feed(token)))
 
     def finish(self, cancelled: bool) -> reasoning.Parts:
-        """Whatever was held back."""
+        """Return the text that was held back in case a later token changed it."""
         rest = self._detokenizer.finish(drop_half_character=cancelled)
         return self._splitter.feed(self._stops.feed(rest, last=True), last=True)
 
 
 def _splitter(vocabulary: Vocabulary, prompt: str, raw: bool) -> tuple[reasoning.Splitter, frozenset[int]]:
-    """How to find the reasoning, and which tokens that leaves to be hidden."""
+    """Choose how to find the reasoning. Also returns the ids that are left out of the text."""
     if raw or not vocabulary.tokenizer.chat_template:
         return reasoning.AllAnswer(), vocabulary.special_ids | vocabulary.eos_ids
     if getattr(vocabulary.tokenizer, "response_template", None):

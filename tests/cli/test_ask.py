@@ -35,10 +35,10 @@ def test_the_json_has_the_promised_fields_and_transformers_numbers(ask, warm):
     assert shown == ["length", warm["model"], "cpu", "float32", 1, "", []]
     assert reply["timings"].keys() >= {"compile_s", "prefill_s", "first_token_s", "decode_tokens_per_s"}
     assert "Using CPU: --device cpu was given." in reply["notices"]
-    expected = model(torch.tensor([prompt + reply["token_ids"]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
-    for odds, row in zip(reply["logprobs"], expected.detach(), strict=False):
-        assert odds["logprob"] == pytest.approx(float(row[odds["id"]]), abs=1e-4)
-        assert [other["id"] for other in odds["top"]] == row.topk(3).indices.tolist()
+    expected = model(torch.tensor([prompt + reply["token_ids"]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    for entry, row in zip(reply["logprobs"], expected.detach(), strict=True):
+        assert entry["logprob"] == pytest.approx(float(row[entry["id"]]), abs=1e-4)
+        assert [other["id"] for other in entry["top"]] == row.topk(3).indices.tolist()
 
 
 def test_stdout_holds_only_the_reply_and_a_stop_string_ends_it(ask, warm):
@@ -176,8 +176,7 @@ async def test_stopping_keeps_the_reply_so_far_and_leaks_nothing_into_the_next(w
 
         continued = await chat.finished(chat.extend())
         assert continued.token_ids[:5] == following.token_ids
-        assert len(continued.token_ids) == 10
-        tiny.assert_greedy(continued, warm["model"])
+        tiny.assert_greedy(continued, warm["model"], count=10)
 
 
 async def test_a_reply_stopped_before_its_first_token_stays_out_of_the_prompt(warm):

@@ -12,8 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support import tiny
 from tpuchat import paths
 from tpuchat.config.settings import Settings
+from tpuchat.engine.text.chat_template import common_prefix_len
 from tpuchat.errors import Failure
 from tpuchat.session.session import Observer, Session
 
@@ -113,6 +115,29 @@ class Chatter(Session):
 
     async def say(self, text):
         return await self.finished(self.send(text))
+
+    async def assert_stops_and_cancels_are_exact(self, folder):
+        """End the last reply at a stop string and then by cancelling, and see a new turn go on from the cache."""
+        await self.change({"temperature": 0, "max_new_tokens": 8})
+        whole = await self.finished(self.regenerate())
+        words = whole.text.split()
+        await self.change({"stop": [" ".join(words[2:4])]})
+        stopped = await self.finished(self.regenerate())
+        assert (stopped.finish_reason, stopped.text.split()) == ("stop", words[:2])
+
+        await self.change({"stop": [], "max_new_tokens": 10_000})
+        message = self.regenerate()
+        await self.until(lambda: self.conversation.reply(message).token_ids)
+        self.replies.cancel()
+        cancelled = await self.finished(message)
+        assert cancelled.finish_reason == "cancelled"
+        tiny.assert_greedy(cancelled, folder, count=len(cancelled.token_ids))
+
+        await self.change({"max_new_tokens": 4})
+        following = await self.say("w9")
+        tiny.assert_greedy(following, folder)
+        fed = cancelled.prompt_token_ids + cancelled.token_ids[:-1]
+        assert following.cached_tokens == common_prefix_len(fed, following.prompt_token_ids)
 
     async def ready(self):
         state = await asyncio.wait_for(self.client.wait_until_ready(), PATIENCE)

@@ -1,7 +1,6 @@
 """The engine's way from a name to a model, in this process."""
 
-import torch
-
+from tests.support import backends
 from tpuchat import chips
 from tpuchat.engine.backends import detect
 from tpuchat.engine.loading import load_plan, weights
@@ -18,4 +17,4 @@ def load(model, **options):
     weights.require_loadable(prepared)
     weights.download(prepared, lambda _: None)
     weights.load_tokenizer(prepared)
-    return weights.load_model(prepared, torch.device("cpu"), lambda _: None)
+    return weights.load_model(prepared, backends.cpu(), lambda _: None)

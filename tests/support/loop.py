@@ -1,35 +1,39 @@
-"""Driving the engine's loop directly, with no socket, through a chat that appends, regenerates and edits."""
+"""Driving the engine's own loop with no socket, through a chat that appends, regenerates and edits."""
+
+import itertools
+from types import SimpleNamespace
+
+import torch
 
 from tests.support import tiny
+from tpuchat.engine.core import EngineCore
 from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.generation.request import PreparedRequest
 from tpuchat.engine.runtime.compile_log import CompileLog
-from tpuchat.engine.runtime.warmup import Runner
-from tpuchat.protocol.messages import Compiled, Notice
+from tpuchat.engine.runtime.warmup import Warmup
+from tpuchat.engine.text.chat_template import Prompt
+from tpuchat.engine.text.vocabulary import Vocabulary
+from tpuchat.protocol.messages import Compiled, Generate, Notice
 from tpuchat.protocol.options import Sampling
 
 
-class Collector:
-    def __init__(self, sampler, count, group):
-        self.sampler, self.count, self.group = sampler, count, group
-        self.tokens, self.cached = [], None
-
-    def prefilling(self, done, total):
-        self.cached = done if self.cached is None else self.cached
-        return True
-
-    def choose(self, logits, own=None):
-        self.tokens.append(
-            self.group.share_number(self.sampler.choose(logits, own).token if self.group.is_leader else 0)
-        )
-        return self.tokens[-1] if len(self.tokens) < self.count else None
-
-
 class Loop:
-    def __init__(self, model, policy, mode="always", context=512, group=None):
-        self.events, self.group = [], group or ControlGroup()
-        compiles = CompileLog(self.events.append, model.device.type == "tpu")
-        self.runner = Runner(model, policy, context, self.group, compiles, self.events.append)
-        self.runner.prepare(mode)
+    def __init__(self, model, backend, mode="always", context=512, group=None, fast_path=True):
+        self.events, group = [], group or ControlGroup()
+        compiles = CompileLog(self.events.append, backend)
+        self.warmup = Warmup(model, backend, context, group, compiles, self.events.append)
+        self.warmup.start(mode, fast_path)
+        loaded = SimpleNamespace(
+            setup=SimpleNamespace(context=context), hardware=SimpleNamespace(bytes_per_second=None)
+        )
+        self._model = SimpleNamespace(
+            module=model, backend=backend, group=group, compiles=compiles, warmup=self.warmup, loaded=loaded
+        )
+        self._core, self._tokenizer = EngineCore(self._model, self.events.append), tiny.tokenizer()
+
+    @property
+    def runner(self):
+        return self.warmup.runner
 
     @property
     def notices(self):
@@ -39,10 +43,14 @@ class Loop:
     def compiles(self):
         return [event.compile for event in self.events if isinstance(event, Compiled)]
 
-    def reply(self, prompt, count, **sampling):
-        collector = Collector(self.runner.sampler(Sampling(**sampling), prompt, None), count, self.group)
-        collector.drafts = self.runner.run(prompt, len(prompt) - 1, collector)
-        return collector
+    def reply(self, prompt, count, eos_ids=(), logprobs=None, cancel_at_step=None, **sampling):
+        """The finished reply. Its records are left in `records`."""
+        request = Generate("", [], 0, Sampling(max_new_tokens=count, **sampling), raw=True, logprobs=logprobs)
+        self._model.vocabulary, self.records = Vocabulary(self._tokenizer, frozenset(eos_ids)), []
+        steps = itertools.count()
+        prepared = PreparedRequest(request, Prompt(prompt, "", len(prompt) - 1), [])
+        self._core.generate(prepared, self.records.append, lambda: next(steps) == cancel_at_step)
+        return self.records[-1].reply
 
     def play(self):
         """Each turn's prompt, reply and number of cached tokens."""
@@ -50,8 +58,9 @@ class Loop:
 
         def turn(prompt, count):
             reply = self.reply(prompt, count)
-            turns.append((prompt, reply.tokens, reply.cached))
-            return prompt + reply.tokens
+            assert len(reply.token_ids) == count
+            turns.append((prompt, reply.token_ids, reply.cached_tokens))
+            return prompt + reply.token_ids
 
         second = turn(tiny.ids(13), 10) + tiny.ids(37, seed=1)
         turn(second, 12)  # Append.
@@ -59,6 +68,13 @@ class Loop:
         edited = turn(second[:30] + tiny.ids(22, seed=2), 6)
         turn(edited + tiny.ids(290, seed=3), 6)  # Longer than a chunk.
         turn(tiny.ids(1, seed=4), 4)  # A new chat.
+        return turns
+
+    def play_without_compiling(self):
+        with torch.compiler.set_stance("fail_on_recompile"):
+            turns = self.play()
+        assert self.notices == []
+        assert not any(one.unexpected for one in self.compiles)
         return turns
 
 

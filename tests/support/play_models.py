@@ -12,7 +12,7 @@ import torch
 
 from tests.support.loop import Loop
 from tpuchat.engine.backends import detect
-from tpuchat.engine.backends.base import POLICIES
+from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.loading import load_plan, weights
 from tpuchat.engine.sharding.readback import read_back
@@ -21,33 +21,35 @@ from tpuchat.protocol.options import EngineOptions
 
 def main(device_type, mode, result_path, *cases):
     torch.set_grad_enabled(False)
-    policy = POLICIES[device_type]
     hardware = detect.detect(device_type)
-    group = ControlGroup.join(policy.collectives) if "RANK" in os.environ else ControlGroup()
+    backend = backend_for(hardware)
+    group = backend.join_group() if "RANK" in os.environ else ControlGroup()
+    backend.claim()
     results = []
     for folder, rules in map(json.loads, cases):
         options = EngineOptions(model=folder, dtype="float32", context=512, tp=group.size, tp_rules=rules)
         prepared = load_plan.prepare(options, hardware)
-        model = weights.load_model(prepared, detect.claim(hardware), lambda _: None)
-        loop = Loop(model, policy, mode, group=group)
+        model = weights.load_model(prepared, backend, lambda _: None)
+        loop = Loop(model, backend, mode, group=group)
         turns = loop.play()
-        plan, real = (
-            prepared.plan,
-            read_back(prepared.plan, model, loop.runner.decoder.cache.bytes if loop.runner.decoder else 0, group),
-        )
+        real = read_back(prepared.plan, model, loop.runner.cache.bytes if loop.runner else 0, group)
         results.append(
             {
                 "turns": turns,
                 "notices": loop.notices,
                 "unexpected": [str(one) for one in loop.compiles if one.unexpected],
-                "predicted": [plan.weight_bytes_per_rank, plan.cache_bytes_per_rank, repr(plan.rules)],
-                "real": [real.weight_bytes_per_rank, real.cache_bytes_per_rank, repr(real.rules)],
+                "predicted": figures(prepared.plan),
+                "real": figures(real),
             }
         )
-    if group.is_leader:
+    if group.is_rank_zero:
         Path(result_path).write_text(json.dumps(results))
-    group.agree(True)
+    group.all_true(True)
     os._exit(0)
+
+
+def figures(plan):
+    return {"weights": plan.weight_bytes_per_rank, "cache": plan.cache_bytes_per_rank, "rules": repr(plan.rules)}
 
 
 if __name__ == "__main__":

@@ -36,6 +36,21 @@ GATED_DELTA = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
+LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": None,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_intermediate_size": 24,
+}
 KINDS = {
     "llama": ("llama", {}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
@@ -47,6 +62,8 @@ KINDS = {
     "gpt2": ("gpt2", {"max_position_embeddings": 1024, "num_key_value_heads": None, "head_dim": None}),
     "dividing": ("llama", {"num_attention_heads": 12, "num_key_value_heads": 12}),
     "gemma2": ("gemma2", WINDOW),
+    "gpt_oss": ("gpt_oss", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "deepseek_v3": ("deepseek_v3", LATENT),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
 }
 REQUIRED_KINDS = ["llama", "qwen3", "glm4", "gemma3", "phi3", "qwen3_moe", "qwen3_5", "gpt2"]
@@ -101,8 +118,10 @@ def greedy(model, prompt, count, **options):
     return output[0, prompt.shape[1] :].tolist()
 
 
-def assert_greedy(reply, folder):
-    assert reply.token_ids == greedy(reference(folder)[0], reply.prompt_token_ids, len(reply.token_ids))
+def assert_greedy(reply, folder, count=None):
+    """The reply is generate()'s, and is as long as was asked for. The tiny models have no EOS."""
+    count = count or reply.sampling.max_new_tokens
+    assert reply.token_ids == greedy(reference(folder)[0], reply.prompt_token_ids, count)
 
 
 def save_adapter(folder, base, seed=0):

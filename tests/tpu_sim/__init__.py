@@ -1,6 +1,5 @@
 """The real torch_tpu runtime with no chip, and the real libtpu compiler with no chip. See docs/development.md."""
 
-import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -50,34 +49,12 @@ class Simulator:
         }
 
     def take_counts(self, rank=None):
-        """Compiles, launches and bytes copied to the host since the last call, counted below torch_tpu."""
+        """What happened below torch_tpu since the last call: how often, and under `EVENT_bytes`, how many bytes."""
         trace = self.folder / "trace"
         counts = Counter()
         for line in trace.read_text().splitlines() if trace.exists() else []:
             by, event, size = line.split()
             if rank in (None, int(by)):
-                counts[event] += int(size) if event == "fetch" else 1
+                counts.update({event: 1, f"{event}_bytes": int(size)})
         trace.unlink(missing_ok=True)
         return counts
-
-    def compile_for_chip(self, chip, programs):
-        """For each program, the bytes that libtpu gives it, or libtpu's error."""
-        settings = {
-            "TPU_SKIP_MDS_QUERY": "1",
-            "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-            "TPU_WORKER_ID": "0",
-            "TPU_WORKER_HOSTNAMES": "localhost",
-            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-            "TPU_LOG_DIR": "disabled",
-        }
-        libtpu = importlib.metadata.distribution("libtpu").locate_file("libtpu/libtpu.so")
-        command = [*without_network(), self.built / "compile_for_chip", libtpu, f"{chip}:2x2", *programs]
-        lines = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True).stdout
-        results = []
-        for verdict, _, rest in (line.partition(" ") for line in lines.splitlines()):
-            if verdict == "ok":
-                arguments, outputs, aliased, temporary = map(int, rest.split())
-                results.append(arguments + outputs - aliased + temporary)
-            elif verdict == "error":
-                results.append(rest)
-        return results

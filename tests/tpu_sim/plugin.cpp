@@ -3,8 +3,9 @@
 // Each process owns as many CPU devices as there are ranks, and admits to one. A program with a collective cannot run
 // on one device alone, so the ranks post their inputs as files, and each runs every partition and keeps its own result.
 //
-//   TPU_SIM_TRACE    a file that gets "RANK EVENT BYTES" for each compile, launch and copy to the host
-//   TPU_SIM_DUMP     a folder that gets each compiled program
+//   TPU_SIM_TRACE    a file that gets "RANK EVENT BYTES" for each compile, launch, donation, upload and fetch
+//   TPU_SIM_DUMP     a folder that gets each program and its compile options as they arrive. None is then compiled
+//   TPU_SIM_LIBTPU   with TPU_SIM_DUMP, the path of the libtpu that the programs are meant for
 //   TPU_SIM_MAILBOX  the folder through which ranks swap inputs
 //   TPU_SIM_REFUSE   a message with which starting the client fails, as a busy chip's does
 #include <dlfcn.h>
@@ -33,8 +34,14 @@ PJRT_Device* const* devices;
 int ranks = 1, rank = 0;
 std::mutex registry_lock;
 std::map<PJRT_LoadedExecutable*, std::string> collective_fingerprints;
-char refusal_marker;
-PJRT_Error* const kRefusal = reinterpret_cast<PJRT_Error*>(&refusal_marker);
+std::string refusal_message;
+PJRT_Error* const kRefusal = reinterpret_cast<PJRT_Error*>(&refusal_message);
+
+// An error of our own, which the CPU plugin must never be handed.
+PJRT_Error* refuse(const char* message) {
+  refusal_message = message;
+  return kRefusal;
+}
 
 [[noreturn]] void die(const std::string& why, int status = 1) {
   std::fprintf(stderr, "F0000 TPU simulator, rank %d: %s\n", rank, why.c_str());
@@ -60,7 +67,7 @@ void finish(PJRT_Event* event) {
 // The client and its one device.
 
 PJRT_Error* create_client(PJRT_Client_Create_Args* args) {
-  if (std::getenv("TPU_SIM_REFUSE")) return kRefusal;
+  if (const char* message = std::getenv("TPU_SIM_REFUSE")) return refuse(message);
   if (const char* size = std::getenv("WORLD_SIZE")) ranks = std::atoi(size), rank = std::atoi(std::getenv("RANK"));
   PJRT_NamedValue count = {};
   count.struct_size = PJRT_NamedValue_STRUCT_SIZE;
@@ -136,8 +143,12 @@ PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
   static std::atomic<int> serial;
   const std::string_view code(args->program->code, args->program->code_size);
   trace("compile", code.size());
-  if (const char* folder = std::getenv("TPU_SIM_DUMP"))
-    std::ofstream(folder + ("/" + std::to_string(rank)) + "-" + std::to_string(1000 + serial++) + ".mlirbc") << code;
+  if (const char* folder = std::getenv("TPU_SIM_DUMP")) {
+    const std::string stem = folder + ("/" + std::to_string(1000 + serial++));
+    std::ofstream(stem + ".mlirbc") << code;
+    std::ofstream(stem + ".options") << std::string_view(args->compile_options, args->compile_options_size);
+    return refuse("The program was written to TPU_SIM_DUMP");
+  }
   if (PJRT_Error* error = cpu->PJRT_Client_Compile(args)) return error;
   const std::string print = ranks > 1 && has_collective(code) ? inspect(args->executable, fingerprint) : "";
   std::lock_guard hold(registry_lock);
@@ -146,6 +157,19 @@ PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
 }
 
 // Running.
+
+size_t bytes_in(PJRT_Buffer* buffer) {
+  ARGS(Buffer_OnDeviceSizeInBytes, size);
+  size.buffer = buffer;
+  MUST(Buffer_OnDeviceSizeInBytes, size);
+  return size.on_device_size_in_bytes;
+}
+
+PJRT_Error* copy_to_device(PJRT_Client_BufferFromHostBuffer_Args* args) {
+  if (PJRT_Error* error = cpu->PJRT_Client_BufferFromHostBuffer(args)) return error;
+  trace("upload", bytes_in(args->buffer));
+  return nullptr;
+}
 
 PJRT_Error* copy_to_host(PJRT_Buffer_ToHostBuffer_Args* args) {
   if (args->dst) trace("fetch", args->dst_size);
@@ -239,14 +263,31 @@ PJRT_Error* run_every_partition(PJRT_LoadedExecutable_Execute_Args* args, const 
   return nullptr;
 }
 
-PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
-  trace("launch", 0);
+PJRT_Error* run(PJRT_LoadedExecutable_Execute_Args* args) {
   std::unique_lock hold(registry_lock);
   const std::string print = collective_fingerprints[args->executable];
   hold.unlock();
   if (!print.empty()) return run_every_partition(args, print);
   if (ranks > 1) args->execute_device = devices[rank];
   return cpu->PJRT_LoadedExecutable_Execute(args);
+}
+
+// A buffer that the program was allowed to reuse is deleted by the launch.
+PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
+  if (!std::getenv("TPU_SIM_TRACE")) return run(args);
+  trace("launch", 0);
+  std::vector<size_t> sizes;
+  for (size_t i = 0; i < args->num_args; i++) sizes.push_back(bytes_in(args->argument_lists[0][i]));
+  if (PJRT_Error* error = run(args)) return error;
+  size_t donated = 0;
+  for (size_t i = 0; i < args->num_args; i++) {
+    ARGS(Buffer_IsDeleted, argument);
+    argument.buffer = args->argument_lists[0][i];
+    MUST(Buffer_IsDeleted, argument);
+    if (argument.is_deleted) donated += sizes[i];
+  }
+  if (donated) trace("donate", donated);
+  return nullptr;
 }
 
 PJRT_Api overridden(PJRT_Api api) {
@@ -256,14 +297,17 @@ PJRT_Api overridden(PJRT_Api api) {
   api.PJRT_Device_MemoryStats = memory_stats;
   api.PJRT_Executable_OutputMemoryKinds = outputs_stay_on_device;
   api.PJRT_Client_Compile = compile;
+  api.PJRT_Client_BufferFromHostBuffer = copy_to_device;
   api.PJRT_Buffer_ToHostBuffer = copy_to_host;
   api.PJRT_LoadedExecutable_Execute = execute;
+  // torch_tpu writes programs in the version of StableHLO that the plugin declares, and the CPU plugin's is older.
+  if (const char* libtpu = std::getenv("TPU_SIM_LIBTPU")) api.PJRT_Plugin_Attributes = load_plugin(libtpu)->PJRT_Plugin_Attributes;
   api.PJRT_Error_Destroy = [](PJRT_Error_Destroy_Args* args) {
     if (args->error != kRefusal) cpu->PJRT_Error_Destroy(args);
   };
   api.PJRT_Error_Message = [](PJRT_Error_Message_Args* args) {
     if (args->error != kRefusal) return cpu->PJRT_Error_Message(args);
-    args->message = std::getenv("TPU_SIM_REFUSE"), args->message_size = std::strlen(args->message);
+    args->message = refusal_message.data(), args->message_size = refusal_message.size();
   };
   api.PJRT_Error_GetCode = [](PJRT_Error_GetCode_Args* args) -> PJRT_Error* {
     if (args->error != kRefusal) return cpu->PJRT_Error_GetCode(args);

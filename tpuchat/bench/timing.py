@@ -27,6 +27,8 @@ _ATTEMPTS = 8
 
 
 class TimedEngine:
+    """A client of the real engine that asks for replies only to time them."""
+
     loaded: Loaded
 
     def __init__(self, on_activity: Callable[[str], None]) -> None:
@@ -57,15 +59,15 @@ class TimedEngine:
             return end.reply
         raise Failure.of(end.problem if end else self.client.state.problem)  # type: ignore[arg-type]
 
-    async def run(self, prompt_tokens: int, new_tokens: int) -> tuple[Trial, Speed]:
-        """A new prompt each time, and another if the model ends its reply too soon to be timed."""
+    async def run(self, prompt_tokens: int, new_tokens: int, at_least: int | None = None) -> tuple[Trial, Speed]:
+        """Time a reply to a new prompt. If it ends before `at_least` tokens, by default half, try another prompt."""
         for _ in range(_ATTEMPTS):
             words = " ".join(random.choices(_WORDS, k=prompt_tokens))
             pieces = await self.client.ask(Tokenize(words), list[Piece])
             turns = [Turn("user", "".join(piece.text for piece in pieces[:prompt_tokens]))]
             sampling = Sampling(temperature=0, repetition_penalty=1, max_new_tokens=new_tokens, drafting="off")
             reply = await self.reply(turns, sampling, raw=True)
-            if 2 * len(reply.token_ids) >= new_tokens and (decode := reply.timings.decode_tokens_per_s):
+            if len(reply.token_ids) >= (at_least or new_tokens / 2) and (decode := reply.timings.decode_tokens_per_s):
                 prefill = (len(reply.prompt_token_ids) - reply.cached_tokens) / reply.timings.prefill_s
                 return Trial(reply.prompt_token_ids, new_tokens), Speed(prefill, decode)
         raise BadInput("The model keeps ending its reply before it can be timed.", "Give a smaller --new-tokens.")
@@ -80,7 +82,7 @@ class TimedEngine:
 
 
 class Baseline:
-    """A process that answers a line of Trial with a line of Speed."""
+    """Another engine to compare with, in a process that answers each line of Trial with a line of Speed."""
 
     def __init__(self, child: asyncio.subprocess.Process) -> None:
         self._child = child
@@ -124,7 +126,7 @@ class Result(msgspec.Struct, kw_only=True):
 async def compare_with_transformers(
     options: EngineOptions, prompt_tokens: int, new_tokens: int, rounds: int, on_progress: Callable[[str, float], None]
 ) -> Result:
-    """The first round of each side warms it up, and is left out."""
+    """Time both sides. The first round of each only warms it up, and is left out."""
     ours: list[tuple[Trial, Speed]] = []
     theirs: list[Speed] = []
 

@@ -22,6 +22,7 @@ ENGINE = (
     "kernels",
     "adapter",
     "compile",
+    "fast_path",
     "tp",
     "tp_rules",
 )

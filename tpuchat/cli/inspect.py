@@ -6,7 +6,7 @@ import click
 from msgspec.structs import asdict
 
 from tpuchat.cli import flags, output
-from tpuchat.engine.environment import load_backend_only_for
+from tpuchat.engine.backends.autoload import load_backend_only_for
 from tpuchat.protocol.description import Description
 from tpuchat.session.wording import describe_model
 from tpuchat.text import shape

@@ -15,7 +15,7 @@ from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.source import locate
 from tpuchat.cli import flags, output
 from tpuchat.config.settings import Settings, model_key
-from tpuchat.engine.environment import load_backend_only_for
+from tpuchat.engine.backends.autoload import load_backend_only_for
 from tpuchat.errors import Failure
 from tpuchat.protocol.description import LocalModel
 from tpuchat.protocol.options import EngineOptions

@@ -6,7 +6,7 @@ import click
 
 from tpuchat import chips, text
 from tpuchat.cli import flags, output
-from tpuchat.engine.environment import load_backend_only_for
+from tpuchat.engine.backends.autoload import load_backend_only_for
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Plan
 

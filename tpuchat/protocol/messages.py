@@ -1,5 +1,7 @@
 """The commands that clients send to the engine, and the events that the engine sends back."""
 
+from collections.abc import Callable
+
 from msgspec import Raw, Struct
 
 from tpuchat.protocol.options import EngineOptions, Sampling
@@ -164,3 +166,4 @@ Command = Hello | Attach | Leave | Shutdown | Generate | Cancel | Follow | Ask
 ReplyEvent = Snapshot | Token | Refused
 StateEvent = Progress | Notice | Ready | Compiling | Compiled | WarmUp | Readings
 Event = Hello | Status | Moved | Answer | ReplyEvent | StateEvent
+Emit = Callable[[StateEvent], None]  # How the engine reports what it is doing.

@@ -13,7 +13,7 @@ def _about(description: str, expects: str = "") -> Meta:
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
-    """Fixed for the life of an engine."""
+    """The settings that are fixed for the life of an engine."""
 
     model: Annotated[str | None, _about("A Hub id or a folder")] = None
     device: Annotated[Literal["auto", "tpu", "cuda", "cpu"], _about("Where the model runs")] = "auto"
@@ -29,6 +29,9 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     compile: Annotated[
         Literal["auto", "always", "never"], _about("auto: compile while idle; always: before the first reply")
     ] = "auto"
+    fast_path: Annotated[
+        Literal["on", "off"], _about("off: use plain torch.compile, in case a chip fails on tpuchat's own programs")
+    ] = "on"
     tp: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | Literal["auto"],
         _about("Chips to shard the model over", "auto, or a whole number from 1 to 4096"),
@@ -88,7 +91,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Preferences(Struct, frozen=True, kw_only=True):
-    """What only the client acts on."""
+    """The settings that only the client acts on."""
 
     system: Annotated[str | None, _about("The system prompt")] = None
     raw: Annotated[bool, _about("Complete the text as typed, with no chat template")] = False

@@ -1,1 +1,1 @@
-"""What makes a CPU fast: narrow weights, two small kernels, and one compiled layer for all layers."""
+"""The CPU backend: bfloat16 weights, two small C++ kernels, and one compiled layer that serves all layers."""

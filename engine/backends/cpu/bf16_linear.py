@@ -1,4 +1,7 @@
-"""bfloat16 weights with float32 arithmetic: half the bytes to read, and exactly the float32 model's function."""
+"""Layers that store bfloat16 weights and compute in float32.
+
+They give the results of the float32 model, and read half as many bytes.
+"""
 
 from typing import Any
 
@@ -9,7 +12,7 @@ from torch import Tensor, nn
 from tpuchat.engine.backends.cpu import kernels
 
 _ROWS_AT_ONCE = 8192  # Bounds the float32 copy of an output layer.
-_MOST_WIDENED = 0.25
+_MAX_FLOAT32_SHARE = 0.25  # Of the parameters.
 
 
 class BF16Linear(nn.Linear):
@@ -28,24 +31,24 @@ class BF16Embedding(nn.Embedding):
         return F.embedding(input, self.weight).float()
 
 
-_WIDENING: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: BF16Linear, nn.Embedding: BF16Embedding}
+_REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: BF16Linear, nn.Embedding: BF16Embedding}
 
 
-def _stays_narrow(module: nn.Module, name: str) -> bool:
-    return name == "weight" and type(module) in _WIDENING and module.get_parameter(name).dtype == torch.bfloat16
+def _stays_bfloat16(module: nn.Module, name: str) -> bool:
+    return name == "weight" and type(module) in _REPLACEMENTS and module.get_parameter(name).dtype == torch.bfloat16
 
 
 def widen(model: Any) -> bool:
-    """Convert in place, unless much of the model, such as its experts, would have to be stored in float32."""
+    """Convert the model in place. Returns False if too much of it, such as its experts, would be stored in float32."""
     owned = [
         (module, name, weight) for module in model.modules() for name, weight in module.named_parameters("", False)
     ]
-    narrow = {weight for module, name, weight in owned if _stays_narrow(module, name)}
-    if sum(weight.numel() for weight in narrow) < (1 - _MOST_WIDENED) * model.num_parameters():
+    kept = {weight for module, name, weight in owned if _stays_bfloat16(module, name)}
+    if sum(weight.numel() for weight in kept) < (1 - _MAX_FLOAT32_SHARE) * model.num_parameters():
         return False
     for module, name, weight in owned:
-        if _stays_narrow(module, name):
-            module.__class__ = _WIDENING[type(module)]
+        if _stays_bfloat16(module, name):
+            module.__class__ = _REPLACEMENTS[type(module)]
         elif weight.is_floating_point():
             setattr(module, name, nn.Parameter(weight.float(), requires_grad=False))
     for module in model.modules():

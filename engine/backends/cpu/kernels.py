@@ -1,4 +1,4 @@
-"""Builds kernels.cpp on first use, and offers it as two torch operators. Without it, callers take torch's own."""
+"""Builds kernels.cpp on first use, and offers it as two torch operators. If that fails, callers use torch's own."""
 
 import ctypes
 import hashlib
@@ -28,15 +28,17 @@ loaded = False
 
 
 def compiler() -> str | None:
-    """The one that Inductor will use too."""
+    """The path of the C++ compiler that Inductor uses too, or None if there is none."""
     return shutil.which(os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++"))
 
 
 @cache
-def load(folder: Path) -> bool:
+def load() -> bool:
+    """Load the kernels from the compile cache, building them first if need be. Returns whether that worked."""
     global _library, loaded
     if not (cxx := compiler()):
         return False
+    folder = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]) / "tpuchat"
     path = folder / f"kernels-{_fingerprint()}.so"
     try:
         try:
@@ -55,7 +57,7 @@ def load(folder: Path) -> bool:
 
 
 def _fingerprint() -> str:
-    """A build is for one source and one kind of processor, and a home folder may be shared by several."""
+    """A hash of the source and the processor's features. Hosts with different processors may share a home folder."""
     features = platform.machine()
     with suppress(OSError, StopIteration), open("/proc/cpuinfo") as about:
         features += next(line for line in about if line.startswith(("flags", "Features")))

@@ -1,53 +1,30 @@
-"""Compiling one decoder layer and running it for all, which takes a fraction of compiling the whole model."""
+"""Compiling one decoder layer and running it for all layers, which is far quicker than compiling the whole model."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-from tpuchat.engine.backends.base import Policy
-from tpuchat.engine.backends.cpu import kernels, replay
-from tpuchat.engine.runtime.kv_cache import ChatCache
-from tpuchat.engine.runtime.model_runner import Step
+from tpuchat.engine.backends.cpu import attention
+from tpuchat.engine.backends.step import Program
+from tpuchat.engine.decoder_layers import decoder_layers
 
-_ATTENTION = "tpuchat_sdpa"
-_KERNEL_TOKENS = 8
-
-
-def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **kwargs: Any) -> Any:
-    batch, _, tokens, size = q.shape
-    plain = kwargs.get("softcap") is None and kwargs.get("position_bias") is None and k.shape == v.shape
-    fits = kernels.loaded and batch == 1 and tokens <= _KERNEL_TOKENS and size % 16 == 0
-    masked = mask is not None and mask.dtype == torch.bool and mask.shape == (1, 1, tokens, k.shape[2])
-    if plain and fits and masked and kernels.rows_are_dense(k, v) and q.dtype == k.dtype == v.dtype == torch.float32:
-        scale = kwargs.get("scaling") or size**-0.5
-        assert mask is not None
-        return torch.ops.tpuchat.attention.default(q.transpose(1, 2).contiguous(), k, v, mask.contiguous(), scale), None
-    return sdpa_attention_forward(module, q, k, v, mask, **kwargs)
-
-
-def _mask(*args: Any, **kwargs: Any) -> Any:
-    """Always a tensor: transformers would leave it out at position 0, and the compiled layer guards on that."""
-    return sdpa_mask(*args, **kwargs | {"allow_is_causal_skip": False})
-
-
-AttentionInterface.register(_ATTENTION, _attention)
-AttentionMaskInterface.register(_ATTENTION, _mask)
+RunLayer = Callable[..., Any]  # Takes a layer, then the arguments of its forward method.
+_ROUTER = "tpuchat_router"  # The attribute of a model that holds its LayerRouter.
+_beneath_dynamo: list[AbstractContextManager[Any]] = [nullcontext()]
 
 
 class _LayerCache:
-    """One layer's view of the cache. It ignores the index that it is given, or Dynamo would guard on it."""
+    """One layer's view of the cache. It ignores the layer's index, or Dynamo would compile again for each index."""
 
     span: int
 
     def __init__(self, layer: Any, index: int) -> None:
         self._layer = layer
-        self.layers = {index: layer}  # For models that reach in. Reaching for another layer's fails the self-check.
+        self.layers = {index: layer}  # Some models read this directly.
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         keys, values = self._layer.update(keys, values)
@@ -85,63 +62,83 @@ def _run_layer(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(layer).forward(layer, *args, **kwargs)
 
 
-class _Router:
-    """Stands in for the layers' forward methods, and sends them through `run`."""
+class LayerRouter:
+    """Replaces the forward method of each decoder layer, so that a step can choose how the layers are run."""
 
-    def __init__(self, layers: nn.ModuleList, cache: ChatCache) -> None:
+    def __init__(self, layers: nn.ModuleList, cache: Any) -> None:
         self.layers = layers
-        self.run: Callable[..., Any] = _run_layer
-        self._shared = cache.for_model
+        self._run_layer: RunLayer = _run_layer
+        self._cache = cache
         for index, layer in enumerate(layers):
-            layer.forward = self._forward_of(layer, _LayerCache(self._shared.layers[index], index))
+            layer.forward = self._forward_of(layer, _LayerCache(cache.layers[index], index))
 
-    def _forward_of(self, layer: nn.Module, own: _LayerCache) -> Callable[..., Any]:
-        def swap(value: Any) -> Any:
-            return own if value is self._shared else value
+    def through(self, run_layer: RunLayer, run_step: Program) -> Program:
+        """Return `run_step`, with each layer of the model going through `run_layer`."""
+
+        def run() -> tuple[Tensor, ...]:
+            self._run_layer = run_layer
+            try:
+                return run_step()
+            finally:
+                self._run_layer = _run_layer
+
+        return run
+
+    def _forward_of(self, layer: nn.Module, layer_cache: _LayerCache) -> Callable[..., Any]:
+        def swap_cache(value: Any) -> Any:
+            return layer_cache if value is self._cache else value
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            own.span = self._shared.span
-            return self.run(layer, *map(swap, args), **{name: swap(value) for name, value in kwargs.items()})
+            layer_cache.span = self._cache.span
+            keywords = {name: swap_cache(value) for name, value in kwargs.items()}
+            return self._run_layer(layer, *map(swap_cache, args), **keywords)
 
         return forward
 
 
-def decoder_layers(model: Any) -> nn.ModuleList | None:
-    count = model.config.get_text_config().num_hidden_layers
-    lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
-    return next((layers for layers in lists if len(layers) == count), None)
-
-
-def install(model: Any, cache: ChatCache) -> None:
-    """From here on eager steps take the same route as compiled ones, so the self-check covers both."""
-    if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
-        model.set_attn_implementation(_ATTENTION)
-    cache.for_model.span = 0
+def install(model: Any, cache: Any) -> None:
+    """Route the model's layers, if they can be found. Eager steps then take the same route as compiled ones."""
+    attention.install(model)
     layers = decoder_layers(model)
-    if layers is not None and len(layers) == len(cache.for_model.layers):
-        model.tpuchat_router = _Router(layers, cache)
+    if layers is not None and len(layers) == len(cache.layers):
+        setattr(model, _ROUTER, LayerRouter(layers, cache))
 
 
 def uninstall(model: Any) -> None:
-    if model.config._attn_implementation == _ATTENTION:
-        model.set_attn_implementation("sdpa")
-    if router := vars(model).pop("tpuchat_router", None):
+    attention.uninstall(model)
+    if router := vars(model).pop(_ROUTER, None):
         for layer in router.layers:
             del layer.forward
 
 
-def compiled(step: Step, model: Any, policy: Policy, may_replay: bool) -> Step:
-    """`may_replay`: whether a step can be run again without harm, as recording and checking a replay take."""
-    router: _Router | None = getattr(model, "tpuchat_router", None)
-    if router is None:
-        return policy.compile(step)
-    run_compiled = torch.compile(_run_layer, backend=replay.recordable(policy.backend), fullgraph=True, dynamic=False)
+def router_of(model: Any) -> LayerRouter | None:
+    return getattr(model, _ROUTER, None)
 
-    def through(run: Callable[..., Any], *arguments: Any) -> tuple[Tensor, ...]:
-        router.run = run
-        try:
-            return step(*arguments)
-        finally:
-            router.run = _run_layer
 
-    return replay.Replayed(through, run_compiled) if may_replay else partial(through, run_compiled)
+@cache
+def compile_layer(compiler: str) -> RunLayer:
+    """Compile the function that runs a layer. Dynamo reuses its graph for every layer of the same kind and shape."""
+
+    def compile_graph(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+        # The arithmetic that matters is in our own kernels. What is left is too small to gain from more threads, or
+        # from Inductor's vector headers, which take 15 s to compile.
+        with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp.threads": 1}):
+            compiled = torch._dynamo.lookup_backend(compiler)(graph, examples)
+
+        def run(*arguments: Tensor) -> Any:
+            with _beneath_dynamo[-1]:
+                return compiled(*arguments)
+
+        return run
+
+    return torch.compile(_run_layer, backend=compile_graph, fullgraph=True, dynamic=False)
+
+
+@contextmanager
+def beneath_dynamo(context: AbstractContextManager[Any]) -> Iterator[None]:
+    """Make compiled layers enter `context` once Dynamo's guards have passed, so that the guards never see it."""
+    _beneath_dynamo.append(context)
+    try:
+        yield
+    finally:
+        _beneath_dynamo.pop()

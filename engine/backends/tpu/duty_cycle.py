@@ -1,4 +1,4 @@
-"""Duty cycle from tpu-info, where it is installed. Its call has no deadline, so a thread of its own makes it."""
+"""How busy each chip has been, from tpu-info if it is installed. Its call has no timeout, so a thread makes it."""
 
 import importlib.util
 import logging
@@ -13,7 +13,7 @@ from tpuchat.protocol.records import RankReading
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 2.0
-_FRESH_SECONDS = 6.0
+_STALE_SECONDS = 6.0
 
 
 def ask_tpu_info(generation: str, address: str = "localhost:8431") -> list[float]:
@@ -40,9 +40,9 @@ class DutyCycles:
             threading.Thread(target=self._poll, args=[ask], daemon=True).start()
 
     def add_to(self, readings: list[RankReading]) -> list[RankReading]:
-        """An old answer is no answer. Rank 0's host holds the first ranks, in the order of its chips."""
+        """Fill in the duty cycle of the ranks on rank 0's host, which are in the order of its chips."""
         answered_at, shares = self._latest
-        if time.monotonic() - answered_at > _FRESH_SECONDS:
+        if time.monotonic() - answered_at > _STALE_SECONDS:
             return readings
         return [
             replace(one, duty_cycle=shares[one.rank])

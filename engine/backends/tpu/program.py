@@ -1,64 +1,85 @@
-"""A group's decode step as one TPU program, where by default each collective would cut it in three.
+"""A step as one XLA program that updates the KV cache in place, and is launched without Dynamo.
 
-Ranks that ran different programs around a collective would deadlock or corrupt memory. So before the fused program
-first runs, the ranks compare the fingerprints of what each has compiled.
+torch.compile cannot ask torch_tpu to donate a buffer, so it copies the whole cache at each token. Its guards and
+wrappers also take the host longer than a small model takes the chip. So we run the step once on placeholders, and
+compile what torch_tpu recorded. Nothing is guarded afterwards, so the model must not change.
+
+The private names of torch_tpu that this takes are all in this file.
 """
 
-import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch import Tensor
 
-from tpuchat.engine.backends.base import Policy
-from tpuchat.engine.distributed.control_group import ControlGroup
-from tpuchat.engine.runtime.model_runner import Shape, StaticDecoder
+from tpuchat.engine.backends.step import Step
 
 
-class _ProgramsDiffer(Exception):
-    pass
+class TracedProgram:
+    """Calling it has the same effect as calling `step.run`."""
+
+    def __init__(self, step: Step, weights: list[Tensor]) -> None:
+        from torch_tpu._internal.compile import tpu_torch_compile
+
+        self._execute = tpu_torch_compile.execute
+        self._updated = [*step.kv_buffers, *step.state]
+        # By identity, since a step that feeds itself also has its inputs among its state.
+        self._arguments = list(
+            dict.fromkeys([*self._updated, step.input_ids, step.position, *step.constants, *weights])
+        )
+        with _recording_operations():
+            with _replaced_by_placeholders([*self._arguments, *step.scratch]) as placeholders:
+                outputs = step.run()
+                results = [*(tensor.data for tensor in self._updated), *outputs]
+            self._executable = tpu_torch_compile.traverse_and_compile(
+                result_tensors=results,
+                argument_tensors=placeholders[: len(self._arguments)],
+                donated_inputs=list(range(len(step.kv_buffers))),
+            ).executable
+
+    def __call__(self) -> tuple[Tensor, ...]:
+        results = self._execute(self._executable, self._arguments)
+        # XLA returns new tensors, even where it reused a donated buffer, so point the old ones at them.
+        for tensor, result in zip(self._updated, results, strict=False):
+            tensor.data = result
+        return tuple(results[len(self._updated) :])
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal on two ranks only if they compiled the same program."""
+        if not (fingerprint := self._executable.fingerprint_executable()):
+            raise RuntimeError("torch_tpu gave no fingerprint for the program")
+        return str(fingerprint)
 
 
-def rehearse_fused(
-    decoder: StaticDecoder, shape: Shape, model: Any, policy: Policy, group: ControlGroup
-) -> Tensor | None:
-    """None, on every rank, if their programs are not all the same."""
-    verdicts: list[bool] = []
+@contextmanager
+def _recording_operations() -> Iterator[None]:
+    """Make torch_tpu record operations instead of running them, and models take their branches for torch.compile."""
+    from torch_tpu._internal.execution_mode import EagerMode, set_eager_mode
 
-    def compare(debug: Any) -> None:
-        with unset_fake_temporarily():
-            prints = group.gather(list(_fingerprint(debug)))
-        verdicts.append(all(one == prints[0] for one in prints))
-        if not verdicts[-1]:
-            raise _ProgramsDiffer
+    with set_eager_mode(EagerMode._INTERNAL_COMPILE_FX_GRAPH), torch.compiler._compile_session_context():
+        yield
 
-    # Not serializable: a graph from the cache would come without its fingerprint. XLA's own cache still applies.
-    options = {"debug_callback": compare, "serializable": False}
-    fused = policy.compile(torch.tpu.distributed.spmd_safe(decoder.step), options=options)  # type: ignore[attr-defined]
-    embedding = model.get_input_embeddings()
-    tables = [module for module in model.get_decoder().modules() if isinstance(module, nn.Embedding)]
-    # A sharded embedding bakes each rank's share of the vocabulary into its program, so it runs apart.
-    apart = hasattr(embedding.weight, "to_local") and tables == [embedding]
 
-    @policy.compile
-    def embed(packed: Tensor) -> Any:
-        return embedding(packed[None, 2:]).clone()
+@contextmanager
+def _replaced_by_placeholders(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Swap the data of each tensor for a placeholder, which reaches whatever module or cache holds the tensor."""
+    from torch_tpu._internal.compile import tpu_torch_compile
 
-    def step(packed: Tensor, span: int, every_token: bool) -> tuple[Tensor, ...]:
-        logits: tuple[Tensor, ...] = fused(packed, span, every_token, embed(packed) if apart else None)
-        return logits
-
+    real = [tensor.data for tensor in tensors]
+    placeholders = [tpu_torch_compile.placeholder_like(tensor) for tensor in tensors]
     try:
-        return decoder.rehearse(shape, step)
-    except Exception:  # Dynamo wraps what a backend raises.
-        if all(verdicts):
-            raise
-        return None
+        for tensor, placeholder in zip(tensors, placeholders, strict=True):
+            tensor.data = placeholder.clone()  # A clone, so that an update in place leaves the argument itself alone.
+        yield placeholders
+    finally:
+        for tensor, data in zip(tensors, real, strict=True):
+            tensor.data = data
 
 
-def _fingerprint(debug: Any) -> bytes:
-    prints = [executable.fingerprint() for executable in debug.compiled_executables]
-    if not (prints and all(prints)):
-        raise RuntimeError("torch_tpu gave no fingerprint for the decode step")
-    return hashlib.sha256(repr(prints).encode()).digest()
+def compile_seconds() -> list[float]:
+    """How long each program that torch_tpu holds took to compile."""
+    stats: Any = torch.tpu._get_cache_stats()  # type: ignore[attr-defined]
+    return [entry.compilation_duration.total_seconds() for entry in stats.per_entry_stats]

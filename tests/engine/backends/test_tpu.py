@@ -1,16 +1,13 @@
 """The TPU path, on the real torch_tpu runtime. Compiles, launches and copies are counted below it."""
 
 import os
-import shutil
-import subprocess
-import sys
 
 import pytest
 from transformers import WatermarkingConfig
 
-from tests.support import tiny
-from tests.support.driving import ROOT, chatting, play_models, tpuchat, tpuchat_json
-from tests.support.loop import assert_tokens_are_transformers
+from tests.support import backends, tiny
+from tests.support.driving import chatting, play_models, tpuchat, tpuchat_json
+from tests.support.loop import Loop, assert_tokens_are_transformers
 from tests.support.tiny import assert_greedy
 from tpuchat import chips
 from tpuchat.protocol.queries import LayerGuess, Lens, MeasureTensor, TensorStats
@@ -20,7 +17,13 @@ ON_TPU = {"device": "auto", "dtype": "float32", "compile": "always", "context": 
 
 
 def test_every_kind_of_model_gives_transformers_tokens_with_no_late_compile(tpu, saved, tmp_path):
-    kinds = ["gemma3", "phi3", "qwen3_5", "gpt2"]  # The tests below run Llama, Qwen3, Glm4 and Qwen3Moe.
+    kinds = [
+        "gemma2",
+        "gpt_oss",
+        "deepseek_v3",
+        "qwen3_5",
+        "gpt2",
+    ]  # The tests below run Llama, Qwen3, Glm4 and Qwen3Moe.
     results = play_models(tmp_path, "tpu", "always", [(saved(kind), {}) for kind in kinds])
     for kind, result in zip(kinds, results, strict=True):
         assert (kind, result["notices"], result["unexpected"]) == (kind, [], [])
@@ -33,7 +36,7 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
         assert (loaded.setup.device, loaded.setup.tp_size, loaded.loop) == ("tpu", 1, "static")
         assert "Using TPU v5p: 4 TPU chips found. Taking 1 chip: the fewest" in chat.observer.notices[0]
         warm_up = list(chat.engine.compiles)
-        assert [one.kind for one in warm_up] == ["eager", "prefill", "decode", "sample", "prefill"]
+        assert [one.kind for one in warm_up] == ["eager", "prefill", "decode", "prefill"]
         assert sum(one.programs for one in warm_up) <= tpu.take_counts()["compile"]
 
         for length in (33, 40, 60):
@@ -47,9 +50,13 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
         sampled = await chat.finished(chat.regenerate())
         counts = tpu.take_counts()
         assert counts["compile"] == 0
-        assert (counts["launch"], counts["fetch"]) == (2 * 50, 172 * 50)
+        # The five uploads are the reply's own: its settings, draws and seen tokens, and its first token and position.
+        assert (counts["launch"], counts["upload"], counts["fetch_bytes"]) == (50, 5, 172 * 50)
+        assert counts["donate_bytes"] == 50 * loaded.plan.cache_bytes_per_rank[0]
         assert len(sampled.logprobs[0].top) == 20
         assert chat.engine.compiles == warm_up
+        on_cpu = Loop(tiny.model("qwen3"), backends.cpu(), "never").reply(sampled.prompt_token_ids, 50, **sampling)
+        assert sampled.token_ids == on_cpu.token_ids
 
         stats = await chat.client.ask(MeasureTensor("model.norm.weight"), TensorStats)
         assert (stats.count, stats.mean) == (48, 1)
@@ -70,14 +77,16 @@ def test_a_second_start_loads_its_programs_and_a_corrupt_cache_costs_only_a_noti
 
     def start():
         reply = tpuchat_json("ask", tiny.words(40), "-m", saved("llama"), "--max-new-tokens", 6, "--context", 512)
-        return reply, tpu.take_counts()["compile"]
+        counts = tpu.take_counts()
+        assert counts["donate"] >= 6  # A program from the cache must still update the KV cache in place.
+        return reply, counts["compile"]
 
     (first, cold), (second, warm) = start(), start()
     assert (first["device"], first["dtype"]) == ("tpu", "bfloat16")
     print(f"programs compiled: {cold} cold, {warm} warm")
     assert warm <= cold / 5
-    assert [one["cached"] for one in first["compiles"]] == [False] * 4
-    assert [one["cached"] for one in second["compiles"]] == [True] * 4
+    assert [one["cached"] for one in first["compiles"]] == [False] * 3
+    assert [one["cached"] for one in second["compiles"]] == [True] * 3
     for file in (home / "cache").rglob("*"):
         if file.is_file():
             file.write_bytes(file.read_bytes()[:40])
@@ -85,6 +94,26 @@ def test_a_second_start_loads_its_programs_and_a_corrupt_cache_costs_only_a_noti
     assert first["token_ids"] == second["token_ids"] == third["token_ids"]
     assert not any(one["cached"] for one in third["compiles"])
     assert any("compile cache" in notice for notice in third["notices"])
+
+
+async def test_with_the_fast_path_off_a_chat_takes_plain_programs_and_gives_the_same_tokens(tpu, saved):
+    async with chatting(model=saved("qwen3_moe"), fast_path="off", **ON_TPU | {"context": 64}) as chat:
+        assert_greedy(await chat.say(tiny.words(35)), saved("qwen3_moe"))
+        assert tpu.take_counts()["donate"] == 0
+        assert await launches_a_token(chat, tpu) == 2
+        assert not any(one.unexpected for one in chat.engine.compiles)
+
+
+def test_a_group_whose_ranks_compile_different_programs_says_so_and_takes_the_plain_path(tpu, tmp_path):
+    folder = tiny.save(tmp_path / "uneven", "llama", num_hidden_layers=1, intermediate_size=95, vocab_size=251)
+    wide = tiny.save(tmp_path / "wide", "phi3", vocab_size=2999)  # Enough rows for both stages of the top-k.
+    uneven, split = play_models(tmp_path, "tpu", "auto", [(folder, {}), (wide, {})], ranks=2)
+    [notice] = uneven["notices"]
+    assert "The fast path is off, because the ranks compiled different" in notice
+    assert_tokens_are_transformers(uneven["turns"], tiny.reference(folder)[0])
+    # Phi3's plan has each rank take its own slice of an input, which must not make their programs differ.
+    assert (split["notices"], split["unexpected"], uneven["unexpected"]) == ([], [], [])
+    assert_tokens_are_transformers(split["turns"], tiny.reference(wide)[0])
 
 
 def test_a_busy_chip_names_its_holder_and_nothing_moves_to_the_cpu(tpu, saved):
@@ -104,7 +133,7 @@ async def launches_a_token(chat, tpu):
     return (counts[1] - counts[0]) / 2
 
 
-async def test_tied_experts_with_an_adapter_on_two_chips_have_a_fused_decode_step(tpu, tmp_path):
+async def test_tied_experts_with_an_adapter_on_two_chips_take_one_launch_a_token(tpu, tmp_path):
     base = tiny.save(tmp_path / "base", "qwen3_moe", tie_word_embeddings=True)
     adapter, reference = tiny.save_adapter(tmp_path / "lora", base)
     async with chatting(model=adapter, tp=2, **ON_TPU | {"context": 32}) as chat:
@@ -115,7 +144,7 @@ async def test_tied_experts_with_an_adapter_on_two_chips_have_a_fused_decode_ste
         layers = await chat.client.ask(Lens(reply.prompt_token_ids, reply.token_ids[0]), list[LayerGuess])
         assert layers[-1].top[0].id == reply.token_ids[0]
         tpu.take_counts()
-        assert await launches_a_token(chat, tpu) == 5
+        assert await launches_a_token(chat, tpu) == 1
         assert not any(one.unexpected for one in chat.engine.compiles)
 
 
@@ -143,8 +172,8 @@ def test_the_doctor_counts_the_chips_without_starting_the_runtime(tpu, hub):
     assert tpu.take_counts() == {}
 
 
-async def test_two_kv_heads_on_four_chips(tpu, saved):
-    async with chatting(model=saved("glm4"), tp=4, **ON_TPU | {"context": 32, "max_new_tokens": 4}) as chat:
+async def test_two_kv_heads_and_a_vocabulary_that_does_not_divide_on_four_chips(tpu, saved):
+    async with chatting(model=saved("glm4"), tp=4, **ON_TPU | {"context": 256, "max_new_tokens": 4}) as chat:
         loaded = await chat.ready()
         assert loaded.plan.rules["model.layers.*.self_attn.k_proj"].shard_shape == [16, 48]
         tpu.take_counts()
@@ -152,33 +181,8 @@ async def test_two_kv_heads_on_four_chips(tpu, saved):
             assert_greedy(await chat.say(tiny.words(length)), saved("glm4"))
         assert_greedy(await chat.finished(chat.regenerate()), saved("glm4"))
         assert tpu.take_counts()["compile"] == 0
-        # 250 tokens do not divide among four ranks, so the last one's program is of another size.
-        assert any("programs differ" in notice for notice in chat.observer.notices)
-        assert await launches_a_token(chat, tpu) == 19
+        assert await launches_a_token(chat, tpu) == 1
+        await chat.assert_stops_and_cancels_are_exact(saved("glm4"))
+        stats = await chat.client.ask(MeasureTensor("lm_head.weight"), TensorStats)
+        assert stats.count == 250 * 48  # Without the padding.
         assert {one.rank for one in chat.engine.compiles} == {0, 1, 2, 3}
-
-
-def lower(tpu, folder, *arguments):
-    folder.mkdir()
-    settings = os.environ | {"TPU_SIM_KEEP_LOWERING": "1"}
-    command = [sys.executable, "-m", "tests.tpu_sim.lower", folder, *arguments]
-    subprocess.run(command, cwd=ROOT, env=settings, check=True)
-    return sorted(folder.iterdir())
-
-
-def test_libtpu_compiles_the_prefill_decode_and_sampling_programs(tpu, saved, tmp_path):
-    programs = lower(tpu, tmp_path / "programs", saved("qwen3"), "2048", "all")
-    assert [program.stem.partition("-")[0] for program in programs] == ["decode"] * 2 + ["prefill"] * 2 + ["sample"]
-    for chip in ("v5e", "v6e"):
-        assert [type(result) for result in tpu.compile_for_chip(chip, programs)] == [int] * 5
-
-
-def test_the_planner_agrees_with_libtpu_on_a_full_size_model(tpu, tmp_path):
-    folder = shutil.copytree(ROOT / "tests/fixtures/qwen3-8b", tmp_path / "qwen3-8b")
-    programs = lower(tpu, tmp_path / "programs", folder, "4096", "decode")
-    fitting, too_small = (tpuchat_json("plan", folder, "--chip", chip, "--tp", 1) for chip in ("v6e", "v5e"))
-    [compiled], [refusal] = (tpu.compile_for_chip(chip, programs) for chip in ("v6e", "v5e"))
-    print(f"libtpu: {compiled:,} bytes; planner: {fitting['needed_bytes']:,}")
-    assert (fitting["fits"], too_small["fits"]) == (True, False)
-    assert fitting["needed_bytes"] == pytest.approx(compiled, rel=0.1)
-    assert "hbm" in refusal.lower()

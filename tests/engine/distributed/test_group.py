@@ -16,7 +16,7 @@ from tests.support.driving import ROOT, SMOL, TPUCHAT, chatting, has_ended, play
 from tests.support.loading import prepare
 from tests.support.loop import assert_tokens_are_transformers
 from tpuchat.client import process
-from tpuchat.engine.distributed.heartbeat import Heartbeat, diagnose
+from tpuchat.engine.distributed.heartbeat import LastHeard, diagnose
 from tpuchat.errors import Failure
 from tpuchat.protocol.queries import LayerGuess, Lens, MeasureTensor, TensorStats
 from tpuchat.protocol.records import RankReading
@@ -28,6 +28,11 @@ MIXED = {
     "self_attn.v_proj": "colwise_gather_output",
     "self_attn.o_proj": "colwise_gather_output",
 }
+
+
+def plant_in_rank_1(monkeypatch, fault):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/faulty_rank"))
+    monkeypatch.setenv("TPUCHAT_TEST_FAULT", fault)
 
 
 def free_port():
@@ -42,7 +47,7 @@ def test_a_group_gives_one_ranks_tokens_and_holds_the_predicted_bytes(saved, tmp
     kinds = ["dividing", "glm4", "qwen3", "phi3", "gemma3", "qwen3_moe", "qwen3_5"]
     cases = [*((saved(kind), {}) for kind in kinds), (saved("glm4"), GUIDE), (saved("llama"), MIXED)]
     for (folder, _), result in zip(cases, play_models(tmp_path, "cpu", "never", cases, ranks), strict=True):
-        assert (folder, result["notices"], result["real"][::2]) == (folder, [], result["predicted"][::2])
+        assert (folder, result["notices"], result["real"]) == (folder, [], result["predicted"])
         assert_tokens_are_transformers(result["turns"], tiny.reference(folder)[0])
 
 
@@ -76,13 +81,14 @@ async def test_a_compiled_group_from_its_start_to_the_death_of_torchrun(saved):
             tiny.assert_greedy(await chat.say(tiny.words(length)), folder)
         await chat.change({"temperature": 3})
         sampled = await chat.finished(chat.regenerate())
-        # Had any rank gone on from another token, these odds would not be the model's.
+        # Had any rank gone on from another token, this logprob would not be the model's.
         ids = sampled.prompt_token_ids + sampled.token_ids
         expected = tiny.logprobs(model, ids[:-1])[ids[-1]]
         assert sampled.logprobs[-1].logprob == pytest.approx(float(expected), abs=1e-3)
         layers = await chat.client.ask(Lens(ids[:-1], ids[-1]), list[LayerGuess])
         assert layers[-1].chosen_logprob == pytest.approx(float(expected), abs=1e-3)
         assert not any(one.unexpected for one in chat.engine.compiles)
+        await chat.assert_stops_and_cancels_are_exact(folder)
         for name in ("model.layers.1.mlp.down_proj.weight", "model.embed_tokens.weight", "model.norm.weight"):
             stats, weight = await chat.client.ask(MeasureTensor(name), TensorStats), model.get_parameter(name).detach()
             assert stats.count == sum(stats.histogram) == weight.numel()
@@ -98,7 +104,7 @@ async def test_a_compiled_group_from_its_start_to_the_death_of_torchrun(saved):
         members[0].kill()
         await chat.until(lambda: chat.engine.problem)
         wait_for(lambda: all(has_ended(member.pid) for member in members))
-        assert len(chat.conversation.branch) == 4
+        assert len(chat.conversation.branch) == 6
 
 
 @slow
@@ -117,7 +123,7 @@ async def test_the_chat_survives_a_frozen_rank_a_killed_one_and_a_plan_that_fail
         wait_for(lambda: all(has_ended(member.pid) for member in members))
 
         await chat.change({"tp": 1})
-        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/failing_rank"))
+        plant_in_rank_1(monkeypatch, "load")
         with pytest.raises(Failure, match="Rank 1 failed with ArithmeticError: its disk is on fire"):
             await chat.change({"tp": 2})
         reply = await chat.say("w10")
@@ -125,9 +131,18 @@ async def test_the_chat_survives_a_frozen_rank_a_killed_one_and_a_plan_that_fail
         tiny.assert_greedy(reply, saved("llama"))
 
 
+@slow
+def test_ranks_that_drift_apart_end_the_engine_with_that_as_the_cause(saved, monkeypatch):
+    plant_in_rank_1(monkeypatch, "drift")
+    flags = ["--device", "cpu", "--compile", "never", "--tp", 2, "--max-new-tokens", 50]
+    failed = tpuchat("ask", "w9", "-m", saved("llama"), *flags, status=1)
+    assert "ranks 0 and 1 sampled different tokens" in failed.stderr
+    assert len(failed.stdout.split()) <= 3
+
+
 def test_a_long_compile_is_not_taken_for_a_frozen_rank():
     def silent_for_ten_minutes(**state):
-        return diagnose([Heartbeat(RankReading(rank=1, host="far", pid=1, **state), at=0)], now=600, stalled_for=600)[
+        return diagnose([LastHeard(RankReading(rank=1, host="far", pid=1, **state), at=0)], now=600, stalled_for=600)[
             0
         ].state
 

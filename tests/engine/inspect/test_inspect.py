@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from tests.support import tiny
 from tests.support.driving import ROOT, SMOL, chatting, tpuchat, tpuchat_json
 from tpuchat.engine.distributed.control_group import ControlGroup
-from tpuchat.engine.inspect import explore
+from tpuchat.engine.inspect import tensor_stats, tokens
 from tpuchat.engine.inspect.summary import describe
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.protocol.options import EngineOptions
@@ -83,21 +83,21 @@ def test_a_tensors_statistics_leave_out_and_count_what_is_not_finite():
     model = tiny.model("llama")
     weight = model.lm_head.weight
     weight[0, :3] = torch.tensor([torch.nan, torch.nan, torch.inf])
-    stats, finite = explore.measure(model, "lm_head.weight", ControlGroup()), weight[weight.isfinite()].double()
+    stats, finite = tensor_stats.measure(model, "lm_head.weight", ControlGroup()), weight[weight.isfinite()].double()
     assert (stats.count, stats.nans, stats.infinities) == (weight.numel(), 2, 1)
     expected = [finite.min(), finite.max(), finite.mean(), finite.std(correction=0)]
     assert [stats.min, stats.max, stats.mean, stats.deviation] == pytest.approx([*map(float, expected)])
-    assert stats.histogram == finite.histc(explore.BINS).long().tolist()
+    assert stats.histogram == finite.histc(tensor_stats.BINS).long().tolist()
 
 
 def test_tokens_come_with_their_bytes_and_the_templates_own_text_is_marked():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     vocabulary = Vocabulary(tokenizer, frozenset())
-    pieces = explore.tokenize(vocabulary, "ok 🫠 鬱\n")
+    pieces = tokens.tokenize(vocabulary, "ok 🫠 鬱\n")
     assert [piece.id for piece in pieces] == tokenizer.encode("ok 🫠 鬱\n")
     assert b"".join(bytes.fromhex(piece.hex) for piece in pieces) == "ok 🫠 鬱\n".encode()
     ids = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], add_generation_prompt=True)["input_ids"]
-    pieces = explore.explain(vocabulary, ids, [Turn("user", "a")])
+    pieces = tokens.explain(vocabulary, ids, [Turn("user", "a")])
     assert [piece.text for piece in pieces if not piece.injected] == ["a"]
     assert {piece.text for piece in pieces if piece.special} == {"<|im_start|>", "<|im_end|>"}
 

@@ -1,6 +1,5 @@
 """Adapters, quantized checkpoints and Hub kernels."""
 
-import dataclasses
 import importlib.util
 import json
 import shutil
@@ -11,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from benchmarks import as_gguf
-from tests.support import tiny
+from tests.support import backends, tiny
 from tests.support.driving import SMOL, chatting, refusal
 from tests.support.loading import load, prepare
 from tests.support.loop import Loop, assert_tokens_are_transformers
@@ -19,7 +18,6 @@ from tpuchat.catalog import local
 from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.source import locate
 from tpuchat.client import process
-from tpuchat.engine.backends.base import POLICIES
 from tpuchat.engine.inspect.summary import describe
 from tpuchat.engine.loading import weights
 from tpuchat.errors import Failure
@@ -55,7 +53,7 @@ def without(package, monkeypatch):
 @pytest.mark.slow
 def test_an_adapter_given_as_the_model_finds_its_base_and_gives_pefts_tokens_compiled(lora, saved):
     folder, reference = lora
-    loop = Loop(load(folder), dataclasses.replace(POLICIES["cpu"], draft_tokens=0))
+    loop = Loop(load(folder), backends.cpu(draft_tokens=0))
     turns = loop.play()
     assert (loop.notices, [one.kind for one in loop.compiles]) == ([], ["decode"])
     assert_tokens_are_transformers(turns, reference)
@@ -204,4 +202,4 @@ def test_the_layers_that_a_kernel_really_replaced_are_counted(tmp_path):
     model = tiny.model("llama")
     with use_kernel_mapping({"RMSNorm": {"cpu": LocalLayerRepository(tmp_path / "norm", layer_name="RMSNorm")}}):
         assert weights.swap_in_kernels(model) == {"LlamaRMSNorm": 5}
-    assert_tokens_are_transformers(Loop(model, POLICIES["cpu"], "never").play(), tiny.model("llama"))
+    assert_tokens_are_transformers(Loop(model, backends.cpu(), "never").play(), tiny.model("llama"))

@@ -19,6 +19,7 @@ from tpuchat.catalog import local
 from tpuchat.engine import failures
 from tpuchat.engine.backends import detect
 from tpuchat.engine.loading import load_plan, weights
+from tpuchat.protocol.options import EngineOptions
 
 
 @pytest.fixture
@@ -84,9 +85,14 @@ def test_chips_that_torch_cannot_see_are_an_error_and_never_the_cpu(monkeypatch)
     assert "This host has 1 TPU v6e chip, but" in refusal(detect.detect, "auto")
 
 
-def test_the_default_model_suits_the_device():
-    assert load_plan.default_model(detect.detect("cpu")) == "HuggingFaceTB/SmolLM2-360M-Instruct"
-    assert load_plan.default_model(detect.hypothetical(chips.GENERATIONS["v6e"])) == "Qwen/Qwen3-0.6B"
+@pytest.mark.parametrize(
+    ("chip", "default"), [(None, "HuggingFaceTB/SmolLM2-360M-Instruct"), ("v6e", "Qwen/Qwen3-0.6B")]
+)
+def test_with_no_model_named_the_devices_default_is_fetched(hub, saved, chip, default):
+    hub.add(default, Path(saved("llama")))  # The Hub has no other.
+    hardware = detect.hypothetical(chips.GENERATIONS[chip]) if chip else detect.detect("cpu")
+    assert load_plan.prepare(EngineOptions(), hardware).source.name == default
+    assert "config.json" in {name for name, *_ in hub.served}
 
 
 def test_only_the_needed_files_are_fetched_with_progress_and_then_load_offline(hub, folder, monkeypatch):

@@ -40,9 +40,13 @@ def test_auto_takes_the_fewest_valid_chips_that_fit(chip, chips):
     assert (plan.tp_size, plan.fits) == (chips, True)
 
 
-def test_the_largest_context_is_the_last_that_fits():
-    largest = prepare(MOE, "v5e", tp=4, context=16).plan.max_context
-    assert [prepare(MOE, "v5e", tp=4, context=context).plan.fits for context in (largest, largest + 1)] == [True, False]
+def test_the_largest_context_is_the_last_that_fits_and_counts_the_plain_paths_second_cache():
+    def plan(context, fast_path):
+        return prepare(MOE, "v5e", tp=4, context=context, fast_path=fast_path).plan
+
+    largest = plan(16, "off").max_context
+    assert [plan(context, "off").fits for context in (largest, largest + 1)] == [True, False]
+    assert plan(largest + 1, "on").fits
 
 
 def test_a_model_that_cannot_fit_is_refused_before_the_download(hub):

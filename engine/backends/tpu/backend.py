@@ -1,0 +1,117 @@
+"""The TPU backend. Every new shape is a compile here, so all steps have fixed shapes and are compiled ahead."""
+
+import logging
+import os
+import re
+from contextlib import ExitStack
+from functools import cached_property
+
+import torch
+
+from tpuchat import chips
+from tpuchat.engine.backends.base import Backend
+from tpuchat.engine.backends.grouped_attention import GroupedAttention
+from tpuchat.engine.backends.step import Program, ProgramRejected, Step
+from tpuchat.engine.backends.tpu import active_experts, duty_cycle, program
+from tpuchat.engine.backends.tpu.uniform_shards import UniformShards
+from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.failures import is_lost_peer, is_out_of_memory
+from tpuchat.errors import Failure, summarize
+from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.records import RankReading
+
+log = logging.getLogger(__name__)
+
+
+class TpuBackend(Backend):
+    device_type = "tpu"
+    compiler = "tpu"
+    collectives = "tpu_dist"
+
+    packages = ("torch_tpu", "libtpu")
+    hub_kernel_packages = ("kernels", "jax")
+    hub_kernel_extra = "kernels-tpu"
+
+    runs_quantized = False
+    compiles_eager_ops = True
+    prefill_chunks = (32, 256)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shards: dict[object, UniformShards] = {}  # By model.
+
+    def cache_copies(self, options: EngineOptions) -> int:
+        """Only the fast path donates the cache to a step. Otherwise each step writes a new copy."""
+        return 1 if options.fast_path == "on" and options.compile != "never" else 2
+
+    def prepare_launch(self, hosts: list[str], host_index: int, local_ranks: int) -> None:
+        if hosts:
+            os.environ.update(TPU_WORKER_HOSTNAMES=",".join(hosts), NODE_RANK=str(host_index))
+        else:
+            for variable in ("TPU_WORKER_HOSTNAMES", "JOB_COMPLETION_INDEX"):
+                os.environ.pop(variable, None)
+        # torch_tpu remembers the first values that this sets, which is why each group starts from a fresh process.
+        torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=local_ranks)  # type: ignore[attr-defined]
+
+    def join_group(self) -> ControlGroup:
+        try:
+            return super().join_group()
+        except Exception as error:  # Joining is what starts the chip.
+            if is_lost_peer(error):
+                raise
+            raise self.start_failure(error) from error
+
+    def start_failure(self, error: Exception) -> Failure:
+        message = str(error)
+        holders = chips.holders(set(re.findall(r"/dev/(?:vfio/|accel)\d+", message)))
+        holders += [chips.process(int(pid)) for pid in re.findall(r"in use by process with pid (\d+)", message)]
+        if holders:
+            cause = f"The TPU is busy: it is held by {' and '.join(map(str, holders))}."
+            return Failure(cause, "Wait for that process, or end it if it is yours.")
+        if "already opened by another process" in message or "lockfile" in message:
+            fix = "`sudo tpuchat doctor` can name another user's process."
+            return Failure(f"The TPU is busy: {summarize(error)}", fix)
+        return super().start_failure(error)
+
+    def compile_fast_step(self, step: Step, group: ControlGroup) -> Program:
+        """Trace the step into one program, collectives included.
+
+        Ranks that ran different programs around a collective would deadlock or corrupt memory, so they compare what
+        they have compiled before any of them runs it.
+        """
+        traced, trouble = None, f"another rank could not build the {step.shape.kind} step"
+        try:
+            traced = self._trace(step, group)
+        except Exception as error:  # Tracing runs any model's code, and no collective, so the ranks can still vote.
+            if is_out_of_memory(error):
+                raise
+            log.warning("The %s step could not be traced", step.shape.kind, exc_info=error)
+            trouble = f"the {step.shape.kind} step could not be built ({summarize(error, 200)})"
+        if not group.all_true(traced is not None) or traced is None:
+            raise ProgramRejected(trouble)
+        if not group.all_equal(traced.fingerprint):
+            raise ProgramRejected(f"the ranks compiled different {step.shape.kind} programs")
+        return traced
+
+    def _trace(self, step: Step, group: ControlGroup) -> program.TracedProgram:
+        if step.model not in self._shards:
+            self._shards[step.model] = UniformShards(step.model, group)
+        shards = self._shards[step.model]
+        # These changes last only while tracing, so the model stays as it was for the plain path and for generate().
+        with ExitStack() as stack:
+            stack.enter_context(shards.installed())
+            if step.shape.tokens == 1:
+                stack.enter_context(GroupedAttention(step.model).installed())
+                stack.enter_context(active_experts.installed(step.model))
+            return program.TracedProgram(step, shards.weights)
+
+    def program_compile_seconds(self) -> list[float]:
+        torch.accelerator.synchronize()  # Compiles run in the background, and the counts lag until they are done.
+        return program.compile_seconds()
+
+    def with_duty_cycles(self, readings: list[RankReading]) -> list[RankReading]:
+        return self._duty_cycles.add_to(readings)
+
+    @cached_property
+    def _duty_cycles(self) -> duty_cycle.DutyCycles:
+        return duty_cycle.for_this_host()

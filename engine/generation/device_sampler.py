@@ -1,0 +1,56 @@
+"""Sampling on the device, so that a step can feed its token to the next one without the host."""
+
+import random
+
+import torch
+from torch import Tensor
+
+from tpuchat.engine.backends.base import Backend
+from tpuchat.engine.generation import sampling, threshold_search
+from tpuchat.engine.generation.sampling import SamplingParams
+from tpuchat.protocol.options import MAX_ALTERNATIVES, Sampling
+
+
+class DeviceSampler:
+    """Holds on the device all that sampling a reply takes. One sampler serves every reply in turn."""
+
+    def __init__(self, backend: Backend, vocabulary: int, context: int) -> None:
+        self.params = backend.zeros((len(SamplingParams._fields),), torch.float32)
+        self.uniforms = backend.zeros((context,), torch.float32)  # The draw for the token after each position.
+        self.seen = backend.zeros((vocabulary,), torch.bool)  # The tokens that the repetition penalty applies to.
+
+    def start(self, settings: Sampling, prompt: list[int], max_tokens: int) -> None:
+        """Upload a reply's settings, and the random numbers for all of its tokens."""
+        draws, first = random.Random(settings.seed), len(prompt) - 1
+        uniforms, seen = torch.zeros(self.uniforms.shape), torch.zeros(self.seen.shape, dtype=torch.bool)
+        if settings.temperature:
+            uniforms[first : first + max_tokens] = torch.tensor([draws.random() for _ in range(max_tokens)])
+        ids = torch.tensor(prompt)
+        seen[ids[ids < len(seen)]] = True  # Some models can read tokens that they cannot write.
+        self.params.copy_(SamplingParams.pack(settings))
+        self.uniforms.copy_(uniforms)
+        self.seen.copy_(seen)
+
+    def sample(self, logits: Tensor, position: Tensor, by_sorting: bool) -> tuple[Tensor, Tensor]:
+        """Sample the token after `position` from `logits`: [vocabulary]. Returns it, and the summary for the host.
+
+        Both methods give the same token. Sorting is the plain one, and takes a TPU several times as long.
+        """
+        params, uniform = SamplingParams.unpack(self.params), self.uniforms.gather(0, position[None])[0]
+        scores = torch.where(self.seen, sampling.penalize(logits, params.repetition_penalty), logits)
+        logprobs, count = sampling.log_softmax(logits), min(MAX_ALTERNATIVES, len(logits))
+        if by_sorting:
+            token = _sample_by_sorting(scores, params, uniform)
+            top_logprobs, top_ids = logprobs.topk(count)
+        else:
+            token = threshold_search.sample(scores, params, uniform)
+            top_logprobs, top_ids = threshold_search.top_k(logprobs, count)
+        every_id = torch.arange(len(logits), dtype=torch.int32, device=logits.device)
+        self.seen.copy_(self.seen | (every_id == token.int()))
+        return token, sampling.pack_summary(logprobs, token, top_logprobs, top_ids)
+
+
+def _sample_by_sorting(scores: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:
+    sorted_scores, ids = scores.sort(descending=True, stable=True)
+    index = sampling.draw_sorted(sampling.filter_sorted(sorted_scores, params), uniform)
+    return ids.gather(0, index * (params.temperature > 0))

@@ -1,0 +1,172 @@
+"""Each program is checked before a reply uses it, and whatever fails gives way, with a notice, to something right."""
+
+import pytest
+import torch
+
+from tests.support import backends, tiny
+from tests.support.loop import Loop, assert_tokens_are_transformers
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+class Faulty(backends.Padded):
+    """Passes the fast programs of one shape through `fault`, which takes the step and returns a program."""
+
+    def __init__(self, tokens, fault):
+        super().__init__()
+        self.tokens, self.fault = tokens, fault
+
+    def compile_fast_step(self, step, group):
+        return self.fault(step) if step.shape.tokens == self.tokens else step.run
+
+
+def cannot_be_built(step):
+    raise AttributeError("a private name has moved")
+
+
+def forgets(tensors_of):
+    """A program whose writes to some tensors are lost, as if a donated buffer had come back unchanged."""
+
+    def fault(step):
+        def run():
+            before = [tensor.clone() for tensor in tensors_of(step)]
+            outputs = step.run()
+            for tensor, value in zip(tensors_of(step), before, strict=True):
+                tensor.copy_(value)
+            return outputs
+
+        return run
+
+    return fault
+
+
+def samples_the_next_id(step):
+    def run():
+        logits, summary = step.run()
+        return logits, summary + torch.eye(len(summary))[0]
+
+    return run
+
+
+def fills_the_cache_with_nans(step):
+    def run():
+        outputs = step.run()
+        step.kv_buffers[0].fill_(torch.nan)
+        return outputs
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "fault", "why"),
+    [
+        ("llama", 1, cannot_be_built, "a private name has moved"),
+        ("llama", 1, forgets(lambda step: step.kv_buffers), "away from a plain forward pass"),
+        ("llama", 32, forgets(lambda step: step.kv_buffers), "away from a plain forward pass"),
+        ("llama", 256, forgets(lambda step: step.kv_buffers), "away from a plain forward pass"),
+        ("llama", 256, fills_the_cache_with_nans, "away from a plain forward pass"),
+        ("lfm2", 1, forgets(lambda step: step.state[:1]), "away from a plain forward pass"),
+        ("llama", 1, forgets(lambda step: [step.position]), "sampled differently"),
+        ("llama", 1, forgets(lambda step: [step.input_ids]), "did not hand its token and position on"),
+        ("llama", 1, samples_the_next_id, "sampled differently"),
+    ],
+)
+def test_a_fast_program_that_is_wrong_gives_way_to_the_plain_path(kind, tokens, fault, why):
+    loop = Loop(tiny.model(kind), Faulty(tokens, fault))
+    [notice] = loop.notices
+    assert notice.startswith("The fast path is off, because")
+    assert why in notice
+    assert len(loop.runner.programs) == 3
+    assert_tokens_are_transformers(loop.play(), tiny.model(kind))
+
+
+def test_with_the_fast_path_off_none_of_it_is_built():
+    assert Loop(tiny.model("llama"), Faulty(1, cannot_be_built), fast_path=False).notices == []
+
+
+def test_an_optional_shape_that_fails_on_the_plain_path_too_costs_only_speed():
+    class NoLongChunks(backends.Padded):
+        def compile_plain_step(self, step):
+            return cannot_be_built(step) if step.shape.tokens == 256 else step.run
+
+    loop = Loop(tiny.model("llama"), NoLongChunks(), fast_path=False)
+    assert [notice.partition(",")[0] for notice in loop.notices] == ["Going on without the compiled prefill step"]
+    assert_tokens_are_transformers(loop.play(), tiny.model("llama"))
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("length", [20, 1100])
+@pytest.mark.parametrize("padded", [False, True], ids=["cpu", "padded"])
+def test_compiling_and_checking_between_turns_keeps_the_whole_cache(kind, length, padded):
+    backend = backends.Padded() if padded else backends.cpu(compiler="eager", draft_tokens=0)
+    loop, first = Loop(tiny.model(kind), backend, "auto", context=2048), tiny.ids(length)
+    second = first + loop.reply(first, 5).token_ids + tiny.ids(4)
+    assert loop.warmup.pending
+    while loop.warmup.pending:
+        loop.warmup.compile_next()
+    reply = loop.reply(second, 5)
+    assert (loop.notices, reply.cached_tokens) == ([], length + 4)
+    assert reply.token_ids == tiny.greedy(tiny.model(kind), second, 5)
+
+
+def long_rope_model():
+    factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 40, **factors}
+    return tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=40)
+
+
+def banning_model():
+    model = tiny.model("llama")
+    model.generation_config.no_repeat_ngram_size = 1
+    return model
+
+
+def model_that_counts_its_own_positions():
+    """Right under generate(), which passes positions, and wrong in a loop that leaves them to the model."""
+    model = tiny.model("llama")
+
+    def restart_positions(_, args, kwargs):
+        if kwargs.get("position_ids") is None:
+            kwargs["position_ids"] = torch.arange(kwargs["input_ids"].shape[1])[None]
+
+    model.model.register_forward_pre_hook(restart_positions, with_kwargs=True)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [
+        (long_rope_model, "positions are rescaled past 40"),
+        (banning_model, "no_repeat_ngram_size"),
+        (model_that_counts_its_own_positions, "away from a plain forward pass"),
+        (lambda: tiny.model("openai-gpt", max_position_embeddings=512), "standard cache"),
+    ],
+)
+def test_a_model_that_the_loop_cannot_serve_falls_back_with_a_notice(make, why):
+    loop = Loop(make(), backends.cpu(), "never")
+    [notice] = loop.notices
+    assert "plain generate()" in notice
+    assert why in notice
+    assert loop.reply(tiny.ids(36), 10).token_ids == tiny.greedy(make(), tiny.ids(36), 10)
+
+
+def test_a_model_that_fails_on_both_compiled_paths_ends_up_with_generate():
+    loop = Loop(model_that_counts_its_own_positions(), backends.Padded())
+    assert [notice.partition(",")[0] for notice in loop.notices] == ["The fast path is off", "Using plain generate()"]
+    assert loop.reply(tiny.ids(36), 10).token_ids == tiny.greedy(tiny.model("llama"), tiny.ids(36), 10)
+
+
+def test_in_the_fallback_logprobs_are_still_the_models_own():
+    [entry] = Loop(banning_model(), backends.cpu(), "never").reply(tiny.ids(36), 1, logprobs=1).logprobs
+    assert entry.logprob == pytest.approx(float(tiny.logprobs(tiny.model("llama"), tiny.ids(36))[entry.id]))
+
+
+def test_a_compile_after_warm_up_is_flagged_with_the_guard_that_failed():
+    model = tiny.model("llama")
+    loop = Loop(model, backends.AsCuda())
+    model.model.norm.variance_epsilon *= 2
+    loop.reply(tiny.ids(5), 3)
+    late = loop.compiles[-1]
+    assert late.unexpected
+    assert "variance_epsilon" in late.reason
+    assert late.seconds > 0

@@ -1,0 +1,38 @@
+"""Backends for tests that run in the tests' own process, on its CPU."""
+
+import torch
+
+from tpuchat.engine.backends.base import Backend
+from tpuchat.engine.backends.cpu.backend import CpuBackend
+from tpuchat.engine.backends.cuda import CudaBackend
+
+
+def cpu(**changes):
+    """The real one. With compiler="eager", Dynamo traces as usual but Inductor's minutes are saved."""
+    backend = CpuBackend()
+    vars(backend).update(changes)
+    backend.claim()
+    return backend
+
+
+class AsCuda(CudaBackend):
+    """The steps of a GPU, with its sampler and attention, launched ahead and traced whole. It has no CUDA graphs."""
+
+    start_fetch = Backend.start_fetch
+
+    def __init__(self):
+        self.device = torch.device("cpu")
+
+    def compile(self, function, **_):
+        return torch.compile(function, backend="eager", fullgraph=True, dynamic=False)
+
+
+class Padded(AsCuda):
+    """The shapes of a TPU, for quick tests of what the loop does with them. The simulator runs the real thing."""
+
+    compiles_eager_ops = True
+    has_exact_float32 = True
+    prefill_chunks = (32, 256)
+
+    def compile(self, function, **_):
+        return function
