@@ -21,5 +21,8 @@ def prepare(options: EngineOptions) -> list[str]:
     load_backend_only_for(options.device)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # By default torch's threads spin for milliseconds when they wait, and on a busy host each spins away the time that
+    # another needs in order to finish.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     shutil.rmtree(paths.scratch_folder())
     return list(compile_cache.turn_on(paths.scratch_folder()))

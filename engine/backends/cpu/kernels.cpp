@@ -1,5 +1,6 @@
-// The two operations that bound a CPU's speed. For a few tokens at a time, both read memory once, in order.
-// Written with the compiler's vector types, so that -march=native picks the instructions.
+// The two operations that limit a CPU's speed: the linear layers and attention. For a few tokens at a time, both read
+// memory once and in order. They are written with the compiler's vector types, so that -march=native picks the
+// instructions.
 #include <omp.h>
 
 #include <algorithm>
@@ -9,7 +10,16 @@
 #include <memory>
 #include <vector>
 
+#include "thread_pool.h"
+
 namespace {
+
+// The kernels for a few tokens run on this pool. Prefill's loops are long enough for OpenMP, which torch uses too.
+// It is never destroyed, since its threads never end.
+ThreadPool& pool = *new ThreadPool;
+constexpr int64_t kTasksPerThread = 4;  // Enough for the others to make up for a thread that comes late.
+
+int64_t divide_up(int64_t total, int64_t size) { return (total + size - 1) / size; }
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -115,7 +125,7 @@ inline void panel_tile(const float* panel, const float* rows, int64_t inputs, fl
 }
 
 void linear_by_panels(const float* x, const uint16_t* weight, float* out, int64_t tokens, int64_t inputs, int64_t outputs) {
-  const int64_t count = (tokens + kPanel - 1) / kPanel;
+  const int64_t count = divide_up(tokens, kPanel);
   const std::unique_ptr<Floats[]> aligned(new Floats[2 * count * inputs]);
   float* const panels = reinterpret_cast<float*>(aligned.get());
 #pragma omp parallel
@@ -196,9 +206,11 @@ void linear(const float* x, const uint16_t* weight, float* out, int64_t tokens, 
       for (int lane = 0; lane < kLanes; lane++)
         split[i + lane] = x[i + 2 * lane], split[i + kLanes + lane] = x[i + 2 * lane + 1];
   constexpr int kRows = 4;
-#pragma omp parallel for schedule(static)
-  for (int64_t row = 0; row < outputs / kRows * kRows; row += kRows)
-    dot_rows<kRows>(split.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
+  const int64_t threads = omp_get_max_threads(), tiles = outputs / kRows, tasks = threads * kTasksPerThread;
+  pool.run(threads, tasks, [&](int64_t task) {
+    for (int64_t row = tiles * task / tasks * kRows; row < tiles * (task + 1) / tasks * kRows; row += kRows)
+      dot_rows<kRows>(split.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
+  });
   for (int64_t row = outputs / kRows * kRows; row < outputs; row++)
     dot_rows<1>(split.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
 }
@@ -219,28 +231,32 @@ void attention(const float* queries, const float* keys, const float* values, con
       end = std::max(end, seen - row);
     }
   }
+  // Each KV head's positions are cut into `parts`, whose softmaxes are merged below. The cuts are fixed, so the result
+  // does not depend on which thread ran which part.
   const int64_t threads = omp_get_max_threads(), count = tokens * heads, group = heads / kv_heads;
-  const int64_t stretches = std::max<int64_t>(end - first + kStretch - 1, 0) / kStretch;
-  std::vector<Partial> partials(threads * count);
-  std::vector<float> sums(threads * count * size);
-#pragma omp parallel for collapse(2) schedule(static)
-  for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++)
-    for (int64_t stretch = 0; stretch < stretches; stretch++) {
+  const int64_t stretches = divide_up(std::max<int64_t>(end - first, 0), kStretch);
+  const int64_t parts = std::min(stretches, divide_up(threads * kTasksPerThread, kv_heads));
+  std::vector<Partial> partials(parts * count);
+  std::vector<float> sums(parts * count * size);
+  pool.run(threads, kv_heads * parts, [&](int64_t task) {
+    const int64_t kv_head = task / parts, part = task % parts;
+    for (int64_t stretch = stretches * part / parts; stretch < stretches * (part + 1) / parts; stretch++) {
       const int64_t start = first + stretch * kStretch, offset = kv_head * head_stride + start * size;
       for (int64_t token = 0; token < tokens; token++)
         for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
-          const int64_t query = token * heads + head, slot = omp_get_thread_num() * count + query;
+          const int64_t query = token * heads + head, slot = part * count + query;
           attend(queries + query * size, keys + offset, values + offset, allowed + token * span + start,
                  std::min<int64_t>(kStretch, end - start), size, scale, partials[slot], &sums[slot * size]);
         }
     }
+  });
   std::fill(out, out + count * size, 0.0f);
   for (int64_t query = 0; query < count; query++) {
     float top = -INFINITY, total = 0;
-    for (int64_t slot = query; slot < threads * count; slot += count) top = std::max(top, partials[slot].top);
-    for (int64_t slot = query; slot < threads * count; slot += count)
+    for (int64_t slot = query; slot < parts * count; slot += count) top = std::max(top, partials[slot].top);
+    for (int64_t slot = query; slot < parts * count; slot += count)
       total += partials[slot].total * std::exp(partials[slot].top - top);
-    for (int64_t slot = query; slot < threads * count; slot += count) {
+    for (int64_t slot = query; slot < parts * count; slot += count) {
       const float share = std::exp(partials[slot].top - top) / total;
       for (int64_t i = 0; i < size; i++) out[query * size + i] += share * sums[slot * size + i];
     }

@@ -19,6 +19,7 @@ from torch import Tensor
 
 log = logging.getLogger(__name__)
 _SOURCE = Path(__file__).with_name("kernels.cpp")
+_HEADER = _SOURCE.with_name("thread_pool.h")
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 _POINTER = ctypes.c_void_p
 _SCALARS: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
@@ -61,7 +62,7 @@ def _fingerprint() -> str:
     features = platform.machine()
     with suppress(OSError, StopIteration), open("/proc/cpuinfo") as about:
         features += next(line for line in about if line.startswith(("flags", "Features")))
-    return hashlib.sha256(_SOURCE.read_bytes() + features.encode()).hexdigest()[:16]
+    return hashlib.sha256(_SOURCE.read_bytes() + _HEADER.read_bytes() + features.encode()).hexdigest()[:16]
 
 
 class _Call:

@@ -73,3 +73,26 @@ def test_the_linear_kernel_at_any_size(tokens, inputs, outputs):
     torch.manual_seed(0)
     x, weight = torch.randn(tokens, inputs), torch.randn(outputs, inputs).bfloat16()
     torch.testing.assert_close(torch.ops.tpuchat.linear(x, weight), x @ weight.float().T, atol=1e-4, rtol=1e-4)
+
+
+def test_the_kernels_give_the_same_bits_every_time_on_more_threads_than_cores():
+    assert kernels.load()
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, 96), torch.randn(203, 96).bfloat16()
+    query, (keys, values) = torch.randn(1, 1, 6, 16), torch.randn(2, 1, 2, 700, 16)
+    visible = (torch.arange(700) < 650).view(1, 1, 1, 700)
+    attended = torch.nn.functional.scaled_dot_product_attention(
+        query.transpose(1, 2), keys, values, visible, scale=0.25, enable_gqa=True
+    )
+
+    def run():
+        return torch.ops.tpuchat.linear(x, weight), torch.ops.tpuchat.attention(query, keys, values, visible, 0.25)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(5)
+    try:
+        first, *others = (run() for _ in range(300))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(first, (x @ weight.float().T, attended.transpose(1, 2)), atol=1e-4, rtol=1e-4)
+    assert all(all(map(torch.equal, first, other)) for other in others)
