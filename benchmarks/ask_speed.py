@@ -61,7 +61,7 @@ async def main(model: str) -> None:
         prompt = tokenizer.decode(trial.ids)
         await llama_cpp.run(trial)
         quiet, theirs = [], []
-        for _ in range(9):
+        for _ in range(15):
             quiet.append(await tokens_per_second_through_ask(model, prompt, NEW_TOKENS))
             theirs.append((await llama_cpp.run(trial)).decode_tokens_per_s)
         report("decode through ask, against llama.cpp", quiet, theirs)

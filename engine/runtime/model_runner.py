@@ -181,7 +181,9 @@ class ModelRunner:
         logits = self._model(input_ids=input_ids, cache=cache.for_model, use_cache=True, logits_to_keep=rows).logits
         if shape.kind == "prefill":
             return (self._position + shape.tokens,)
-        return tuple(row.clone() for row in logits[0].float())
+        by_token: tuple[Tensor, ...] = logits[0].float().unbind()
+        # torch.compile makes a returned view again outside the program, which on a TPU would be another program.
+        return tuple(row.clone() for row in by_token) if self.backend.compiles_eager_ops else by_token
 
     def _sample(self, logits: Tensor, input_ids: Tensor, by_sorting: bool) -> Tensor:
         """Sample a token and make it the input of the next decode step. Returns the summary for the host."""

@@ -72,10 +72,11 @@ constexpr int kBlock = 2 * kLanes;  // The bfloat16 values in one vector.
 template <int Rows, int Tokens>
 inline void dot_tile(const float* x, const uint16_t* weight, float* out, int64_t inputs, int64_t outputs) {
   Floats sums[Rows][Tokens] = {};
+  const uint16_t* const ahead = weight + (Rows == 1 ? 1024 : 2 * Rows * inputs);  // Where prefetching starts.
   const int64_t whole = inputs / kBlock * kBlock;
   for (int64_t i = 0; i < whole; i += kBlock) {
-    __builtin_prefetch(weight + (2 * inputs + i) * Rows);
-    if (Rows * kBlock > 32) __builtin_prefetch(weight + (2 * inputs + i) * Rows + 32);
+    __builtin_prefetch(ahead + i * Rows);
+    if (Rows * kBlock > 32) __builtin_prefetch(ahead + i * Rows + 32);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; row++) {
       const Words pairs = load<Words>(weight + row * inputs + i);
@@ -206,13 +207,16 @@ void linear(const float* x, const uint16_t* weight, float* out, int64_t tokens, 
       for (int lane = 0; lane < kLanes; lane++)
         split[i + lane] = x[i + 2 * lane], split[i + kLanes + lane] = x[i + 2 * lane + 1];
   constexpr int kRows = 4;
-  const int64_t threads = omp_get_max_threads(), tiles = outputs / kRows, tasks = threads * kTasksPerThread;
+  const int64_t threads = omp_get_max_threads(), tasks = threads * kTasksPerThread;
+  const int64_t rows_per_task = divide_up(outputs, tasks * kRows) * kRows;
   pool.run(threads, tasks, [&](int64_t task) {
-    for (int64_t row = tiles * task / tasks * kRows; row < tiles * (task + 1) / tasks * kRows; row += kRows)
+    int64_t row = task * rows_per_task;
+    const int64_t end = std::min(outputs, row + rows_per_task);
+    // One token waits only for memory, which is fastest when it is read strictly in order, so one row at a time.
+    for (; tokens > 1 && row + kRows <= end; row += kRows)
       dot_rows<kRows>(split.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
+    for (; row < end; row++) dot_rows<1>(split.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
   });
-  for (int64_t row = outputs / kRows * kRows; row < outputs; row++)
-    dot_rows<1>(split.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
 }
 
 // queries and out: [tokens, heads, size], with size a multiple of 16. keys and values: [kv_heads, span, size], their
