@@ -40,7 +40,7 @@ def turn_on(scratch: Path) -> Iterator[str]:
             yield f"The compile cache {folder} {reason}, so this run's compiles will not be kept."
 
 
-def take_inventory() -> None:
+def record_contents() -> None:
     """Record each cached file's size and checksum after compiling, so that the next start can detect damage."""
     folder, known, inventory = paths.compile_cache_folder(), _inventory(), {}
     for path in folder.glob("*/**/*"):

@@ -39,7 +39,7 @@ class Generation:
         self._sequence, self._launches, self._lockstep = sequence, launches, lockstep
         self._in_flight: deque[LaunchedStep] = deque()
 
-    def step(self, wants_cancel: bool = False) -> list[Record]:
+    def step(self) -> list[Record]:
         """Launch the next step, read the last one, apply the stop rules, and return the records for clients."""
         sequence, in_flight = self._sequence, self._in_flight
 
@@ -47,28 +47,31 @@ class Generation:
         launched = next(self._launches, None)
         if launched:
             in_flight.append(launched)
-        left_running = 1 if launched and launched.can_overlap else 0
+        steps_to_leave_in_flight = 1 if launched and launched.can_overlap else 0
 
         records: list[Record] = []
-        while len(in_flight) > left_running and not sequence.finish_reason:
+        while len(in_flight) > steps_to_leave_in_flight and not sequence.finish_reason:
             records += sequence.advance(in_flight.popleft().read())
-        if not launched and not sequence.finish_reason:  # A decoder stops by itself only when it is cancelled.
+        if not launched and not sequence.finish_reason:  # The decoder ran out of steps before any stop rule applied.
             sequence.finish_reason = "cancelled"
 
-        sequence.cancelled |= self._lockstep.exchange(sequence.ids, wants_cancel)
+        # A chunk of the prompt can take seconds, so until the first token a cancel is not left to lag behind.
+        sequence.cancelled |= self._lockstep.exchange(sequence.ids, wait=not sequence.sampled_tokens)
         return records
 
 
 class EngineCore:
+    """Serves one loaded model. Rank 0 is the driver, which picks each job, and the other ranks are its workers."""
+
     def __init__(self, model: LoadedModel, emit: Emit) -> None:
         self._model, self._group, self._emit = model, model.group, emit
 
-    def lead(self, server: Server) -> NoReturn:
-        """Be rank 0: serve clients' requests, and go on with the warm-up while there are none."""
+    def run_driver(self, server: Server) -> NoReturn:
+        """Serve clients' requests, and go on with the warm-up while there are none."""
         queries = QueryHandler(self._model, self._emit, announce=self._announce)
         server.pids = self._model.pids
-        compile_cache.take_inventory()
-        self._emit(Ready(self._model.loaded))
+        compile_cache.record_contents()
+        self._emit(Ready(self._model.description))
         queries.answer_in_background(server.quick_questions)
         while True:
             self._emit(Progress(""))
@@ -77,15 +80,15 @@ class EngineCore:
             except queue.Empty:
                 self._announce(CompileNext())
                 self._model.warmup.compile_next()
-                compile_cache.take_inventory()
+                compile_cache.record_contents()
                 continue
             if isinstance(job, Question):
                 queries.answer(job)
-            elif job.take_turn():
+            elif job.try_start():
                 self._reply(job)
 
-    def follow(self) -> NoReturn:
-        """Be any other rank: do each job that rank 0 announces."""
+    def run_worker(self) -> NoReturn:
+        """Do each job that rank 0 announces."""
         while True:
             self._emit(Progress(""))
             job: Job = self._group.broadcast(None, Job)
@@ -106,11 +109,11 @@ class EngineCore:
     ) -> None:
         """Write one reply, and pass its records to `deliver`. The last of them is the finished reply."""
         model, sent_at = self._model, prepared.request.sent_at
-        sequence = Sequence(prepared, model.loaded, model.vocabulary)
-        with self._decoder(sequence, prepared.uses_beams) as launches, Lockstep(self._group) as lockstep:
+        sequence = Sequence(prepared, model.description, model.vocabulary)
+        with self._decoder(sequence, prepared.uses_beams) as launches, Lockstep(self._group, wants_cancel) as lockstep:
             generation = Generation(sequence, launches, lockstep)
             while not sequence.finish_reason:
-                for record in generation.step(wants_cancel()):
+                for record in generation.step():
                     if isinstance(record, Progress):
                         self._emit(record)
                     else:
@@ -139,7 +142,7 @@ class EngineCore:
 
     def _reply(self, stream: ReplyStream) -> None:
         try:
-            prepared = request.prepare(stream.request, self._model.loaded, self._model.vocabulary)
+            prepared = request.prepare(stream.request, self._model.description, self._model.vocabulary)
             self._announce(prepared)
             self.generate(prepared, stream.apply, wants_cancel=lambda: stream.cancelled)
         except Failure as failure:

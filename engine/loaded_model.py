@@ -18,11 +18,16 @@ from tpuchat.engine.sharding.readback import read_back
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.protocol.messages import Emit, Notice, Progress
 from tpuchat.protocol.options import EngineOptions
-from tpuchat.protocol.records import Loaded, Setup
+from tpuchat.protocol.records import Loaded, Problem, Setup
 from tpuchat.text import tally
 
 
 class LoadedModel:
+    """The model and all that goes with it on this rank."""
+
+    description: Loaded  # What clients are told. `warm_up` sets this and `pids`.
+    pids: list[int]  # Of every rank, in order.
+
     def __init__(self, load_plan: LoadPlan, backend: Backend, group: ControlGroup, emit: Emit) -> None:
         """Download the model, claim the device and load the weights."""
         self.load_plan, self.backend, self.group = load_plan, backend, group
@@ -41,16 +46,24 @@ class LoadedModel:
             emit(Notice(f"Layers swapped for Hub kernels: {tally(self._swapped_layers)}."))
 
     def warm_up(self, client_options: EngineOptions) -> None:
-        """Get ready for the first reply, and set `loaded` and `pids`.
+        """Get ready for the first reply.
 
         `client_options` are the options as they were asked for, by which a client recognizes this engine.
         """
         options, quantization = self.load_plan.options, self.load_plan.quantization
         self._emit(Progress("Checking the decode loop"))
         mode = "never" if quantization and not quantization.compiles else options.compile
-        self.warmup.start(mode, fast_path=options.fast_path == "on")
-        self.loaded = self._describe(client_options)
+        self.warmup.start(mode, fast_path=options.fast_path == "on", plain_obstacle=self._plain_obstacle())
+        self.description = self._describe(client_options)
         self.pids = [int(pid) for (pid,) in self.group.gather([os.getpid()])]
+
+    def _plain_obstacle(self) -> Problem | None:
+        """Why the plain path could not stand in for the fast one, which on a TPU needs less memory."""
+        plan = self.load_plan.planned(fast_path="off")
+        if plan.fits:
+            return None
+        cause = "Plain torch.compile cannot take over, since its second copy of the cache does not fit."
+        return Problem(cause, f"Start again with --fast-path off. {plan.advice}")
 
     def _describe(self, client_options: EngineOptions) -> Loaded:
         load_plan, runner, adapter = self.load_plan, self.warmup.runner, self.load_plan.adapter

@@ -25,7 +25,7 @@ def run_on_this_rank(model: LoadedModel, query: GroupQuery) -> Any:
     if isinstance(query, queries.MeasureTensor):
         return tensor_stats.measure(model.module, query.name, model.group)
     return logit_lens.logits_by_layer(
-        model.module, query.ids, model.backend, model.loaded.setup.context, model.compiles
+        model.module, query.ids, model.backend, model.description.setup.context, model.compiles
     )
 
 
@@ -57,7 +57,7 @@ class QueryHandler:
             question.refuse(Problem(f"That did not work with this model: {summarize(error)}", "The log has more."))
 
     def _find_answer(self, query: queries.Query) -> object:
-        model, loaded = self._model, self._model.loaded
+        model, loaded = self._model, self._model.description
         match query:
             case queries.Tokenize():
                 return tokens.tokenize(model.vocabulary, query.text)
@@ -89,7 +89,9 @@ class QueryHandler:
         try:
             return queries.Replanned(self._model.load_plan.planned(tp=query.tp, tp_rules=query.rules))
         except Failure as failure:
-            return queries.Replanned(None, failure.problem, failure.cure if isinstance(failure, WrongOutput) else {})
+            return queries.Replanned(
+                None, failure.problem, failure.suggested_rules if isinstance(failure, WrongOutput) else {}
+            )
 
     def _run_on_every_rank(self, query: GroupQuery) -> Any:
         self._announce(query)

@@ -9,7 +9,7 @@ from tpuchat.engine.backends import detect
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.distributed import launcher
 from tpuchat.engine.distributed.control_group import ControlGroup
-from tpuchat.engine.distributed.worker import lead
+from tpuchat.engine.distributed.worker import run_driver
 from tpuchat.engine.loading import adapters, load_plan, weights
 from tpuchat.engine.server.server import Server
 from tpuchat.protocol.messages import Notice, Progress
@@ -31,7 +31,7 @@ def launch(server: Server) -> None:
         server.emit(Notice(notice))
     ranks = prepared.plan.tp_size
     if ranks == 1:
-        lead(server, lambda: prepared, backend, ControlGroup())
+        run_driver(server, lambda: prepared, backend, ControlGroup())
     weights.prepare_host(prepared, server.emit)
     server.emit(Progress(f"Starting {ranks} ranks"))
     launcher.start_group(server, launcher.LaunchSpec(options, prepared.pinned, hardware, ranks), rendezvous)

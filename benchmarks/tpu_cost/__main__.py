@@ -1,4 +1,7 @@
-"""python -m benchmarks.tpu_cost: an estimate of a token's time on v5e and v6e, beside the roofline and the guide."""
+"""python -m benchmarks.tpu_cost: an estimate of a token's time on v5e and v6e, beside the roofline.
+
+It also estimates the recipe of transformers' TPU guide, which is generate() with a static cache.
+"""
 
 import os
 import tempfile
@@ -66,7 +69,8 @@ def main(
         for request, token_counts in served.items():
             files = programs.capture(simulator, [replace(request, layers=layers) for layers in from_layers or [None]])
             for chip in chips or CHIPS:
-                click.echo(f"\n{'The guide' if request.path == 'guide' else 'tpuchat'} on {chip}, context {context:,}")
+                who = "generate() with a static cache" if request.path == "guide" else "tpuchat"
+                click.echo(f"\n{who} on {chip}, context {context:,}")
                 try:
                     compiled = [programs.compile_for_chip(simulator, file, chip) for file in files]
                 except programs.Refused as refusal:

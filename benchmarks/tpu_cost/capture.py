@@ -38,17 +38,17 @@ def weightless_model(request: Request) -> tuple[Any, Any]:
     return model, example
 
 
-def build_ours(request: Request, model: Any, example: Any, backend: TpuBackend) -> None:
+def build_tpuchat(request: Request, model: Any, example: Any, backend: TpuBackend) -> None:
     cache = KVCache(empty_layers(model.config, request.context), example, backend)
     runner = ModelRunner(model, cache, backend, request.context, model.config.get_text_config().vocab_size)
     shape = Shape("decode" if request.tokens == 1 else "prefill", request.tokens, request.span)
     if request.path == "fast":
-        runner.fast_program(shape, ControlGroup())
+        runner.builder.fast_program(shape, ControlGroup())
     else:
-        runner.plain_program(shape)()
+        runner.builder.plain_program(shape)()
 
 
-def build_guides(request: Request, model: Any, example: Any, backend: TpuBackend) -> None:
+def build_static_generate(request: Request, model: Any, example: Any, backend: TpuBackend) -> None:
     """The decode step of `generate(cache_implementation="static")`, compiled as generate() compiles it."""
     cache = StaticCache(config=model.config, max_cache_len=request.context)
     for layer, filled in zip(cache.layers, example.layers, strict=True):
@@ -80,12 +80,13 @@ def main(folder: Path, requests: list[Request]) -> None:
     backend.claim()
     for request in requests:
         model, example = weightless_model(request)
-        build = build_guides if request.path == "guide" else build_ours
+        build = build_static_generate if request.path == "guide" else build_tpuchat
         torch._dynamo.reset()
         capture(partial(build, request, model, example, backend), folder / request.file_name)
 
 
 if __name__ == "__main__":
-    (_, target_folder, encoded), sys.argv[1:] = sys.argv, []  # torch_tpu parses sys.argv as it starts.
+    _, target_folder, encoded = sys.argv
+    del sys.argv[1:]  # torch_tpu parses sys.argv as it starts.
     main(Path(target_folder), msgspec.json.decode(encoded, type=list[Request]))
     os._exit(0)  # A normal exit would try to materialize the weights.

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from tpuchat.engine.backends.step import Program, Step
+from tpuchat.engine.backends.step import Program, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.errors import Failure, summarize
 from tpuchat.protocol.options import EngineOptions
@@ -101,6 +101,10 @@ class Backend:
         """Allocate a tensor that compiled steps will update in place."""
         return torch.zeros(shape, dtype=dtype).to(self.device)
 
+    def clear(self, tensor: Tensor) -> None:
+        """Set a tensor from `zeros` to zero again. Programs that have been compiled for it must keep working."""
+        tensor.zero_()
+
     def start_fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Return a function that gives `tensor` on the host, without waiting for steps that are launched later."""
         return tensor.cpu
@@ -114,11 +118,11 @@ class Backend:
     def compile(self, function: _Function, **options: Any) -> _Function:
         return cast(_Function, torch.compile(function, backend=self.compiler, fullgraph=True, dynamic=False, **options))
 
-    def compile_plain_step(self, step: Step) -> Program:
+    def compile_plain_step(self, step: StepSpec) -> Program:
         """Compile a step with torch.compile alone."""
         return self.compile(step.run)
 
-    def compile_fast_step(self, step: Step, group: ControlGroup) -> Program:
+    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Program:
         """Compile a step with every optimization that this backend has."""
         raise NotImplementedError
 

@@ -5,13 +5,15 @@ the one query to 128 rows. Here the query heads that share a KV head become the 
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from tpuchat.engine.backends.overriding import overridden
 
 # The arguments that `grouped_attention` applies, then those that the mask already covers or that change nothing.
 _APPLIED = {"scaling", "softcap", "s_aux"}
@@ -54,17 +56,9 @@ class GroupedAttention:
         self._name = model.config.get_text_config()._attn_implementation
         self._own = _own_attention(model, self._name)
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self) -> AbstractContextManager[None]:
         """Take the place of the model's function under its own name, so that the model still builds its own masks."""
-        if self._own is None:
-            yield
-            return
-        ALL_ATTENTION_FUNCTIONS[self._name] = self
-        try:
-            yield
-        finally:
-            del ALL_ATTENTION_FUNCTIONS[self._name]
+        return overridden(ALL_ATTENTION_FUNCTIONS, self._name, self) if self._own else nullcontext()
 
     def __call__(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any

@@ -21,7 +21,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class StepSpec:
     """One forward pass, as a function that takes no arguments.
 
     As with a CUDA graph, the function works on tensors that live as long as the model does, and the caller fills in

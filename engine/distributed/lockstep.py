@@ -24,31 +24,42 @@ class RanksDiverged(RuntimeError):
 class Lockstep:
     """A context manager for one reply. Leaving it reads the messages that are still on their way."""
 
-    def __init__(self, group: ControlGroup) -> None:
-        self._group = group
+    def __init__(self, group: ControlGroup, wants_cancel: Callable[[], bool]) -> None:
+        self._group, self._wants_cancel = group, wants_cancel
         self._unread: deque[Callable[[], list[list[int]]]] = deque()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
-        # All ranks meet a Failure at the same step. After any other error, the others' messages may never come.
-        if error is None or isinstance(error, Failure):
-            while self._unread:
-                self._read_oldest()
+        if isinstance(error, Failure):  # Such as NaN logits. Every rank should have met it, and this shows if so.
+            self.exchange([], wait=True)
+        elif error is None:  # After any other error the engine ends, and the others' messages may never come.
+            self._read_until(unread=0)
 
-    def exchange(self, ids: list[int], wants_cancel: bool) -> bool:
-        """Call this after each step. It returns True, at the same step on every rank, once the reply is cancelled."""
+    def exchange(self, ids: list[int], wait: bool = False) -> bool:
+        """Call this after each step. It returns True, at the same step on every rank, once the reply is cancelled.
+
+        With `wait`, it reads this step's own messages, and so waits for every rank.
+        """
         self._group.steps += 1
         if self._group.size == 1:
-            return wants_cancel
-        self._unread.append(self._group.start_gather([len(ids), hash(tuple(ids[-_HASHED_TOKENS:])), wants_cancel]))
-        return len(self._unread) > _LAG and self._read_oldest()
+            return self._wants_cancel()
+        checksum = hash(tuple(ids[-_HASHED_TOKENS:]))
+        self._unread.append(self._group.start_gather([len(ids), checksum, self._wants_cancel()]))
+        return self._read_until(unread=0 if wait else _LAG)
+
+    def _read_until(self, unread: int) -> bool:
+        cancelled = False
+        while len(self._unread) > unread:
+            cancelled |= self._read_oldest()
+        return cancelled
 
     def _read_oldest(self) -> bool:
         messages = self._unread.popleft()()
         length, checksum, cancelled = messages[0]
         for rank, (its_length, its_checksum, _) in enumerate(messages):
             if (its_length, its_checksum) != (length, checksum):
-                raise RanksDiverged(f"ranks 0 and {rank} sampled different tokens at position {length - 1}")
+                position = max(length, its_length) - 1
+                raise RanksDiverged(f"ranks 0 and {rank} sampled different tokens at position {position}")
         return bool(cancelled)

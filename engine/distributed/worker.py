@@ -27,7 +27,7 @@ from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Problem
 
 
-def lead(server: Server, load_plan: Callable[[], LoadPlan], backend: Backend, group: ControlGroup) -> NoReturn:
+def run_driver(server: Server, load_plan: Callable[[], LoadPlan], backend: Backend, group: ControlGroup) -> NoReturn:
     """Run rank 0, which is also what an engine of one process runs."""
     status = RankStatus(group, backend)
 
@@ -40,12 +40,12 @@ def lead(server: Server, load_plan: Callable[[], LoadPlan], backend: Backend, gr
     try:
         model = LoadedModel(load_plan(), backend, group, emit)
         _warm_up(model, server.options, status)
-        EngineCore(model, emit).lead(server)
+        EngineCore(model, emit).run_driver(server)
     except Exception as error:
         server.exit(_blame(error, group), status=1)
 
 
-def _follow(
+def _run_worker(
     options: EngineOptions, load_plan: Callable[[], LoadPlan], backend: Backend, group: ControlGroup
 ) -> NoReturn:
     """Run any rank but 0."""
@@ -54,7 +54,7 @@ def _follow(
     try:
         model = LoadedModel(load_plan(), backend, group, sender.emit)
         _warm_up(model, options, status)
-        EngineCore(model, sender.emit).follow()
+        EngineCore(model, sender.emit).run_worker()
     except Exception as error:
         problem = _blame(error, group)
         write_exit_reason(problem)
@@ -93,11 +93,11 @@ def main() -> None:
         write_exit_reason(describe(error, f"Rank {os.environ['RANK']}"))
         os._exit(1)
     if not group.is_rank_zero:
-        _follow(spec.options, load_plan, backend, group)
+        _run_worker(spec.options, load_plan, backend, group)
     server = Server(spec.options)
     server.device = spec.hardware.device
     server.listen()
-    lead(server, load_plan, backend, group)
+    run_driver(server, load_plan, backend, group)
 
 
 if __name__ == "__main__":

@@ -53,4 +53,4 @@ class DeviceSampler:
 def _sample_by_sorting(scores: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:
     sorted_scores, ids = scores.sort(descending=True, stable=True)
     index = sampling.draw_sorted(sampling.filter_sorted(sorted_scores, params), uniform)
-    return ids.gather(0, index * (params.temperature > 0))
+    return ids.gather(0, torch.where(params.temperature > 0, index, 0))  # A temperature of 0 takes the best.

@@ -50,4 +50,5 @@ def call_generate(model: Any, prompt: list[int], **options: Any) -> Any:
     """Call generate() on one prompt, with neither its sampling nor its compiling."""
     ids = torch.tensor([prompt])
     inputs = {"input_ids": ids.to(model.device), "attention_mask": torch.ones_like(ids).to(model.device)}
-    return model.generate(**inputs, do_sample=False, disable_compile=True, **options)
+    with torch.accelerator.device_index(model.device.index):  # Each thread has a current device of its own.
+        return model.generate(**inputs, do_sample=False, disable_compile=True, **options)

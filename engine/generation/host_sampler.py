@@ -11,7 +11,7 @@ from tpuchat.engine.generation import sampling
 from tpuchat.engine.generation.sampling import Sample, SamplingParams
 from tpuchat.protocol.options import Sampling
 
-_BLOCK = 32  # The search for the top k looks only at the highest of each block of this many scores.
+_GROUP = 32  # The search for the top k splits the scores into interleaved groups of this many, and takes their peaks.
 
 
 class HostSampler:
@@ -41,6 +41,7 @@ class HostSampler:
         if penalty == 1:
             return logits
         seen = torch.from_numpy(np.fromiter(self._seen_ids, np.int64))
+        seen = seen[seen < len(logits)]  # Some models can read tokens that they cannot write.
         return logits.index_put((seen,), sampling.penalize(logits[seen], penalty))
 
     def _pick(self, scores: Tensor) -> int:
@@ -53,9 +54,9 @@ class HostSampler:
         """The filtered weights in descending order, and their ids, for every token that the settings could keep."""
         values, highest = scores.numpy(), scores[_best(scores)].item()
         temperature, top_k = self._settings.temperature or 0, self._settings.top_k
-        if top_k and top_k * _BLOCK < len(values):
-            # The k-th highest of the blocks' peaks is no higher than the k-th highest score, and far quicker to find.
-            peaks = values[: len(values) // _BLOCK * _BLOCK].reshape(_BLOCK, -1).max(0)
+        if top_k and top_k * _GROUP < len(values):
+            # The k-th highest of the groups' peaks is no higher than the k-th highest score, and far quicker to find.
+            peaks = values[: len(values) // _GROUP * _GROUP].reshape(_GROUP, -1).max(0)
             floor = np.partition(peaks, -top_k)[-top_k]
         else:
             # All the scores below this one together weigh less than float32 can add to the highest.

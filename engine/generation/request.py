@@ -57,7 +57,8 @@ def _effective(wanted: Sampling, defaults: Sampling) -> tuple[Sampling, list[str
     """Lay the user's settings over the model's. Returns them, and notices about them."""
     given = {name: value for name, value in asdict(wanted).items() if value not in (None, ())}
     # A reply always gets a known seed, so that it can be made again and so that every rank draws the same numbers.
-    sampling = replace(defaults, **{"seed": secrets.randbelow(2**32)} | given)
+    given.setdefault("seed", secrets.randbelow(2**32))
+    sampling = replace(defaults, **given)
     if "temperature" not in given and not sampling.temperature and given.keys() & {"top_k", "top_p", "min_p"}:
         return sampling, ["This model is greedy by default, so top-k, top-p and min-p need a temperature above 0."]
     return sampling, []

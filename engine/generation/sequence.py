@@ -19,7 +19,10 @@ Record = Progress | Snapshot | Token  # What clients are told as a reply grows.
 
 
 class Sequence:
-    """Every rank of a group keeps its own, so they all see the reply end at the same token without being told."""
+    """The tokens and text of one reply.
+
+    Every rank of a group keeps its own, so they all see the reply end at the same token without being told.
+    """
 
     def __init__(self, prepared: PreparedRequest, loaded: Loaded, vocabulary: Vocabulary) -> None:
         self.request, self.prompt, self.vocabulary = prepared.request, prepared.prompt, vocabulary
@@ -44,6 +47,10 @@ class Sequence:
         self._has_started = False
         self._last_token_at = time.perf_counter()
         self._first_token_s = 0.0
+
+    @property
+    def sampled_tokens(self) -> int:
+        return len(self.ids) - self._given_tokens
 
     def new_text_stream(self) -> TextStream:
         return TextStream(self.vocabulary, self.prompt.text, self.request.raw, self.sampling.stop)
@@ -95,7 +102,7 @@ class Sequence:
 
     def _append(self, sample: Sample) -> list[Record]:
         records: list[Record] = []
-        if len(self.ids) == self._given_tokens:
+        if not self.sampled_tokens:
             self._first_token_s = time.time() - self.request.sent_at
             records.append(Progress("Writing"))
         now = time.perf_counter()
@@ -116,7 +123,7 @@ class Sequence:
             return "eos"
         if self._text.met_stop_string:
             return "stop"
-        if len(self.ids) - self._given_tokens == self.sampling.max_new_tokens:
+        if self.sampled_tokens == self.sampling.max_new_tokens:
             return "length"
         return "context" if len(self.ids) >= self.context else None
 

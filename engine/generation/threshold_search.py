@@ -34,7 +34,7 @@ def sample(scores: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:
     key_of_kth = _search(keys, torch.ones_like(weights), target=params.top_k - 1)
     weights = weights * ((keys >= key_of_kth) | (params.top_k <= 0))
 
-    # Top-p may cut through a tie, so we keep the weight that it leaves, and no mask. The best token always stays.
+    # Top-p can keep just a part of a tie, so we track the total weight that it keeps. It always keeps the best token.
     nucleus = params.top_p * weights.sum()
     edge = _tie_at(keys, weights, nucleus)
     kept_of_edge = ((nucleus - edge.weight_before) / edge.weight_each).ceil().clamp(min=0)
@@ -99,5 +99,6 @@ def _nth_member(members: Tensor, index: Tensor) -> Tensor:
     """The id of the member at `index`, counting from the lowest id. An index out of range gives the nearest member."""
     ones, count = members.float(), members.numel()
     index = torch.minimum(index.clamp(min=0), ones.sum() - 1)
+    # `_search` counts down from the highest key, so we negate the ids.
     negated_ids = -torch.arange(count, dtype=torch.int32, device=members.device).view(members.shape)
     return -_search(negated_ids, ones, index, lowest=-count, bits=count.bit_length())

@@ -55,7 +55,9 @@ def check(adapter: Source, base: Source, skeleton: Any) -> None:
     try:
         config = peft.PeftConfig.from_pretrained(str(adapter.folder))
     except Exception as error:
-        raise BadInput(f"{CONFIG} of {adapter.name} is not valid: {summarize(error)}", adapter.cure(CONFIG)) from error
+        raise BadInput(
+            f"{CONFIG} of {adapter.name} is not valid: {summarize(error)}", adapter.repair_hint(CONFIG)
+        ) from error
     if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):
         cause = f"{adapter.name} is a kind of adapter ({config.peft_type.value}) that works on the prompt."
         raise BadInput(cause, "Only those that work on weights, such as LoRA, DoRA and IA3, can be used here.")

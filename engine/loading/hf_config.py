@@ -29,7 +29,7 @@ def read_config(source: Source, trust_remote_code: bool) -> Any:
         return AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each config class validates in its own way.
         cause = f"config.json of {source.name} is not valid: {summarize(error)}"
-        raise BadInput(cause, source.cure("config.json")) from error
+        raise BadInput(cause, source.repair_hint("config.json")) from error
 
 
 def _from_gguf(source: Source) -> Any:

@@ -72,7 +72,7 @@ def load_tokenizer(load_plan: LoadPlan) -> Any:
         return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trusted, **in_file)
     except Exception as error:
         cause = f"The tokenizer of {source.name} cannot be read: {summarize(error)}"
-        raise BadInput(cause, source.cure("tokenizer.json")) from error
+        raise BadInput(cause, source.repair_hint("tokenizer.json")) from error
 
 
 def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit) -> Any:
@@ -122,8 +122,8 @@ def _load(load_plan: LoadPlan, folder: Path, emit: Emit, **placement: Any) -> An
     except (OSError, ValueError, EOFError, RuntimeError) as error:
         if is_out_of_memory(error) or plan.tp_size > 1:
             raise
-        cure = source.cure(source.weight_files()[0])
-        raise BadInput(f"The weights of {source.name} cannot be loaded: {summarize(error)}", cure) from error
+        fix = source.repair_hint(source.weight_files()[0])
+        raise BadInput(f"The weights of {source.name} cannot be loaded: {summarize(error)}", fix) from error
     # transformers fills such weights with random numbers and carries on.
     if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         cause = f"{source.name} lacks {plural(len(unfilled), 'weight')} of the size its config asks for"

@@ -13,6 +13,7 @@ from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.runtime.support import UnsupportedModel
 from tpuchat.engine.text.chat_template import common_prefix_len
 
+UNKNOWN_TOKEN = -1  # Stands among the cache's tokens for one that so far only the device knows.
 _CHECKPOINTS = 4
 # Recurrent state is held as the live one, a blank one, the one before the last step, and the checkpoints.
 STATE_COPIES = 3 + _CHECKPOINTS
@@ -103,6 +104,12 @@ class KVCache:
         """Keep as much of the start of `ids` as the cache holds, and drop the rest."""
         self.rewind(common_prefix_len(self.tokens, ids))
 
+    def commit(self, ids: list[int]) -> None:
+        """Record that the tokens fed so far, the unknown ones too, were `ids`, and take back any after them."""
+        count = min(len(ids), len(self.tokens))
+        self.tokens[:count] = ids[:count]
+        self.rewind(count)
+
     def rewind(self, length: int) -> None:
         """Drop the tokens after the first `length`. A recurrent cache may have to drop more."""
         if self.is_recurrent and length < len(self.tokens):
@@ -133,7 +140,7 @@ class KVCache:
     def set_aside(self) -> Iterator[list[int]]:
         """Empty the cache for a while, then bring back its tokens, its recurrent state and its checkpoints.
 
-        Keys and values are too large to save, so the caller must feed again the tokens that it has written over.
+        It yields the tokens. The caller must put back the keys and values that it has written over.
         """
         tokens, current = list(self.tokens), self.checkpoint()
         lengths = [checkpoint.length for checkpoint in self._checkpoints]
@@ -145,9 +152,9 @@ class KVCache:
         self.tokens, self.before_last_step.length = tokens, None
 
     def reset(self) -> None:
-        """Start again with new memory. A step that failed may have left NaNs, or used up the buffers donated to it."""
+        """Start again from zeros. A step that failed may have left NaNs, or used up the buffers donated to it."""
         for tensor in (*self.kv_buffers, *self.states):
-            tensor.data = self._backend.zeros(tensor.shape, tensor.dtype)
+            self._backend.clear(tensor)
         for checkpoint in (self.before_last_step, *self._checkpoints):
             checkpoint.length = None
         self.tokens = []

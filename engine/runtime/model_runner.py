@@ -1,20 +1,19 @@
 """Feeding tokens to the model and its cache, one step at a time, in shapes from a short list."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tpuchat.engine.backends.base import Backend
-from tpuchat.engine.backends.step import Program, Shape, Step
-from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.backends.step import Program, Shape
 from tpuchat.engine.generation.device_sampler import DeviceSampler
-from tpuchat.engine.runtime.kv_cache import KVCache, copy_states
+from tpuchat.engine.runtime.kv_cache import UNKNOWN_TOKEN, KVCache
+from tpuchat.engine.runtime.step_builder import StepBuilder
 
 _EAGER_CHUNK = 256
-_NOT_READ_YET = -1  # Stands among the cache's tokens for one that only the device knows so far.
 
 
 class Decoded(NamedTuple):
@@ -40,11 +39,23 @@ class ModelRunner:
         self.cache, self.backend, self.context = cache, backend, context
         self.programs: dict[Shape, Program] = {}
         self.sampler = DeviceSampler(backend, vocabulary, context) if backend.samples_on_device else None
-        self._model = model
-        self._position = backend.zeros((), torch.long)
-        self._input_ids: dict[int, Tensor] = {}  # One buffer [1, tokens] for each number of tokens.
+        self.builder = StepBuilder(model, cache, backend, self.sampler)
 
-    # Launching steps
+    def essential_shapes(self) -> list[Shape]:
+        """The shapes to compile before the first reply. Where eager work needs no compile, there are none."""
+        if not self.backend.compiles_eager_ops:
+            return []
+        smallest_chunk = min(prefill_chunks(self.backend, self.context))
+        return [Shape("prefill", smallest_chunk, self.context), Shape("decode", 1, self.context)]
+
+    def optional_shapes(self) -> list[Shape]:
+        """The shapes that only make replies faster, with the most useful first."""
+        backend, context = self.backend, self.context
+        shapes = [Shape("decode", 1, span) for span in backend.decode_spans(context)]
+        shapes += [Shape("prefill", chunk, context) for chunk in prefill_chunks(backend, context)]
+        if backend.draft_tokens and not self.cache.is_recurrent:  # A wrong guess has to be taken back.
+            shapes.append(Shape("verify", 1 + backend.draft_tokens, context))
+        return [shape for shape in shapes if shape not in self.essential_shapes()]
 
     def prefill(self, ids: list[int], checkpoint_at: int = 0) -> Iterator[Tensor]:
         """Feed the rest of `ids`, whose start the cache holds, and save the recurrent state after `checkpoint_at`.
@@ -63,25 +74,49 @@ class ModelRunner:
                 cache.checkpoint()
             yield outputs[-1]
 
-    def decode(self, token: int | None) -> Decoded:
-        """Feed one token. None stands for the one that the last step sampled, which the host need not know yet."""
-        return Decoded(*self.launch(self._decode_shape(), None if token is None else [token]))
+    def decode(self, token: int) -> Decoded:
+        """Feed one token."""
+        return Decoded(*self.launch(self._decode_shape(), [token]))
+
+    def decode_sampled(self) -> Decoded:
+        """Feed the token that the last step sampled on the device. The host need not know it, and uploads nothing."""
+        return Decoded(*self._run(self._decode_shape(), [UNKNOWN_TOKEN]))
 
     def verify_shape(self) -> Shape | None:
         """The shape that checks a draft, if it has been compiled and the cache has room for it."""
         room = self.context - len(self.cache.tokens)
         return next((shape for shape in self.programs if shape.kind == "verify" and shape.tokens <= room), None)
 
-    def launch(self, shape: Shape, ids: list[int] | None, program: Program | None = None) -> tuple[Tensor, ...]:
-        """Launch one step on `ids`, padded to its shape, or with None on the inputs that the last step left."""
+    def launch(self, shape: Shape, ids: list[int], program: Program | None = None) -> tuple[Tensor, ...]:
+        """Upload `ids`, padded to the shape, and launch one step on them. A `program` replaces the shape's own."""
+        self.builder.input_ids(shape).copy_(torch.tensor([ids + [0] * (shape.tokens - len(ids))]))
+        self.builder.position.copy_(torch.tensor(len(self.cache.tokens)))
+        return self._run(shape, ids, program)
+
+    @contextmanager
+    def scratch_cache(self, positions: int) -> Iterator[None]:
+        """Lend an empty cache, of which the first `positions` may be written, and then give the chat its cache back.
+
+        Keys and values are too large to save, so the chat's tokens at those positions are fed again. After an
+        exception the cache is left empty.
+        """
         cache = self.cache
-        if ids is not None:
-            self._input_buffer(shape).copy_(torch.tensor([ids + [0] * (shape.tokens - len(ids))]))
-            self._position.copy_(torch.tensor(len(cache.tokens)))
-        if self._samples_in(shape):
-            cache.before_last_step.length = len(cache.tokens)
-        cache.tokens += ids or [_NOT_READ_YET]
-        program = program or self.programs.get(shape) or self.eager_program(shape)
+        try:
+            with cache.set_aside() as chat_tokens:
+                yield
+                cache.rewind(0)
+                for _ in self.prefill(chat_tokens):
+                    if len(cache.tokens) >= positions:
+                        break
+        except Exception:
+            cache.reset()
+            raise
+
+    def _run(self, shape: Shape, ids: list[int], program: Program | None = None) -> tuple[Tensor, ...]:
+        if self.builder.samples_in(shape):
+            self.cache.before_last_step.length = len(self.cache.tokens)
+        self.cache.tokens += ids
+        program = program or self.programs.get(shape) or self.builder.eager_program(shape)
         return program()
 
     def _prefill_shape(self, remaining: int) -> Shape:
@@ -93,6 +128,7 @@ class ModelRunner:
         chunks = sorted(shape for shape in self.programs if shape.kind == "prefill")
         if self.cache.is_recurrent:  # Padding would enter the state, so take the largest chunk that can be filled.
             return next((shape for shape in reversed(chunks) if shape.tokens <= remaining), self._decode_shape())
+        # Take the smallest chunk that finishes in two launches, since a larger one would be mostly padding.
         return next((shape for shape in chunks if 2 * shape.tokens >= remaining), chunks[-1])
 
     def _decode_shape(self) -> Shape:
@@ -100,95 +136,3 @@ class ModelRunner:
         needed = len(self.cache.tokens) + 1
         fitting = (shape for shape in self.programs if shape.kind == "decode" and shape.span >= needed)
         return min(fitting, default=Shape("decode", 1, needed))
-
-    def _samples_in(self, shape: Shape) -> bool:
-        return shape.kind == "decode" and self.sampler is not None
-
-    def _input_buffer(self, shape: Shape) -> Tensor:
-        if shape.tokens not in self._input_ids:
-            self._input_ids[shape.tokens] = self.backend.zeros((1, shape.tokens), torch.long)
-        return self._input_ids[shape.tokens]
-
-    # Building programs
-
-    def shapes(self) -> list[Shape]:
-        """The shapes to compile, most useful first. The first prefill and decode shapes can serve any reply."""
-        backend, context = self.backend, self.context
-        prefill = [Shape("prefill", chunk, context) for chunk in prefill_chunks(backend, context)]
-        decode = [Shape("decode", 1, span) for span in backend.decode_spans(context)]
-        can_draft = backend.draft_tokens and not self.cache.is_recurrent  # A wrong guess has to be taken back.
-        verify = [Shape("verify", 1 + backend.draft_tokens, context)] if can_draft else []
-        return [*prefill[:1], *decode, *prefill[1:], *verify]
-
-    def eager_program(self, shape: Shape) -> Program:
-        forward = partial(self._forward, shape, self._input_buffer(shape))
-        return self._then_sample(forward, shape, partial(self._sample, by_sorting=True))
-
-    def plain_program(self, shape: Shape) -> Program:
-        """The model as it is under torch.compile, and then the sampler as a program of its own."""
-        forward = partial(self._forward, shape, self._input_buffer(shape))
-        compiled = self.backend.compile_plain_step(self._step(shape, forward))
-        return self._then_sample(compiled, shape, partial(self.backend.compile(self._sample), by_sorting=True))
-
-    def fast_program(self, shape: Shape, group: ControlGroup) -> Program:
-        """The model and the sampler as one program, with all of the backend's optimizations."""
-        forward = partial(self._forward, shape, self._input_buffer(shape))
-        whole = self._then_sample(forward, shape, partial(self._sample, by_sorting=False))
-        return self.backend.compile_fast_step(self._step(shape, whole), group)
-
-    def _then_sample(self, forward: Program, shape: Shape, sample: Callable[[Tensor, Tensor], Tensor]) -> Program:
-        """Follow a decode step with `sample`, on a backend that samples on the device."""
-        if not self._samples_in(shape):
-            return forward
-        input_ids = self._input_buffer(shape)
-
-        def forward_and_sample() -> tuple[Tensor, ...]:
-            [logits] = forward()
-            return logits, sample(logits, input_ids)
-
-        return forward_and_sample
-
-    def _step(self, shape: Shape, run: Program) -> Step:
-        cache, input_ids = self.cache, self._input_buffer(shape)
-        constants, state = [], list(cache.states)
-        if self._samples_in(shape):
-            constants += [self.sampler.params, self.sampler.uniforms]
-            state += [*cache.before_last_step.states, self.sampler.seen, input_ids, self._position]
-        return Step(
-            shape=shape,
-            run=run,
-            model=self._model,
-            input_ids=input_ids,
-            position=self._position,
-            constants=constants,
-            kv_buffers=cache.kv_buffers,
-            state=state,
-            scratch=cache.offsets,
-        )
-
-    # What the programs compute
-
-    def _forward(self, shape: Shape, input_ids: Tensor) -> tuple[Tensor, ...]:
-        """Return the float32 logits [vocabulary] after each token. Prefill returns only the position it reached."""
-        cache = self.cache
-        if self._samples_in(shape):
-            copy_states(cache.before_last_step.states, cache.states)
-        for offset in cache.offsets:
-            offset.copy_(self._position)
-        cache.for_model.span = shape.span
-        # transformers has no way to ask for no logits, so prefill asks for one row, which a compiler then leaves out.
-        rows = 1 if shape.kind == "prefill" else shape.tokens
-        logits = self._model(input_ids=input_ids, cache=cache.for_model, use_cache=True, logits_to_keep=rows).logits
-        if shape.kind == "prefill":
-            return (self._position + shape.tokens,)
-        by_token: tuple[Tensor, ...] = logits[0].float().unbind()
-        # torch.compile makes a returned view again outside the program, which on a TPU would be another program.
-        return tuple(row.clone() for row in by_token) if self.backend.compiles_eager_ops else by_token
-
-    def _sample(self, logits: Tensor, input_ids: Tensor, by_sorting: bool) -> Tensor:
-        """Sample a token and make it the input of the next decode step. Returns the summary for the host."""
-        assert self.sampler is not None
-        token, summary = self.sampler.sample(logits, self._position, by_sorting)
-        input_ids.copy_(token[None])
-        self._position.add_(1)
-        return summary

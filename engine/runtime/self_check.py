@@ -22,22 +22,25 @@ _SAMPLING = Sampling(temperature=2, top_k=40, top_p=0.95, min_p=0.001, repetitio
 
 
 class SelfCheck:
-    """It looks for wrong masks, positions and state, whose effects are large."""
+    """Compares a runner's programs with a plain forward pass.
+
+    It looks for wrong masks, positions and state, whose effects are large, so it forgives a great deal of rounding.
+    """
 
     def __init__(self, model: Any, backend: Backend, context: int) -> None:
         self._model = model
         self._vocabulary = model.config.get_text_config().vocab_size
         self._prompt_tokens = min(prefill_chunks(backend, context), default=_EAGER_PROMPT_TOKENS)
         self._tolerance = 0.01 if model.dtype == torch.float32 and backend.has_exact_float32 else 0.25
-        self.plain_tokens = self._prompt_tokens + _CHECKED_TOKENS
-        self.plain_logits = torch.empty(0)  # [checked tokens, vocabulary]
+        self.reference_tokens = self._prompt_tokens + _CHECKED_TOKENS
+        self.reference_logits = torch.empty(0)  # [checked tokens, vocabulary]
 
-    def run_plainly(self) -> Any:
+    def run_reference(self) -> Any:
         """Compute the logits to compare with. Returns the dynamic cache that the model filled on the way."""
         cache = DynamicCache(config=self._model.config)
-        ids = torch.tensor([self._ids(self.plain_tokens)]).to(self._model.device)
+        ids = torch.tensor([self._ids(self.reference_tokens)]).to(self._model.device)
         logits = self._model(input_ids=ids, cache=cache, use_cache=True).logits
-        self.plain_logits = logits.cpu()[0, -_CHECKED_TOKENS:].float()
+        self.reference_logits = logits.cpu()[0, -_CHECKED_TOKENS:].float()
         return cache
 
     def positions_written(self, shapes: list[Shape]) -> int:
@@ -50,32 +53,39 @@ class SelfCheck:
         ids = self._ids(prompt_tokens + _CHECKED_TOKENS)
         prompt, checked = ids[:prompt_tokens], ids[prompt_tokens:]
         # A plain pass of each length would compile on a TPU, so a longer chunk is held to the programs already checked.
-        expected = self.plain_logits if len(ids) == self.plain_tokens else _logits(runner, prompt, checked)
-        # Fill the cache with other tokens, which a step will meet if it fails to write or reads past its end.
+        expected = self.reference_logits if len(ids) == self.reference_tokens else _logits(runner, prompt, checked)
+        # Fill the cache with other tokens, which a step will meet if it fails to write or reads past its end. The
+        # programs that have been checked do this if there are any, so that a broken one cannot skip this write too.
         with _using(runner, runner.programs or new):
             _logits(runner, prompt[::-1], checked[::-1])
+        # Every step runs whatever the earlier ones gave, or the other ranks of a group would be left in a collective.
         with _using(runner, new):
             error = _relative_error(_logits(runner, prompt, checked), expected)
-            if not error <= self._tolerance:  # It may be NaN.
-                return f"the logits of a step were {error:.1%} away from a plain forward pass"
-            return self._find_sampling_fault(runner, ids[: prompt_tokens + 1])
+            sampling_fault = self._find_sampling_fault(runner, prompt, checked[0])
+        if not error <= self._tolerance:  # It may be NaN.
+            return f"the logits of a step were {error:.1%} away from a plain forward pass"
+        return sampling_fault
 
-    def _find_sampling_fault(self, runner: ModelRunner, prompt: list[int]) -> str | None:
-        """Let the device sample and feed itself, then take the same tokens through the host."""
+    def _find_sampling_fault(self, runner: ModelRunner, prompt: list[int], first: int) -> str | None:
+        """Let the device sample and feed itself from the token `first` on, then take its tokens through the host."""
         if not runner.sampler:
             return None
-        _prefill(runner, prompt[:-1])
-        runner.sampler.start(_SAMPLING, prompt, _SAMPLED_TOKENS)
-        host_sampler, tokens, self_fed = HostSampler(_SAMPLING, prompt, MAX_ALTERNATIVES), [], []
+        _prefill(runner, prompt)
+        runner.sampler.start(_SAMPLING, [*prompt, first], _SAMPLED_TOKENS)
+        self_fed, summaries = [], []
         for index in range(_SAMPLED_TOKENS):
-            logits, summary = runner.decode(prompt[-1] if index == 0 else None)
+            logits, summary = runner.decode_sampled() if index else runner.decode(first)
             assert summary is not None
             self_fed.append(logits.cpu().clone())
-            sample = unpack_summary(summary.cpu(), MAX_ALTERNATIVES)
-            if not _is_same(sample, host_sampler.sample(self_fed[-1])):
+            summaries.append(summary.cpu().clone())
+        tokens = [int(summary[0].nan_to_num()) % self._vocabulary for summary in summaries]
+        host_fed = _logits(runner, prompt, [first, *tokens[:-1]])
+
+        host_sampler = HostSampler(_SAMPLING, [*prompt, first], MAX_ALTERNATIVES)
+        for logits, summary in zip(self_fed, summaries, strict=True):
+            is_finite = summary.isfinite().all() and not logits.isnan().any()
+            if not (is_finite and _is_same(unpack_summary(summary, MAX_ALTERNATIVES), host_sampler.sample(logits))):
                 return "the device and the host sampled differently from the same logits"
-            tokens.append(sample.token)
-        host_fed = _logits(runner, prompt[:-1], [prompt[-1], *tokens[:-1]])
         if not _relative_error(torch.stack(self_fed), host_fed) <= self._tolerance:
             return "a step did not hand its token and position on to the next one"
         return None
@@ -108,9 +118,12 @@ def _prefill(runner: ModelRunner, ids: list[int]) -> None:
 def _logits(runner: ModelRunner, prompt: list[int], checked: list[int]) -> Tensor:
     """Feed `prompt`, and return the logits after each of `checked`: [tokens, vocabulary]."""
     _prefill(runner, prompt)
-    if (shape := runner.verify_shape()) and shape.tokens >= len(checked):
-        return torch.stack(runner.launch(shape, checked)[: len(checked)]).cpu()
-    return torch.stack([runner.decode(token).logits.cpu().clone() for token in checked])
+    rows: list[Tensor] = []
+    if shape := runner.verify_shape():  # It takes the first half, and the rest then depend on what it has written.
+        drafted = checked[: len(checked) // 2]
+        rows += [row.cpu().clone() for row in runner.launch(shape, drafted)[: len(drafted)]]
+    rows += [runner.decode(token).logits.cpu().clone() for token in checked[len(rows) :]]
+    return torch.stack(rows)
 
 
 def _is_same(one: Sample, other: Sample) -> bool:
@@ -121,6 +134,7 @@ def _is_same(one: Sample, other: Sample) -> bool:
 
 
 def _relative_error(logits: Tensor, expected: Tensor) -> float:
-    """The median over the tokens, which forgives one at which rounding chose another expert."""
+    """The worst error once a third of the tokens are left out, since rounding may send a token to another expert."""
     logits, expected = (rows - rows.mean(-1, keepdim=True) for rows in (logits, expected))
-    return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).median())
+    errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)
+    return float(errors.quantile(0.6, interpolation="nearest"))

@@ -21,10 +21,7 @@ def decode(runner: ModelRunner, sequence: Sequence) -> Iterator[Launches]:
     try:
         yield _steps(runner, sequence)
     finally:
-        # The host knows by now which tokens the device fed itself. Whatever was launched past the end is taken back.
-        fed = sequence.ids[:-1][: len(runner.cache.tokens)]
-        runner.cache.tokens[: len(fed)] = fed
-        runner.cache.rewind(len(fed))
+        runner.cache.commit(sequence.ids[:-1])
 
 
 def _steps(runner: ModelRunner, sequence: Sequence) -> Launches:
@@ -60,7 +57,7 @@ def _decode_on_device(runner: ModelRunner, sampler: DeviceSampler, sequence: Seq
     for index in range(sequence.max_tokens):
         if sequence.cancelled:
             return
-        summary = runner.decode(sequence.ids[-1] if index == 0 else None).summary
+        summary = (runner.decode_sampled() if index else runner.decode(sequence.ids[-1])).summary
         assert summary is not None
         yield LaunchedStep(partial(read, runner.backend.start_fetch(summary)), can_overlap=True)
 

@@ -1,11 +1,11 @@
 """Making a loaded model ready to reply: choosing how it will run, then compiling and checking each program.
 
-There are three ways, and each gives way to the next with a notice: the fast path, plain torch.compile, and generate().
+A model runs in one of four ways. Three use the static loop: the fast path, plain torch.compile, and eager, which is for
+when nothing may be compiled. The fourth is generate(). If the fast path fails, plain takes over, and if the static loop
+cannot give the model's tokens at all, generate() does. Each such change comes with a notice.
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -19,8 +19,9 @@ from tpuchat.engine.runtime.kv_cache import KVCache, empty_layers
 from tpuchat.engine.runtime.model_runner import ModelRunner
 from tpuchat.engine.runtime.self_check import SelfCheck
 from tpuchat.engine.runtime.support import UnsupportedModel, require_supported
-from tpuchat.errors import summarize
+from tpuchat.errors import Failure, summarize
 from tpuchat.protocol.messages import Emit, Notice, WarmUp
+from tpuchat.protocol.records import Problem
 
 log = logging.getLogger(__name__)
 _Path = Literal["fast", "plain", "eager"]
@@ -44,11 +45,20 @@ class Warmup:
         self._check = SelfCheck(model, backend, context)
         self._path: _Path = "eager"
 
-    def start(self, mode: str, fast_path: bool) -> None:
-        """Do what must come before the first reply. `mode` is the `compile` setting: auto, always or never."""
+    def start(self, mode: str, fast_path: bool, plain_obstacle: Problem | None = None) -> None:
+        """Do what must come before the first reply.
+
+        `mode` is the `compile` setting: auto, always or never. A `plain_obstacle` says why the plain path cannot take
+        over if the fast path fails.
+        """
         try:
-            self.runner = self._build_runner()
-            self._take_path(self.runner, self._first_path(mode, fast_path))
+            self.runner = runner = self._build_runner()
+            try:
+                self._take_path(runner, self._first_path(mode, fast_path))
+            except Exception as error:
+                if self._path != "fast":
+                    raise
+                self._leave_fast_path(runner, error, plain_obstacle)
         except Exception as error:  # Any model's code runs here, and generate() may well cope where we did not.
             self._fall_back_to_generate(error)
         while mode == "always" and self.pending:
@@ -61,29 +71,28 @@ class Warmup:
         try:
             self._add_programs(self.runner, [shape])
         except Exception as error:
-            if self._path == "fast":
-                try:
-                    self._leave_fast_path(self.runner, error)
-                except Exception as plain_error:
-                    self._fall_back_to_generate(plain_error)
+            if self._path == "fast" and not self.runner.programs:
+                self._leave_fast_path(self.runner, error)
                 return
-            self._emit(Notice(f"Going on without the compiled {shape.kind} step, because {self._explain(error)}."))
-            self.pending = []
+            # The programs that have passed their check can serve every reply without this one.
+            self._raise_if_fatal(error)
+            self._emit(Notice(f"Going on without the compiled {shape.kind} step {shape}, because {_reason(error)}."))
+            self.pending.remove(shape)
             self._report_progress(self.runner)
 
     def _build_runner(self) -> ModelRunner:
         require_supported(self._model, self._context)
         layers = empty_layers(self._model.config, self._context)
         reason = "One plain forward pass, to size the cache and to check the programs against"
-        with self._compiles.expected("eager", f"{self._check.plain_tokens} tokens", reason, eager=True):
-            example = self._check.run_plainly()
+        with self._compiles.expected("eager", f"{self._check.reference_tokens} tokens", reason, eager=True):
+            example = self._check.run_reference()
             cache = KVCache(layers, example, self._backend)
             cache.warm_up_copies()
         self._backend.prepare_model(self._model, cache.for_model)
-        vocabulary = self._check.plain_logits.shape[-1]
+        vocabulary = self._check.reference_logits.shape[-1]
         runner = ModelRunner(self._model, cache, self._backend, self._context, vocabulary)
         if not self._backend.compiles_eager_ops:  # Replies run eagerly until their shapes are compiled.
-            with cache.set_aside():
+            with runner.scratch_cache(self._check.positions_written([])):
                 self._require_no_fault(runner, {})
         return runner
 
@@ -97,27 +106,23 @@ class Warmup:
         return "fast" if fast_path else "plain"
 
     def _take_path(self, runner: ModelRunner, path: _Path) -> None:
-        """Start over on `path`, and compile the shapes that no reply can do without."""
-        shapes = runner.shapes()
-        # Where eager operations compile, a reply must never meet a new shape. Elsewhere it can just run eagerly.
-        essential = shapes[:2] if self._backend.compiles_eager_ops else []
-        self._path, self.pending = path, essential if path == "eager" else shapes
-        runner.programs = {}
+        """Start on `path`, and compile the shapes that no reply can do without."""
+        essential = runner.essential_shapes()
+        self._path, self.pending = path, essential + ([] if path == "eager" else runner.optional_shapes())
         self._report_progress(runner)
-        try:
-            if essential:
-                self._add_programs(runner, essential)
-        except Exception as error:
-            if path != "fast":
-                raise
-            self._leave_fast_path(runner, error)
+        if essential:
+            self._add_programs(runner, essential)
 
-    def _leave_fast_path(self, runner: ModelRunner, error: Exception) -> None:
-        self._emit(Notice(f"The fast path is off, because {self._explain(error)}. Plain torch.compile takes over."))
+    def _leave_fast_path(self, runner: ModelRunner, error: Exception, plain_obstacle: Problem | None = None) -> None:
+        self._raise_if_fatal(error)
+        if plain_obstacle:
+            raise Failure(f"The fast path failed, because {_reason(error)}. {plain_obstacle.cause}", plain_obstacle.fix)
+        self._emit(Notice(f"The fast path is off, because {_reason(error)}. Plain torch.compile takes over."))
         self._take_path(runner, "plain")
 
     def _fall_back_to_generate(self, error: Exception) -> None:
-        why = self._explain(error)
+        self._raise_if_fatal(error)
+        why = _reason(error)
         cost = "It will compile as it goes" if self._backend.compiles_eager_ops else "It is slower"
         self._backend.restore_model(self._model)
         self.runner, self.pending = None, []
@@ -126,7 +131,7 @@ class Warmup:
 
     def _add_programs(self, runner: ModelRunner, shapes: list[Shape]) -> None:
         """Compile `shapes`, and give them to the runner once they have passed the check."""
-        with _borrowing_cache(runner, self._check.positions_written(shapes)):
+        with runner.scratch_cache(self._check.positions_written(shapes)):
             new = {shape: self._compile(runner, shape) for shape in shapes}
             with self._compiles.none_expected("self-check"):
                 self._require_no_fault(runner, new)
@@ -143,9 +148,11 @@ class Warmup:
             torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=1024),
         ):
             if self._path == "fast":
-                program = runner.fast_program(shape, self._group)
+                program = runner.builder.fast_program(shape, self._group)
+            elif self._path == "plain":
+                program = runner.builder.plain_program(shape)
             else:
-                program = runner.plain_program(shape) if self._path == "plain" else runner.eager_program(shape)
+                program = runner.builder.eager_program(shape)
             runner.launch(shape, [0] * shape.tokens, program)
             runner.cache.rewind(0)
         return program
@@ -158,30 +165,17 @@ class Warmup:
     def _report_progress(self, runner: ModelRunner) -> None:
         self._emit(WarmUp(len(runner.programs), len(runner.programs) + len(self.pending)))
 
-    def _explain(self, error: Exception) -> str:
-        """Word an error as the reason in a notice, or raise it again if the engine cannot go on.
-
-        In a group, the other ranks would be waiting in a collective, unless they all came to the same verdict.
-        """
+    def _raise_if_fatal(self, error: Exception) -> None:
+        """Log an error, and raise it again if the engine cannot go on another way."""
         log.warning("The %s path failed", self._path, exc_info=error)
-        if isinstance(error, UnsupportedModel | ProgramRejected):
-            return str(error)
-        if is_out_of_memory(error) or self._group.size > 1:
+        # Every rank raises these two at the same point. After any other error, the rest may be in a collective.
+        ranks_agree = self._group.size == 1 or isinstance(error, UnsupportedModel | ProgramRejected)
+        if isinstance(error, Failure) or is_out_of_memory(error) or not ranks_agree:
             raise error
-        return f"a step failed ({summarize(error, 200)})"
 
 
-@contextmanager
-def _borrowing_cache(runner: ModelRunner, positions: int) -> Iterator[None]:
-    """Lend the first `positions` of the cache, then fill them with the chat's tokens again."""
-    cache = runner.cache
-    try:
-        with cache.set_aside() as chat_tokens:
-            yield
-            cache.rewind(0)
-            for _ in runner.prefill(chat_tokens):
-                if len(cache.tokens) >= positions:
-                    break
-    except Exception:
-        cache.reset()
-        raise
+def _reason(error: Exception) -> str:
+    """An error, worded to follow "because" in a notice."""
+    if isinstance(error, UnsupportedModel | ProgramRejected):
+        return str(error)
+    return f"a step failed ({summarize(error, 200)})"

@@ -43,7 +43,7 @@ class ReplyStream:
             if not self._started and not self.ended:
                 self.apply(Snapshot(self.request.id, replace(self._reply, finish_reason="cancelled")))
 
-    def take_turn(self) -> bool:
+    def try_start(self) -> bool:
         """Mark the reply as started. Returns False if it was cancelled while it was queued."""
         with self._lock:
             self._started = not self.ended

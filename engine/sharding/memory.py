@@ -40,7 +40,7 @@ def weight_bytes(spec: ModelSpec, weights: list[Weight], styles: Styles, ranks: 
 
 def cache_bytes_per_token(spec: ModelSpec, styles: Styles, ranks: int) -> int:
     split = _attention_is_split(spec, styles)
-    kept = sum(max(heads.kv // ranks if split else heads.kv, 1) * heads.cached for heads in spec.heads)
+    kept = sum(max(heads.kv // ranks if split else heads.kv, 1) * heads.cached_per_token for heads in spec.heads)
     return kept * spec.cache_itemsize
 
 

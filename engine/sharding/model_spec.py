@@ -37,7 +37,7 @@ class Heads:
     query: int
     kv: int
     size: int
-    cached: int  # Numbers that each KV head keeps for each token.
+    cached_per_token: int  # Numbers that each KV head keeps for each token.
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,7 @@ class ModelSpec:
     parameters: int
     active_parameters: int  # Those that one token uses.
     max_positions: int | None
-    steady_positions: (
-        int | None
-    )  # Past this many, the model rescales its positions and the static loop cannot serve it.
+    rope_switch_length: int | None  # Past this, the model rescales its positions and the static loop cannot serve it.
 
     @classmethod
     def from_model(cls, model: Any, name: str, auto_class: str, dtype: str, widened: bool) -> Self:
@@ -93,7 +91,7 @@ class ModelSpec:
             parameters=sum(math.prod(weight.shape) for weight in weights),
             active_parameters=sum(_active(weight, config) for weight in weights),
             max_positions=getattr(config, "max_position_embeddings", None),
-            steady_positions=rope_switch(config),
+            rope_switch_length=rope_switch(config),
         )
 
 

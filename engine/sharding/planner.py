@@ -60,7 +60,7 @@ def overrides_of(plan: Plan) -> dict[str, str] | None:
 def _context(spec: ModelSpec, wanted: int | None) -> int:
     limit = spec.max_positions
     if wanted is None:
-        return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT, spec.steady_positions or DEFAULT_CONTEXT)
+        return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT, spec.rope_switch_length or DEFAULT_CONTEXT)
     if limit and wanted > limit:
         raise BadInput(
             f"{spec.name} has {limit:,} positions, so the context cannot be {wanted:,}.", f"Give {limit} or less."

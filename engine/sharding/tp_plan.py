@@ -22,12 +22,12 @@ _MEANINGS = {
 
 
 class WrongOutput(BadInput):
-    """The user's rules would silently give wrong output. `cure` holds the changes that make them valid."""
+    """The user's rules would silently give wrong output. `suggested_rules` would make them valid."""
 
-    def __init__(self, cause: str, cure: Styles) -> None:
-        flags = " ".join(f"--tp-rule '{pattern}={style}'" for pattern, style in cure.items())
+    def __init__(self, cause: str, suggested_rules: Styles) -> None:
+        flags = " ".join(f"--tp-rule '{pattern}={style}'" for pattern, style in suggested_rules.items())
         super().__init__(f"These rules would give wrong output: {cause}.", f"The nearest valid choice is {flags}")
-        self.cure = cure
+        self.suggested_rules = suggested_rules
 
 
 def resolve(spec: ModelSpec, ranks: int, overrides: Styles) -> Rules:
@@ -83,15 +83,15 @@ def _resolve_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> R
         if styles[f"{block}.k_proj"] == "unit_colwise":
             styles[block] = valid_layouts.LOCAL_GROUPS
     if valid_layouts.open_styles(spec, styles, block) not in [{}, *(layout.styles for layout in usable)]:
-        cures = [layout.styles for layout in usable if block_overrides.items() <= layout.styles.items()]
+        fixes = [layout.styles for layout in usable if block_overrides.items() <= layout.styles.items()]
         all_closed = {pattern: valid_layouts.closed_style(spec, pattern, style) for pattern, style in styles.items()}
-        cure = cures[0] if cures else all_closed
-        if not cures and block not in block_overrides and styles.get(block) == valid_layouts.LOCAL_GROUPS:
-            del cure[block]
+        fix = fixes[0] if fixes else all_closed
+        if not fixes and block not in block_overrides and styles.get(block) == valid_layouts.LOCAL_GROUPS:
+            del fix[block]
         why = (
             obstacle if obstacle and not usable else f"in {block}, one weight's sharding does not match the next one's"
         )
-        raise WrongOutput(why, {pattern: style for pattern, style in cure.items() if styles.get(pattern) != style})
+        raise WrongOutput(why, {pattern: style for pattern, style in fix.items() if styles.get(pattern) != style})
     reason = base.reason or "Required by unit_colwise"
     return {
         pattern: Rule(style, "user", "Your override") if pattern in block_overrides else Rule(style, "auto", reason)
@@ -108,7 +108,7 @@ def _resolve_tied_weights(spec: ModelSpec, rules: Rules, wanted: Styles) -> Rule
     if any(set(styles.values()) <= set(compatible) for compatible in (valid_layouts.WHOLE, _ROW_SPLITS)):
         return {}
     why = f"{' and '.join(spec.tied)} are tied, so they must be sharded the same way"
-    cure = {pattern: "replicate" for pattern, style in styles.items() if style not in valid_layouts.WHOLE}
+    fix = {pattern: "replicate" for pattern, style in styles.items() if style not in valid_layouts.WHOLE}
     if wanted.keys() & styles.keys():
-        raise WrongOutput(why, cure)
-    return {pattern: Rule("replicate", "auto", why) for pattern in cure}
+        raise WrongOutput(why, fix)
+    return {pattern: Rule("replicate", "auto", why) for pattern in fix}

@@ -192,7 +192,7 @@ def start(monkeypatch, tmp_path):
 def test_a_damaged_cache_is_emptied_with_a_notice_and_a_copied_one_is_kept(start, damaged):
     assert start() == []
     (program := paths.compile_cache_folder() / "graphs/kernel.so").write_bytes(b"program")
-    compile_cache.take_inventory()
+    compile_cache.record_contents()
     os.utime(program, (1, 1))
     assert start() == []
     program.write_bytes(damaged)

@@ -34,14 +34,14 @@ def loop_for(kind, backend=backends.Padded, **options):
 
 @pytest.fixture
 def timeline(monkeypatch):
-    """A list that gets "launch" for each decode step, and "read" each time that the host waits for the device."""
+    """A list that gets "launch" for each step, and "read" each time that the host waits for the device."""
     events = []
 
-    def decode(runner, token, decode=ModelRunner.decode):
+    def run(*arguments, run=ModelRunner._run):
         events.append("launch")
-        return decode(runner, token)
+        return run(*arguments)
 
-    monkeypatch.setattr(ModelRunner, "decode", decode)
+    monkeypatch.setattr(ModelRunner, "_run", run)
     monkeypatch.setattr(backends.Padded, "start_fetch", lambda _, tensor: lambda: events.append("read") or tensor)
     return events
 

@@ -18,16 +18,16 @@ from tpuchat.protocol.options import Sampling
 
 
 class Loop:
-    def __init__(self, model, backend, mode="always", context=512, group=None, fast_path=True):
+    def __init__(self, model, backend, mode="always", context=512, group=None, fast_path=True, plain_obstacle=None):
         self.events, group = [], group or ControlGroup()
         compiles = CompileLog(self.events.append, backend)
         self.warmup = Warmup(model, backend, context, group, compiles, self.events.append)
-        self.warmup.start(mode, fast_path)
+        self.warmup.start(mode, fast_path, plain_obstacle)
         loaded = SimpleNamespace(
             setup=SimpleNamespace(context=context), hardware=SimpleNamespace(bytes_per_second=None)
         )
         self._model = SimpleNamespace(
-            module=model, backend=backend, group=group, compiles=compiles, warmup=self.warmup, loaded=loaded
+            module=model, backend=backend, group=group, compiles=compiles, warmup=self.warmup, description=loaded
         )
         self._core, self._tokenizer = EngineCore(self._model, self.events.append), tiny.tokenizer()
 

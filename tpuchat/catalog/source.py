@@ -61,9 +61,9 @@ class Source:
         try:
             table = json.loads(self.text(name))
         except (ValueError, RecursionError) as error:
-            raise BadInput(f"{name} of {self.name} is not valid JSON: {error}.", self.cure(name)) from error
+            raise BadInput(f"{name} of {self.name} is not valid JSON: {error}.", self.repair_hint(name)) from error
         if not isinstance(table, dict):
-            raise BadInput(f"{name} of {self.name} is not a JSON object.", self.cure(name))
+            raise BadInput(f"{name} of {self.name} is not a JSON object.", self.repair_hint(name))
         if not (self.folder / name).read_bytes().lstrip().startswith(b"{"):
             cause = f"{name} of {self.name} begins with a byte order mark, which transformers cannot read."
             raise BadInput(cause, "Save it as plain UTF-8.")
@@ -85,7 +85,7 @@ class Source:
             raise BadInput(f"{self.name} is only partly downloaded. {self.unreachable}", "Run it once online.")
         raise BadInput(f"{self.name} has no weights.", "It needs model.safetensors, or shards and their index.")
 
-    def cure(self, name: str) -> str:
+    def repair_hint(self, name: str) -> str:
         """Return advice for the user on how to repair a damaged file."""
         if self.commit:
             return f"Fetch it again: hf download {self.repo} {name} --force-download"

@@ -45,7 +45,7 @@ def _read_gguf(source: Source, name: str) -> list[Tensor]:
         table = gguf.table_of_tensors(path)
     except (ValueError, IndexError, OverflowError, OSError) as error:
         cause = f"{source.name} is not a whole GGUF file: {summarize(error, 160)}"
-        raise BadInput(cause, source.cure(name)) from error
+        raise BadInput(cause, source.repair_hint(name)) from error
     return [Tensor(*row) for row in table]
 
 
@@ -53,7 +53,7 @@ def read_header(source: Source, name: str) -> list[Tensor]:
     """Return the tensors of one safetensors file. Raise BadInput if its header does not match the file's size."""
 
     def damaged(how: str) -> BadInput:
-        return BadInput(f"{name} of {source.name} {how}.", source.cure(name))
+        return BadInput(f"{name} of {source.name} {how}.", source.repair_hint(name))
 
     if not source.has(name):
         raise damaged("is missing")

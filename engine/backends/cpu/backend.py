@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.cpu import bf16_linear, graph_capture, kernels, layerwise
-from tpuchat.engine.backends.step import Program, Step
+from tpuchat.engine.backends.step import Program, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 
 
@@ -59,13 +59,13 @@ class CpuBackend(Backend):
             return None
         return "There is no C++ compiler, so the model runs eagerly. Install g++ to make it faster."
 
-    def compile_plain_step(self, step: Step) -> Program:
+    def compile_plain_step(self, step: StepSpec) -> Program:
         router = layerwise.router_of(step.model)
         if router is None:
             return super().compile_plain_step(step)
         return router.through(layerwise.compile_layer(self.compiler), step.run)
 
-    def compile_fast_step(self, step: Step, group: ControlGroup) -> Program:
+    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Program:
         router = layerwise.router_of(step.model)
         if router is None or group.size > 1:  # A graph cannot hold a collective.
             return self.compile_plain_step(step)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tpuchat.engine.backends.cpu import kernels, layerwise
-from tpuchat.engine.backends.step import Program, Step
+from tpuchat.engine.backends.step import Program, StepSpec
 
 log = logging.getLogger(__name__)
 _DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -79,7 +79,7 @@ class CpuGraph(TorchDispatchMode):
 class CapturedStep:
     """A step that is captured on its first run. If the graph is not exact, it goes on calling the compiled layers."""
 
-    def __init__(self, step: Step, router: layerwise.LayerRouter, run_layer: layerwise.RunLayer) -> None:
+    def __init__(self, step: StepSpec, router: layerwise.LayerRouter, run_layer: layerwise.RunLayer) -> None:
         self._step, self._router, self._run_layer = step, router, run_layer
         self._run: Program | None = None
 
@@ -111,7 +111,7 @@ class CapturedStep:
 
 
 @contextmanager
-def _inputs_kept(step: Step) -> Iterator[None]:
+def _inputs_kept(step: StepSpec) -> Iterator[None]:
     """Put the step's inputs and recurrent state back afterwards, so that it can be run again."""
     saved = [(tensor, tensor.clone()) for tensor in (step.input_ids, step.position, *step.state)]
     yield

@@ -34,7 +34,14 @@ class ThreadPool {
   static constexpr std::chrono::microseconds kWaitForHelper{50}, kWaitForWork{200};
 
   void work() {
-    for (int64_t left; unclaimed_ > 0 && (left = unclaimed_--) > 0; unfinished_--) (*task_)(count_ - left);
+    // The decrement is the claim. If a thread is late for one loop, it either finds nothing left or claims a task of
+    // the next. Either is fine, since it reads `task_` only afterwards, and `run` waits for every claimed task.
+    while (unclaimed_ > 0) {
+      const int64_t left = unclaimed_--;
+      if (left <= 0) return;
+      (*task_)(count_ - left);
+      unfinished_--;
+    }
   }
 
   // Spin through the gaps within a step, and sleep through longer ones.

@@ -4,13 +4,14 @@ On a TPU, transformers' `grouped_mm` transposes and reads every expert. A slice 
 matmul instead.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from tpuchat.engine.backends.overriding import overridden
 
 
 def active_experts(experts: Any, hidden: Tensor, expert_ids: Tensor, shares: Tensor) -> Tensor:
@@ -25,7 +26,8 @@ def active_experts(experts: Any, hidden: Tensor, expert_ids: Tensor, shares: Ten
         if experts.has_post_expert_norm:
             output = experts._apply_post_expert_norm(output, expert_id)
         outputs.append(output.float() * share)
-    return sum(outputs[1:], outputs[0]).to(hidden.dtype)
+    total: Tensor = sum(outputs[1:], outputs[0])
+    return total.to(hidden.dtype)
 
 
 def _project(experts: Any, name: str, expert_id: Tensor, x: Tensor) -> Tensor:
@@ -37,12 +39,6 @@ def _project(experts: Any, name: str, expert_id: Tensor, x: Tensor) -> Tensor:
     return output
 
 
-@contextmanager
-def installed(model: Any) -> Iterator[None]:
+def installed(model: Any) -> AbstractContextManager[None]:
     """Run the model's experts with `active_experts`. This is only for steps of one token."""
-    name = model.config.get_text_config()._experts_implementation
-    ALL_EXPERTS_FUNCTIONS[name] = active_experts
-    try:
-        yield
-    finally:
-        del ALL_EXPERTS_FUNCTIONS[name]
+    return overridden(ALL_EXPERTS_FUNCTIONS, model.config.get_text_config()._experts_implementation, active_experts)

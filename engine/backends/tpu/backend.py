@@ -11,7 +11,7 @@ import torch
 from tpuchat import chips
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.grouped_attention import GroupedAttention
-from tpuchat.engine.backends.step import Program, ProgramRejected, Step
+from tpuchat.engine.backends.step import Program, ProgramRejected, StepSpec
 from tpuchat.engine.backends.tpu import active_experts, duty_cycle, program
 from tpuchat.engine.backends.tpu.uniform_shards import UniformShards
 from tpuchat.engine.distributed.control_group import ControlGroup
@@ -73,7 +73,10 @@ class TpuBackend(Backend):
             return Failure(f"The TPU is busy: {summarize(error)}", fix)
         return super().start_failure(error)
 
-    def compile_fast_step(self, step: Step, group: ControlGroup) -> Program:
+    def clear(self, tensor: torch.Tensor) -> None:
+        tensor.data = self.zeros(tensor.shape, tensor.dtype)  # Its buffer may have been donated to a step that failed.
+
+    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Program:
         """Trace the step into one program, collectives included.
 
         Ranks that ran different programs around a collective would deadlock or corrupt memory, so they compare what
@@ -93,7 +96,7 @@ class TpuBackend(Backend):
             raise ProgramRejected(f"the ranks compiled different {step.shape.kind} programs")
         return traced
 
-    def _trace(self, step: Step, group: ControlGroup) -> program.TracedProgram:
+    def _trace(self, step: StepSpec, group: ControlGroup) -> program.TracedProgram:
         if step.model not in self._shards:
             self._shards[step.model] = UniformShards(step.model, group)
         shards = self._shards[step.model]

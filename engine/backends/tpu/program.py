@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpuchat.engine.backends.step import Step
+from tpuchat.engine.backends.step import StepSpec
 
 
 class TracedProgram:
     """Calling it has the same effect as calling `step.run`."""
 
-    def __init__(self, step: Step, weights: list[Tensor]) -> None:
+    def __init__(self, step: StepSpec, weights: list[Tensor]) -> None:
         from torch_tpu._internal.compile import tpu_torch_compile
 
         self._execute = tpu_torch_compile.execute

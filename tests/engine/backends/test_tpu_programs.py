@@ -67,5 +67,5 @@ def test_the_planner_agrees_with_libtpu_on_a_full_size_model(tpu):
 def test_the_benchmark_reports_estimates_for_tpuchat_and_the_guide(tpu, saved):
     command = [sys.executable, "-m", "benchmarks.tpu_cost", saved("gemma3"), "--context", "256", "--chip", "v5e"]
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert re.findall(r"(.*) on v5e, context 256", printed) == ["tpuchat", "The guide"]
+    assert re.findall(r"(.*) on v5e, context 256", printed) == ["tpuchat", "generate() with a static cache"]
     assert len(re.findall(r"256 tokens in use: an estimated [\d.]+ ms a token, [\d.]+x the roofline", printed)) == 2

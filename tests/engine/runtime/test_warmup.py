@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from tests.support import backends, tiny
+from tests.support.driving import refusal
 from tests.support.loop import Loop, assert_tokens_are_transformers
+from tpuchat.protocol.records import Problem
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -63,8 +65,7 @@ def fills_the_cache_with_nans(step):
         ("llama", 1, cannot_be_built, "a private name has moved"),
         ("llama", 1, forgets(lambda step: step.kv_buffers), "away from a plain forward pass"),
         ("llama", 32, forgets(lambda step: step.kv_buffers), "away from a plain forward pass"),
-        ("llama", 256, forgets(lambda step: step.kv_buffers), "away from a plain forward pass"),
-        ("llama", 256, fills_the_cache_with_nans, "away from a plain forward pass"),
+        ("llama", 32, fills_the_cache_with_nans, "away from a plain forward pass"),
         ("lfm2", 1, forgets(lambda step: step.state[:1]), "away from a plain forward pass"),
         ("llama", 1, forgets(lambda step: [step.position]), "sampled differently"),
         ("llama", 1, forgets(lambda step: [step.input_ids]), "did not hand its token and position on"),
@@ -84,14 +85,55 @@ def test_with_the_fast_path_off_none_of_it_is_built():
     assert Loop(tiny.model("llama"), Faulty(1, cannot_be_built), fast_path=False).notices == []
 
 
-def test_an_optional_shape_that_fails_on_the_plain_path_too_costs_only_speed():
-    class NoLongChunks(backends.Padded):
-        def compile_plain_step(self, step):
-            return cannot_be_built(step) if step.shape.tokens == 256 else step.run
-
-    loop = Loop(tiny.model("llama"), NoLongChunks(), fast_path=False)
-    assert [notice.partition(",")[0] for notice in loop.notices] == ["Going on without the compiled prefill step"]
+@pytest.mark.parametrize("fault", [cannot_be_built, forgets(lambda step: step.kv_buffers), fills_the_cache_with_nans])
+def test_an_optional_shape_that_fails_is_left_out_and_the_checked_programs_go_on(fault):
+    loop = Loop(tiny.model("llama"), Faulty(256, fault))
+    [notice] = loop.notices
+    assert notice.startswith("Going on without the compiled prefill step 256 × 512, because")
     assert_tokens_are_transformers(loop.play(), tiny.model("llama"))
+
+
+def test_a_captured_step_still_works_after_another_shape_has_failed():
+    backend = backends.cpu(compiler="eager")
+    compile_step = backend.compile_fast_step
+    backend.compile_fast_step = lambda step, group: (
+        fills_the_cache_with_nans(step) if step.shape.kind == "verify" else compile_step(step, group)
+    )
+    loop = Loop(tiny.model("llama"), backend)
+    assert [shape.kind for shape in loop.runner.programs] == ["decode"]
+    assert_tokens_are_transformers(loop.play(), tiny.model("llama"))
+
+
+def test_where_replies_start_eagerly_a_first_program_that_fails_gives_way_to_the_plain_path():
+    class LateFault(Faulty):
+        compiles_eager_ops, prefill_chunks = False, ()
+
+    loop = Loop(tiny.model("llama"), LateFault(1, samples_the_next_id))
+    assert [notice.partition(",")[0] for notice in loop.notices] == ["The fast path is off"]
+    assert_tokens_are_transformers(loop.play(), tiny.model("llama"))
+
+
+def test_if_the_plain_path_would_not_fit_the_engine_says_so_rather_than_running_out_of_memory():
+    obstacle = Problem("It does not fit.", "Give --context 100.")
+    message = refusal(Loop, tiny.model("llama"), Faulty(1, cannot_be_built), plain_obstacle=obstacle)
+    assert "a private name has moved). It does not fit.\nGive --context 100." in message
+
+
+def test_the_check_runs_the_same_steps_whether_or_not_it_finds_a_fault():
+    """In a group, a rank that stopped early would leave the others waiting in a collective."""
+
+    def steps_run(fault):
+        steps = []
+
+        def counted(step):
+            program = fault(step)
+            return lambda: steps.append(1) or program()
+
+        Loop(tiny.model("llama"), Faulty(1, counted), "auto")
+        return len(steps)
+
+    faults = [fills_the_cache_with_nans, samples_the_next_id, forgets(lambda step: step.kv_buffers)]
+    assert [steps_run(fault) for fault in faults] == [steps_run(lambda step: step.run)] * 3
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])

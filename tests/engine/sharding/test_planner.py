@@ -95,7 +95,7 @@ def test_every_accepted_plan_is_a_proven_form(kv_heads, group, ranks, overrides)
         accepted = tp_plan.resolve(spec, ranks, overrides)
     except tp_plan.WrongOutput as refused:
         assert overrides
-        accepted = tp_plan.resolve(spec, ranks, overrides | refused.cure)
+        accepted = tp_plan.resolve(spec, ranks, overrides | refused.suggested_rules)
     assert is_proven({pattern: rule.style for pattern, rule in accepted.items()}, heads, kv_heads, ranks)
 
 
