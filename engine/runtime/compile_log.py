@@ -66,7 +66,8 @@ class CompileLog:
         try:
             yield
         finally:
-            self._record(kind, shape, reason, time.perf_counter() - started, self._counts().since(before))
+            new = self._counts().since(before)  # This waits for the device, so the clock is read after it.
+            self._record(kind, shape, reason, time.perf_counter() - started, new)
 
     @contextmanager
     def none_expected(self, doing: str) -> Iterator[None]:

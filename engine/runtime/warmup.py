@@ -6,6 +6,7 @@ cannot give the model's tokens at all, generate() does. Each such change comes w
 """
 
 import logging
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
@@ -133,11 +134,17 @@ class Warmup:
         """Compile `shapes`, and give them to the runner once they have passed the check."""
         with runner.scratch_cache(self._check.positions_written(shapes)):
             new = {shape: self._compile(runner, shape) for shape in shapes}
-            with self._compiles.none_expected("self-check"):
+            with self._watching_the_check():
                 self._require_no_fault(runner, new)
         runner.programs |= new
         self.pending = [shape for shape in self.pending if shape not in new]
         self._report_progress(runner)
+
+    def _watching_the_check(self) -> AbstractContextManager[None]:
+        """A compiled program must not compile again in the check, but eager work meets new operations there."""
+        if self._path == "eager":
+            return self._compiles.expected("eager", "self-check", "Checks the steps against the model", eager=True)
+        return self._compiles.none_expected("self-check")
 
     def _compile(self, runner: ModelRunner, shape: Shape) -> Program:
         """Build a shape's program and run it once, since torch.compile compiles only then."""

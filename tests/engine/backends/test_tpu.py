@@ -1,12 +1,15 @@
 """The TPU path, on the real torch_tpu runtime. Compiles, launches and copies are counted below it."""
 
+import ast
 import os
+import subprocess
+import sys
 
 import pytest
 from transformers import WatermarkingConfig
 
 from tests.support import backends, tiny
-from tests.support.driving import chatting, play_models, tpuchat, tpuchat_json
+from tests.support.driving import ROOT, chatting, play_models, tpuchat, tpuchat_json
 from tests.support.loop import Loop, assert_tokens_are_transformers
 from tests.support.tiny import assert_greedy
 from tpuchat import chips
@@ -99,9 +102,43 @@ def test_a_second_start_loads_its_programs_and_a_corrupt_cache_costs_only_a_noti
 async def test_with_the_fast_path_off_a_chat_takes_plain_programs_and_gives_the_same_tokens(tpu, saved):
     async with chatting(model=saved("qwen3_moe"), fast_path="off", **ON_TPU | {"context": 64}) as chat:
         assert_greedy(await chat.say(tiny.words(35)), saved("qwen3_moe"))
-        assert tpu.take_counts()["donate"] == 0
-        assert await launches_a_token(chat, tpu) == 2
+        assert await cost_of_a_token(chat, tpu) == [2, 0, 0]
         assert not any(one.unexpected for one in chat.engine.compiles)
+        await chat.change({"fast_path": "on"})  # The plain programs in the compile caches must not come back.
+        await chat.finished(chat.regenerate())  # The new engine reads the prompt.
+        assert await cost_of_a_token(chat, tpu) == [1, 0, 1]
+
+
+def test_with_compile_never_the_start_up_check_is_no_unexpected_compile(tpu, saved):
+    flags = ["--compile", "never", "--max-new-tokens", 2, "--context", 64]
+    reply = tpuchat_json("ask", tiny.words(5), "-m", saved("llama"), *flags)
+    [check] = [one for one in reply["compiles"] if one["shape"] == "self-check"]
+    assert not check["unexpected"]
+
+
+LOSE_THE_DONATED_CACHE = """
+import os, torch
+from tests.support import tiny
+from tests.support.loop import Loop
+from tpuchat.engine.backends.tpu.backend import TpuBackend
+from tpuchat.engine.backends.tpu.program import TracedProgram
+
+TracedProgram.__call__ = lambda self: tuple(self._execute(self._executable, self._arguments)[len(self._updated) :])
+torch.set_grad_enabled(False)
+backend = TpuBackend()
+backend.claim()
+loop = Loop(tiny.model("lfm2").to("tpu"), backend, context=64)
+print(loop.notices, loop.reply(tiny.ids(40), 8).token_ids, sep="\\n", flush=True)
+os._exit(0)
+"""
+
+
+def test_a_fast_step_that_uses_up_the_cache_and_fails_gives_way_to_the_plain_path(tpu):
+    done = subprocess.run([sys.executable, "-c", LOSE_THE_DONATED_CACHE], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    [notice], tokens = map(ast.literal_eval, done.stdout.splitlines()[-2:])
+    assert notice.startswith("The fast path is off, because")
+    assert tokens == tiny.greedy(tiny.model("lfm2"), tiny.ids(40), 8)
 
 
 def test_a_group_whose_ranks_compile_different_programs_says_so_and_takes_the_plain_path(tpu, tmp_path):
@@ -123,14 +160,15 @@ def test_a_busy_chip_names_its_holder_and_nothing_moves_to_the_cpu(tpu, saved):
     assert failed.stdout == ""
 
 
-async def launches_a_token(chat, tpu):
-    """On rank 0, sampling included."""
+async def cost_of_a_token(chat, tpu):
+    """The launches, uploads and donations on rank 0, sampling included."""
     counts = []
     for length in (2, 4):
+        tpu.take_counts()
         await chat.change({"max_new_tokens": length})
         await chat.finished(chat.regenerate())
-        counts.append(tpu.take_counts(rank=0)["launch"])
-    return (counts[1] - counts[0]) / 2
+        counts.append(tpu.take_counts(rank=0))
+    return [(counts[1][event] - counts[0][event]) / 2 for event in ("launch", "upload", "donate")]
 
 
 async def test_tied_experts_with_an_adapter_on_two_chips_take_one_launch_a_token(tpu, tmp_path):
@@ -143,8 +181,7 @@ async def test_tied_experts_with_an_adapter_on_two_chips_take_one_launch_a_token
         assert stats.mean == pytest.approx(float(reference.lm_head.weight.mean()), abs=1e-6)
         layers = await chat.client.ask(Lens(reply.prompt_token_ids, reply.token_ids[0]), list[LayerGuess])
         assert layers[-1].top[0].id == reply.token_ids[0]
-        tpu.take_counts()
-        assert await launches_a_token(chat, tpu) == 1
+        assert await cost_of_a_token(chat, tpu) == [1, 0, 1]
         assert not any(one.unexpected for one in chat.engine.compiles)
 
 
@@ -181,7 +218,7 @@ async def test_two_kv_heads_and_a_vocabulary_that_does_not_divide_on_four_chips(
             assert_greedy(await chat.say(tiny.words(length)), saved("glm4"))
         assert_greedy(await chat.finished(chat.regenerate()), saved("glm4"))
         assert tpu.take_counts()["compile"] == 0
-        assert await launches_a_token(chat, tpu) == 1
+        assert await cost_of_a_token(chat, tpu) == [1, 0, 1]
         await chat.assert_stops_and_cancels_are_exact(saved("glm4"))
         stats = await chat.client.ask(MeasureTensor("lm_head.weight"), TensorStats)
         assert stats.count == 250 * 48  # Without the padding.
