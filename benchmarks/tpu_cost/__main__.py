@@ -46,7 +46,10 @@ def main(
     from benchmarks.tpu_cost import models
     from tpuchat.engine.backends.tpu.backend import TpuBackend
 
-    model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    if Path(model).is_dir():
+        model = str(Path(model).resolve())
+    elif model.startswith((".", "/")):
+        raise click.BadParameter(f"There is no folder {model}.", param_hint="MODEL")
     try:
         whole = models.on_meta_device(model)
     except (OSError, ValueError) as error:

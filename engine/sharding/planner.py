@@ -75,7 +75,8 @@ def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, opt
     per_token = memory.cache_bytes_per_token(spec, chosen, ranks)
     fixed_work, work_per_token = memory.working_bytes(spec, chosen, ranks)
     fixed = max(weights) + spec.state_bytes + fixed_work
-    bytes_per_position = backend.cache_copies(options) * per_token + work_per_token
+    cache_copies = backend.cache_copies(options)
+    bytes_per_position = cache_copies * per_token + work_per_token
     available = hardware.memory_bytes // (ranks // hardware.hosts if backend.ranks_share_memory else 1)
     max_context = max(0, (available - fixed) // max(bytes_per_position, 1))
     return Plan(
@@ -92,6 +93,7 @@ def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, opt
         needed_bytes=fixed + context * bytes_per_position,
         weight_bytes_per_rank=weights,
         cache_bytes_per_rank=[context * per_token + spec.state_bytes] * ranks,
+        cache_copies=cache_copies,
         rules={pattern: _measured(spec, pattern, rule, chosen, ranks) for pattern, rule in effective.items()},
     )
 

@@ -43,6 +43,9 @@ def _print(plan: Plan) -> None:
     verdict = (
         f"{'yes' if plan.fits else 'no'}: {text.size(plan.needed_bytes)} of {text.size(plan.memory_bytes)} per rank"
     )
+    cache = f"{text.size(max(plan.cache_bytes_per_rank))} per rank, for {plan.context:,} tokens"
+    if plan.cache_copies > 1:
+        cache += f"; off the fast path, memory holds {plan.cache_copies} copies"
     stored = plan.quantized_bytes
     output.print_table(
         [
@@ -51,7 +54,7 @@ def _print(plan: Plan) -> None:
             ("Valid tp sizes", ", ".join(map(str, plan.valid_tp_sizes))),
             ("Weights", f"{text.size(max(plan.weight_bytes_per_rank))} per rank"),
             *([("Quantized", f"{plan.quantization}, {text.size(stored)} as stored")] if stored else []),
-            ("Cache", f"{text.size(max(plan.cache_bytes_per_rank))} per rank, for {plan.context:,} tokens"),
+            ("Cache", cache),
             ("Fits", f"{verdict}. {plan.advice}" if plan.advice else verdict),
             ("Largest context", f"{plan.max_context:,}"),
         ]

@@ -106,8 +106,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     memory_bytes: int  # The memory available to one rank.
     needed_bytes: int  # On the fullest rank: weights, every copy of the cache, and working memory.
     weight_bytes_per_rank: list[int]
-    cache_bytes_per_rank: list[int]
+    cache_bytes_per_rank: list[int]  # Of one copy.
     rules: dict[str, Rule]
+    cache_copies: int = 1  # It is 2 where a step cannot update the cache in place.
     advice: str = ""  # What would make it fit.
     snippet: str = ""  # Python that loads the model this way.
     quantization: str | None = None

@@ -47,6 +47,7 @@ def test_the_largest_context_is_the_last_that_fits_and_counts_the_plain_paths_se
     largest = plan(16, "off").max_context
     assert [plan(context, "off").fits for context in (largest, largest + 1)] == [True, False]
     assert plan(largest + 1, "on").fits
+    assert [plan(largest, fast_path).cache_copies for fast_path in ("on", "off")] == [1, 2]
 
 
 def test_a_model_that_cannot_fit_is_refused_before_the_download(hub):
