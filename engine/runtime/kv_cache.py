@@ -35,11 +35,30 @@ class SpanCache(hf.Cache):  # type: ignore[misc]
     span = 0
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        keys, values = self.layers[layer_idx].update(keys, values, *args, **kwargs)
+        layer = self.layers[layer_idx]
+        if keys.shape[2] > 1:
+            keys, values = _append_rows(layer, keys, values)
+        else:
+            keys, values = layer.update(keys, values, *args, **kwargs)
         return keys[:, :, : self.span], values[:, :, : self.span]
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.span, 0
+
+
+def _append_rows(layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Do what `layer.update` does, with the cache seen as one list of rows.
+
+    A TPU scatters only along the first axis. For several positions of [1, heads, length, size] it would transpose the
+    whole cache and back, and so hold it twice.
+    """
+    _, heads, tokens, _ = keys.shape
+    positions = torch.arange(tokens, device=keys.device) + layer.cumulative_length
+    rows = (torch.arange(heads, device=keys.device)[:, None] * layer.max_cache_len + positions).flatten()
+    layer.cumulative_length.add_(tokens)
+    for buffer, new in ((layer.keys, keys), (layer.values, values)):
+        buffer.flatten(0, 2).index_copy_(0, rows, new.flatten(0, 2))
+    return layer.keys, layer.values
 
 
 @dataclass

@@ -30,21 +30,23 @@ def test_a_decode_step_reads_little_more_than_it_must_and_updates_the_cache_in_p
     plain = Request(dense, context=32768, span=1024, layers=2, path="plain")
     *captured, plain_program = programs.capture(tpu, [*(request for request, *_ in cases), plain])
 
-    def share_of_roofline_bytes(request, compiled, chip):
+    def bytes_over_roofline(request, compiled, chip):
         estimate = schedule.estimate(compiled.hlo, CHIPS[chip])
         assert not estimate.unmodelled
-        return estimate.hbm_bytes / models.roofline_bytes(models.on_meta_device(request.model, 2), request.span)
+        return estimate.hbm_bytes - models.roofline_bytes(models.on_meta_device(request.model, 2), request.span)
 
     for (request, chip, kv_heads), program in zip(cases, captured, strict=True):
         compiled = programs.compile_for_chip(tpu, program, chip)
         assert compiled.aliased_bytes == 2 * 2 * kv_heads * request.context * 128 * 2
-        assert 1 <= share_of_roofline_bytes(request, compiled, chip) <= 1.05
+        # Whatever the depth, libtpu may keep one buffer in its fast memory, and then has to write all of that back.
+        one_buffer = kv_heads * request.span * 128 * 2
+        assert 0 <= bytes_over_roofline(request, compiled, chip) <= one_buffer + 4e6
         assert longest_sort(compiled) <= 20 * 128  # The likeliest rows, of a vocabulary of 151,936.
 
     # The same counts tell the plain path apart, so they can fail.
     compiled = programs.compile_for_chip(tpu, plain_program, "v6e")
     assert compiled.aliased_bytes == 0
-    assert share_of_roofline_bytes(plain, compiled, "v6e") > 2
+    assert bytes_over_roofline(plain, compiled, "v6e") > 400e6
 
 
 def test_the_planner_agrees_with_libtpu_on_a_full_size_model(tpu):
