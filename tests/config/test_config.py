@@ -35,6 +35,11 @@ def test_flags_outrank_a_models_section_which_outranks_the_top_level(save):
         ("top_p = 7", "top_p cannot be 7"),
         ("temperature = ", "not valid TOML"),
         ("models = 3", "a section for each model"),
+        pytest.param("stop = " + "[" * 1000 + "]" * 1000, "nested too deeply", id="deep lists"),
+        pytest.param("stop = " + "{a = " * 1000 + "1" + "}" * 1000, "nested too deeply", id="deep tables"),
+        pytest.param("stop" + ".a" * 1000 + " = 1", "nested too deeply", id="deep key"),
+        pytest.param("top_k = " + "9" * 5000, "cannot be read", id="long number"),
+        ('[models."./\\u0000"]', "cannot be read"),
     ],
 )
 def test_a_mistake_in_the_config_is_named(config, message):
@@ -57,6 +62,24 @@ def test_a_mistake_in_the_config_is_named(config, message):
 def test_overrides_are_read_as_people_paste_them(tmp_path, source, save):
     (tmp_path / "plan").write_bytes(save(source))
     assert rules.from_file(tmp_path / "plan") == RULES
+
+
+BAD_PLANS = {
+    "JSON": ('{"a": ' * 1000 + '"colwise"' + "}" * 1000, "nested too deeply"),
+    "TOML lists": ("a = " + "[" * 1000 + "]" * 1000, "nested too deeply"),
+    "TOML key": ("a" + ".a" * 1000 + ' = "colwise"', "nested too deeply"),
+    "TOML table in a list": ("a = [{b" + ".b" * 1000 + " = 1}]", "a has a value of the type list"),
+    "Python dicts": ("{'a': " * 1000 + "'colwise'" + "}" * 1000, "too many nested"),
+    "Python signs": ("{'a': " + "-" * 10_000 + "1}", "nested too deeply"),
+    "long number": ("a = 0x" + "f" * 5000, "a has a value of the type int"),
+    "long number as a pattern": ("{0x" + "f" * 5000 + ": 'colwise'}", "patterns is not text"),
+}
+
+
+@pytest.mark.parametrize(("source", "message"), BAD_PLANS.values(), ids=BAD_PLANS)
+def test_a_plan_that_is_too_deep_or_too_large_is_refused(tmp_path, source, message):
+    (tmp_path / "plan").write_text(source)
+    assert message in refusal(rules.from_file, tmp_path / "plan")
 
 
 def test_python_in_a_plan_is_never_run(tmp_path):

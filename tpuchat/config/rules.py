@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
+from tpuchat.text import one_line
 
 _EXAMPLE = 'Write JSON, TOML or a Python dict, as in {"layers.*.mlp.up_proj": "colwise"}.'
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # A code fence that was copied from Markdown.
@@ -33,14 +34,19 @@ def from_file(path: Path) -> dict[str, str]:
     source = _FENCE.sub("", read_text(path)).strip("\n")
     if not source.strip():
         raise BadInput(f"{path} is empty.", _EXAMPLE)
+    try:
+        return dict(_flatten(_unwrap(_parse(source, path)), "", path))
+    except (RecursionError, MemoryError) as error:  # Python's own parser reports a full stack as MemoryError.
+        raise BadInput(f"{path} is nested too deeply to be a tp_plan.", _EXAMPLE) from error
+
+
+def _parse(source: str, path: Path) -> object:
     parse_errors = []
     for language, parse in (("JSON", json.loads), ("TOML", tomllib.loads), ("Python", _python_dict)):
         try:
-            table = parse(source)
-        except (ValueError, SyntaxError, TypeError, RecursionError) as error:
+            return parse(source)
+        except (ValueError, SyntaxError, TypeError, OverflowError) as error:
             parse_errors.append(f"As {language}: {error}.")
-        else:
-            return dict(_flatten(_unwrap(table), "", path))
     raise BadInput("\n".join([f"{path} is not a tp_plan.", *parse_errors]), _EXAMPLE)
 
 
@@ -71,9 +77,12 @@ def _unwrap(table: object) -> object:
 def _flatten(table: object, pattern: str, path: Path) -> Iterator[tuple[str, str]]:
     if isinstance(table, dict):  # TOML reads a key with bare dots as nested tables.
         for key, value in table.items():
-            yield from _flatten(value, f"{pattern}.{str(key).strip()}".lstrip("."), path)
+            if not isinstance(key, str):
+                raise BadInput(f"{path} is not a tp_plan: one of its patterns is not text.", _EXAMPLE)
+            yield from _flatten(value, f"{pattern}.{key.strip()}".lstrip("."), path)
     elif pattern and isinstance(table, str):
         yield pattern, table.strip()
     else:
-        found = f"{pattern} is {table!r}, not a style" if pattern else f"it holds a {type(table).__name__}"
+        kind = f"a value of the type {type(table).__name__}"
+        found = f"{one_line(pattern, 120)} has {kind}, not a style" if pattern else f"it holds {kind}"
         raise BadInput(f"{path} is not a tp_plan: {found}.", _EXAMPLE)

@@ -122,13 +122,19 @@ def _read_config(path: Path) -> tuple[Values, dict[str, Values]]:
         return {}, {}
     try:
         table = tomllib.loads(read_text(path))
+        sections = table.pop("models", {})
+        if not isinstance(sections, dict) or not all(isinstance(section, dict) for section in sections.values()):
+            fix = 'Write [models."Qwen/Qwen3-8B"].'
+            raise BadInput(f"{path}: `models` must hold a section for each model.", fix)
+        by_model = {model_key(name): _checked(part, f'{path}, [models."{name}"]') for name, part in sections.items()}
+        return _checked(table, str(path)), by_model
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f"{path} is not valid TOML: {error}.", "Correct that line.") from error
-    sections = table.pop("models", {})
-    if not isinstance(sections, dict) or not all(isinstance(section, dict) for section in sections.values()):
-        raise BadInput(f"{path}: `models` must hold a section for each model.", 'Write [models."Qwen/Qwen3-8B"].')
-    by_model = {model_key(name): _checked(part, f'{path}, [models."{name}"]') for name, part in sections.items()}
-    return _checked(table, str(path)), by_model
+    except RecursionError as error:  # Dotted keys parse at any depth, and then overflow while they are checked.
+        raise BadInput(f"{path} is nested too deeply.", "Write each setting as NAME = VALUE.") from error
+    except ValueError as error:
+        cause = f"{path} holds a value that cannot be read: {str(error).partition(';')[0]}."
+        raise BadInput(cause, "Correct that value.") from error
 
 
 def _checked(table: Values, where: str) -> Values:
