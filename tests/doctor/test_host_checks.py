@@ -129,6 +129,31 @@ def test_an_unclosed_quote_is_named_rather_than_hiding_the_rest(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("A=it's fine", "B=it's ok"),
+        ('A=5" wide', 'B=3" tall'),
+        ("A=the '80s", "B=the '90s"),
+        ("A='open", "B=it's"),
+        ("A=it's", "# don't"),
+        ("A=a`b", "B=c`d"),
+    ],
+)
+@pytest.mark.parametrize("line", ["PJRT_DEVICE=TPU", "export PJRT_DEVICE='TPU'", 'PJRT_DEVICE="TPU"  # old'])
+def test_a_setting_between_two_loose_quotes_is_found(tmp_path, before, line, after):
+    (path := tmp_path / ".env").write_text(f"{before}\n{line}\n{after}\nLAST=1")
+    settings = envfile.read(path)
+    assert [one for one in settings if one.name == "PJRT_DEVICE"] == [("PJRT_DEVICE", "TPU", f"{path}, line 2")]
+    assert settings[-1] == ("LAST", "1", f"{path}, line 4")
+
+
+@pytest.mark.parametrize("script", ['USAGE="Run:\nPJRT_DEVICE=TPU x\n"', "echo 'Run:\nPJRT_DEVICE=TPU x'"])
+def test_text_that_is_quoted_over_several_lines_sets_nothing(tmp_path, script):
+    (tmp_path / ".env").write_text(f"{script}\nLAST=1")
+    assert {one.name for one in envfile.read(tmp_path / ".env")} - {"USAGE"} == {"LAST"}
+
+
+@pytest.mark.parametrize(
     ("environ", "levels"),
     [
         ({"TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}, []),
