@@ -13,7 +13,7 @@ from tpuchat import text
 from tpuchat.catalog import hub, local
 from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.source import locate
-from tpuchat.cli import flags, output
+from tpuchat.cli import arguments, flags, output
 from tpuchat.config.settings import Settings, model_key
 from tpuchat.engine.backends.autoload import load_backend_only_for
 from tpuchat.errors import Failure
@@ -47,7 +47,7 @@ def list_models(as_json: bool, **options: Any) -> None:
 
 
 @command.command()
-@click.argument("words", metavar="TEXT")
+@click.argument("words", metavar="TEXT", type=arguments.name)
 @output.json_flag
 def search(words: str, as_json: bool) -> None:
     """Search the Hub for text-generation models, the most downloaded first."""
@@ -64,8 +64,8 @@ def search(words: str, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("model")
-@click.option("--revision", help="A branch, tag or commit")
+@click.argument("model", type=arguments.name)
+@click.option("--revision", type=arguments.name, help="A branch, tag or commit")
 @output.json_flag
 def download(model: str, revision: str | None, as_json: bool) -> None:
     """Download the files that are needed to load a model. Run it again to resume."""
@@ -90,7 +90,7 @@ def download(model: str, revision: str | None, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("model")
+@click.argument("model", type=arguments.name)
 @click.confirmation_option(prompt="Delete it from the Hub's cache, which other programs share?")
 @output.json_flag
 def delete(model: str, as_json: bool) -> None:

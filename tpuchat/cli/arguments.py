@@ -1,0 +1,28 @@
+"""Types for command-line arguments, which refuse what could not be stored, sent or printed as JSON."""
+
+import click
+
+from tpuchat.text import one_line
+
+COUNT = click.IntRange(1, 2**63 - 1)  # SQLite holds no larger integer.
+_LONGEST_PATH = 4095
+_LONGEST_FILE_NAME = 255
+
+
+def utf8(value: str) -> str:
+    """Return the argument. Python keeps bytes that it cannot decode as lone surrogates, and those are refused."""
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        cause = f"{one_line(ascii(value), 60)} holds bytes that are not UTF-8."
+        raise click.BadParameter(f"{cause} Set your terminal and locale to UTF-8, and type it again.") from None
+    return value
+
+
+def name(value: str) -> str:
+    """Return text that is to become part of a path or a URL, if it is short enough for both."""
+    encoded = utf8(value).encode()
+    if len(encoded) > _LONGEST_PATH or any(len(part) > _LONGEST_FILE_NAME for part in encoded.split(b"/")):
+        limits = f"{_LONGEST_PATH:,} bytes, and {_LONGEST_FILE_NAME} between slashes"
+        raise click.BadParameter(f"{one_line(value, 40)!r} is too long. Give at most {limits}.")
+    return value
