@@ -105,6 +105,9 @@ def translate_errors(path: Path) -> Iterator[None]:
         if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             fix = "Move it away to start a new one; `sqlite3 FILE .recover` may rescue its chats."
             raise Failure(f"The history {path} is damaged, and was left as it is.", fix) from error
+        if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+            fix = "Try again when that program has finished, or close it."
+            raise Failure(f"The history {path} is busy: another program keeps it locked.", fix) from error
         if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
             raise Failure(f"Cannot write the history {path}: {error}.", "Free some space on that disk.") from error
         raise Failure(f"Cannot use the history {path}: {error}.", "Check its permissions, and try again.") from error
