@@ -108,7 +108,7 @@ async def rename(app: "ChatApp", title: str) -> None:
 async def save_chat(app: "ChatApp", name: str) -> None:
     conversation = app.session.conversation
     if name := name or await app.ask(AskText("Save as (.md or .json)", f"{conversation.chat.id}.md")):
-        _write(app, name, (archive.to_json if name.endswith(".json") else archive.to_markdown)(conversation))
+        _write(app, name, archive.for_file(conversation, files.typed_path(name)))
 
 
 async def copy(app: "ChatApp", number: str) -> None:

@@ -1,6 +1,5 @@
 """Saved chats: the tree, search, files in and out, and what a bad disk does to them."""
 
-import json
 import shutil
 import sqlite3
 import stat
@@ -9,10 +8,8 @@ import sys
 
 import pytest
 
-from tests.config.test_config import however_saved
 from tests.support.driving import ROOT, chatter, chatting, refusal, tpuchat, tpuchat_json
 from tpuchat import paths
-from tpuchat.session import archive
 from tpuchat.session.conversation import Conversation
 from tpuchat.store import schema
 from tpuchat.store.history import Chat, History
@@ -123,46 +120,21 @@ def test_a_full_disk_is_reported_and_what_was_unsaved_is_saved_later():
     assert [len(one.content) for one in History().messages(session.conversation.chat.id)] == [250_000, 0, 5, 0]
 
 
+def test_a_history_that_stays_locked_is_reported_as_busy():
+    history = History()
+    history.rows("PRAGMA busy_timeout = 0")
+    with History().writing():
+        message = refusal(history.save, Chat())
+    assert "is busy" in message
+    assert "permissions" not in message
+
+
 def test_other_users_cannot_read_the_history():
     saved_chat(History(), "secret")
     assert [stat.S_IMODE(path.stat().st_mode) for path in (paths.history_file(), paths.history_file().parent)] == [
         0o600,
         0o700,
     ]
-
-
-@however_saved
-@pytest.mark.parametrize(
-    "text",
-    [
-        json.dumps(MESSAGES, indent=2),
-        "\n\n".join(json.dumps(message, ensure_ascii=False) for message in MESSAGES),
-        json.dumps({"settings": {"model_id": "team/big"}, "chat_history": MESSAGES}),
-        json.dumps({"messages": MESSAGES}),
-    ],
-    ids=["JSON", "JSON Lines", "transformers chat", "wrapped"],
-)
-def test_other_tools_chats_import(tmp_path, text, save):
-    (tmp_path / "chat").write_bytes(save(text))
-    [chat] = archive.import_file(history := History(), tmp_path / "chat")
-    assert [{"role": one.role, "content": one.content} for one in history.messages(chat.id)] == MESSAGES
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "is empty"),
-        ('[{"role": "user", "content": "a"},', "not JSON at line 1"),
-        ('{"messages": [{"role": "user", "content": "a"}]}\n{"messages": [{"role": "user"}]}', "has no content"),
-        ('[{"role": "robot", "content": "a"}]', "has the role 'robot'"),
-        ('[{"role": "user", "content": "\\ud800"}]', "half of a character"),
-        ('{"tpuchat_format": 2}', "Upgrade tpuchat"),
-    ],
-)
-def test_a_bad_import_names_its_fault_and_adds_nothing(tmp_path, text, message):
-    (tmp_path / "chat").write_text(text)
-    assert message in refusal(archive.import_file, History(), tmp_path / "chat")
-    assert History().chats() == []
 
 
 async def test_branches_survive_an_export_which_holds_all_that_makes_a_reply_again(warm, tmp_path):

@@ -1,19 +1,20 @@
 """`tpuchat history` lists, searches, exports and imports saved chats."""
 
+import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import click
 
-from tpuchat.cli import flags, output
+from tpuchat.cli import arguments, flags, output
 from tpuchat.files import write_new
-from tpuchat.session import archive
+from tpuchat.session import archive, bulk_save, importing
 from tpuchat.session.conversation import Conversation
 from tpuchat.store import search as searching
 from tpuchat.store.history import Chat, History
 
-_limit_flag = click.option("--limit", type=click.IntRange(1), help="At most this many chats")
+_limit_flag = click.option("--limit", type=arguments.COUNT, help="At most this many chats")
 
 
 @click.group("history")
@@ -60,7 +61,7 @@ def list_chats(limit: int | None, as_json: bool) -> None:
 
 
 @command.command(context_settings={"ignore_unknown_options": True})
-@click.argument("text")
+@click.argument("text", type=arguments.utf8)
 @_limit_flag
 @output.json_flag
 def search(text: str, limit: int | None, as_json: bool) -> None:
@@ -87,8 +88,8 @@ def show(chat_id: str, as_json: bool) -> None:
 def export(chat_id: str, path: Path | None, as_json: bool) -> None:
     """Export a chat as Markdown, or as JSON with every branch and each reply's settings."""
     if path:
-        as_text = archive.to_json if as_json or path.suffix == ".json" else archive.to_markdown
-        write_new(path, as_text(_conversation(chat_id)))
+        conversation = _conversation(chat_id)
+        write_new(path, archive.to_json(conversation) if as_json else archive.for_file(conversation, path))
     else:
         click.get_current_context().invoke(show, chat_id=chat_id, as_json=as_json)
 
@@ -98,12 +99,26 @@ def export(chat_id: str, path: Path | None, as_json: bool) -> None:
 @output.json_flag
 def import_file(path: Path, as_json: bool) -> None:
     """Import a tpuchat export, messages as JSON or JSON Lines, or a `transformers chat` file."""
-    _print_chats([(chat, None) for chat in archive.import_file(_history(), path)], as_json)
+    last_line = ""
+
+    def show_progress(line: str) -> None:
+        nonlocal last_line
+        if line != last_line:
+            last_line = line
+            with suppress(OSError):  # A terminal that has hung up must not stop the removal of a partial import.
+                (output.progress if sys.stderr.isatty() else output.note)(line)
+
+    history = _history()
+    output.progress(f"Reading {path}")
+    chats = importing.read(path)
+    bulk_save.save_all(history, chats, show_progress)
+    output.progress("")
+    _print_chats([(new.chat, None) for new in chats], as_json)
 
 
 @command.command()
 @click.argument("chat_id", metavar="ID")
-@click.argument("title")
+@click.argument("title", type=arguments.utf8)
 def rename(chat_id: str, title: str) -> None:
     """Give a chat a title."""
     history = _history()

@@ -1,82 +1,215 @@
-"""Reads lists of messages that other tools saved: JSON, JSON Lines, and the files of `transformers chat`."""
+"""Reads the chats that other tools saved as JSON or JSON Lines. What a chat cannot hold is refused, never dropped."""
 
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
-from tpuchat.protocol.records import Role, Turn
+from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
+from tpuchat.protocol.records import Reply, Role, Turn
+from tpuchat.text import one_line
 
 MAX_FILE_BYTES = 1024**3
 _SHAPE = 'Give a list such as [{"role": "user", "content": "Hello"}].'
-_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_LIST_KEYS = ("messages", "chat_history")
+_ONLY_TEXT = "Remove it; a chat holds only text and reasoning."
+_MOVE_REASONING = "Move it to the assistant's message that it belongs to."
+_NOT_SPACE = re.compile(r"\S")
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+}
+_LIST_KEYS = ("messages", "chat_history", "conversations")
+_SYSTEM_KEYS = ("system", "system_prompt")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
+_MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos", "attachments", "files")
 
 
-def read_values(path: Path) -> list[Any]:
-    """Return every JSON value in a file: one for JSON, or one per line for JSON Lines."""
-    source, decoder = read_text(path, MAX_FILE_BYTES), json.JSONDecoder()
-    values, position = [], 0
-    while True:
-        while source[position : position + 1].isspace():
-            position += 1
-        if position == len(source):
-            break
-        try:
-            value, position = decoder.raw_decode(source, position)
-        except json.JSONDecodeError as error:
-            where = f"line {error.lineno}, column {error.colno}"
-            raise BadInput(f"{path} is not JSON at {where}: {error.msg}.", _SHAPE) from error
-        except RecursionError as error:
-            raise BadInput(f"{path} is nested too deeply to be a chat.", _SHAPE) from error
-        values.append(value)
-    if not values:
+class ReasonedTurn(Turn, frozen=True):
+    """An assistant's turn that came with its reasoning."""
+
+    reasoning: str
+
+    def as_reply(self) -> Reply:
+        """Return a finished reply that has no tokens and no setup, since no model wrote it here."""
+        return Reply(text=self.content, reasoning=self.reasoning, finish_reason="eos")
+
+
+class Record(NamedTuple):
+    """A JSON value, and its place for error messages, such as "line 58 of chats.jsonl"."""
+
+    value: Any
+    where: str
+
+
+def read_chats(path: Path) -> list[Record]:
+    """Return a record for each chat in a file. Its first value tells whether the file holds chats or bare messages."""
+    records = list(_read_values(path))
+    if not records:
         raise BadInput(f"{path} is empty.", _SHAPE)
-    return values
+    first = records[0].value
+    if _messages_of(first) is None:
+        return [Record(records, str(path))]
+    if len(records) > 1:
+        return records
+    if isinstance(first, list) and first and _messages_of(first[0]) is not None:
+        return [Record(chat, f"chat {number} of {path}") for number, chat in enumerate(first, 1)]
+    return [Record(first, str(path))]
 
 
-def chats_in(values: list[Any], path: Path) -> list[list[Turn]]:
-    """Return the chats in a file's values. The values are either the messages of one chat, or a chat each."""
-    if len(values) == 1 and isinstance(values[0], list) and values[0] and all(map(_message_list, values[0])):
-        values = values[0]  # The file is one JSON list of chats.
-    lists = [_message_list(value) for value in values]
-    chats = [values] if None in lists else [messages for messages in lists if messages]
-    if not chats:
-        raise BadInput(f"{path} holds no messages.", _SHAPE)
-    return [[_turn(item, f"Message {number} of {path}") for number, item in enumerate(chat, 1)] for chat in chats]
+def turns_of(chat: Record) -> list[Turn]:
+    """Return a chat's turns. A system prompt that is given beside the messages comes first."""
+    messages = _messages_of(chat.value)
+    if messages is None:
+        raise BadInput(f"There is no list of messages in {chat.where}.", _SHAPE)
+    # A message that has a line to itself is a record already.
+    records = (message if isinstance(message, Record) else Record(message, chat.where) for message in messages)
+    turns = [_turn(value, f"Message {number} in {where}") for number, (value, where) in enumerate(records, 1)]
+    fields = _fields(chat.value)
+    _refuse_tools_and_media(fields, f"The chat in {chat.where}")
+    for key in _REASONING_KEYS:
+        if isinstance(fields.get(key), str | list) and fields[key]:  # An object here is only a request's setting.
+            raise BadInput(f"The chat in {chat.where} has {key} outside its messages.", _MOVE_REASONING)
+    prompts = [_text(fields[key], f"The system prompt in {chat.where}") for key in _SYSTEM_KEYS if fields.get(key)]
+    if not any(prompts):
+        return turns
+    if turns and turns[0].role == "system":
+        prompts.append(turns.pop(0).content)
+    return [Turn("system", _joined(list(dict.fromkeys(prompts)))), *turns]
+
+
+def model_of(chat: Record) -> str:
+    """Return the model named in a file that `transformers chat` saved, or an empty string."""
+    model = _fields(_fields(chat.value).get("settings")).get("model_id")
+    return model if isinstance(model, str) and model.isprintable() else ""
 
 
 def read_turns(path: Path) -> list[Turn]:
     """Return the messages of a file that holds exactly one chat."""
-    chats = chats_in(read_values(path), path)
+    chats = [turns for chat in read_chats(path) if (turns := turns_of(chat))]
+    if not chats:
+        raise no_messages(path)
     if len(chats) > 1:
         raise BadInput(f"{path} holds {len(chats)} chats.", "Give a file with one.")
     return chats[0]
 
 
-def _message_list(value: Any) -> list[Any] | None:
-    if isinstance(value, dict):
-        value = next((value[key] for key in _LIST_KEYS if key in value), None)
-    return value if isinstance(value, list) else None
+def no_messages(path: Path) -> BadInput:
+    return BadInput(f"{path} holds no messages.", _SHAPE)
 
 
-def _turn(item: Any, where: str) -> Turn:
-    if not isinstance(item, dict):
-        raise BadInput(f"{where} is not an object.", _SHAPE)
-    item = {key.strip().lower(): value for key, value in item.items()}
-    if missing := [key for key in ("role", "content") if item.get(key) is None]:
-        raise BadInput(f"{where} has no {' or '.join(missing)}.", _SHAPE)
-    role, content = _ROLES.get(str(item["role"]).strip().lower()), item["content"]
-    if role is None:
-        raise BadInput(f"{where} has the role {item['role']!r}.", "Use system, user or assistant.")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise BadInput(f"{where} has content that is not text.", "Keep only the text; images and tools are not read.")
+def _read_values(path: Path) -> Iterator[Record]:
+    """Yield every JSON value in a file: one for JSON, or one per line for JSON Lines."""
+    source, decoder = read_text(path, MAX_FILE_BYTES), json.JSONDecoder()
+    line, start, end = 1, 0, 0
+    while found := _NOT_SPACE.search(source, end):
+        line, start = line + source.count("\n", start, found.start()), found.start()
+        where = f"line {line} of {path}"
+        try:
+            value, end = decoder.raw_decode(source, start)
+        except json.JSONDecodeError as error:
+            within = f", in the value that begins on line {line}" if error.lineno != line else ""
+            cause = f"{path} is not JSON at line {error.lineno}, column {error.colno}{within}: {error.msg}."
+            raise BadInput(cause, _SHAPE) from error
+        except RecursionError as error:
+            raise BadInput(f"The value on {where} is nested too deeply to be a chat.", _SHAPE) from error
+        except ValueError as error:
+            raise BadInput(f"The value on {where} has a number with too many digits.", "Shorten it.") from error
+        yield Record(value, where)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """Return an object's fields that are not null, with their names in lower case. Any other value has none."""
+    items = value.items() if isinstance(value, dict) else ()
+    return {key.strip().lower(): field for key, field in items if field is not None}
+
+
+def _messages_of(value: Any) -> list[Any] | None:
+    if isinstance(value, list):
+        return value
+    fields = _fields(value)
+    return next((fields[key] for key in _LIST_KEYS if isinstance(fields.get(key), list)), None)
+
+
+def _turn(message: Any, subject: str) -> Turn:
+    if not isinstance(message, dict):
+        raise BadInput(f"{subject} is not an object.", _SHAPE)
+    fields = _fields(message)
+    _refuse_tools_and_media(fields, subject)
+    role = _role(fields.get("role", fields.get("from")), subject)
+    content = fields.get("content", fields.get("value", fields.get("refusal")))
+    thoughts = [_text(fields[key], f"{subject}, in its {key},") for key in _REASONING_KEYS if fields.get(key)]
+    if not thoughts and fields.get("reasoning_details"):  # OpenRouter's copy of `reasoning`, in parts.
+        thoughts = [_text(fields["reasoning_details"], subject)]
+    if content is None and not thoughts:
+        raise BadInput(f"{subject} has no content.", _SHAPE)
+    if isinstance(content, list):
+        thoughts.append(_text([part for part in content if _is_thought(part)], subject))
+        content = [part for part in content if not _is_thought(part)]
+    text = "" if content is None else _text(content, subject)
+    reasoning = _joined(list(dict.fromkeys(thoughts)))  # Some servers repeat it under two names.
+    if reasoning and role != "assistant":
+        raise BadInput(f"{subject} has reasoning, but its role is {role}.", _MOVE_REASONING)
+    return ReasonedTurn(role, text, reasoning) if reasoning else Turn(role, text)
+
+
+def _role(name: Any, subject: str) -> Role:
+    fix = "Use system, user or assistant."
+    if not isinstance(name, str):
+        raise BadInput(f"{subject} has no role.", fix)
+    if role := _ROLES.get(name.strip().lower()):
+        return role
+    raise BadInput(f"{subject} has the role {one_line(name, 40)!r}.", fix)
+
+
+def _refuse_tools_and_media(fields: dict[str, Any], subject: str) -> None:
+    for key, value in fields.items():
+        if key in _TOOL_KEYS + _MEDIA_KEYS and value and value != "[]":  # Data sets store some lists as JSON text.
+            raise BadInput(f"{subject} has {key}, which cannot be kept.", _ONLY_TEXT)
+
+
+def _is_thought(part: Any) -> bool:
+    return _fields(part).get("type") in ("thinking", "reasoning")
+
+
+def _text(value: Any, subject: str) -> str:
+    """Return a string, or the text of a list of parts, after checking that it can be stored and sent."""
+    text = _joined([_part_text(part, subject) for part in value]) if isinstance(value, list) else value
+    if not isinstance(text, str):
+        raise BadInput(f"{subject} has content that is not text.", "Give a string, or a list of text parts.")
+    if len(text) > MAX_MESSAGE_CHARACTERS:
+        cause = f"{subject} has {len(text):,} characters, and the limit is {MAX_MESSAGE_CHARACTERS:,}."
+        raise BadInput(cause, "Split it into several messages.")
     try:
-        content.encode()
+        text.encode()
     except UnicodeEncodeError as error:
-        half = f"\\u{ord(content[error.start]):04x}"
-        raise BadInput(f"{where} has {half}, which is half of a character.", "Remove it or complete it.") from error
-    return Turn(role, content)
+        half = f"\\u{ord(text[error.start]):04x}"
+        raise BadInput(f"{subject} has {half}, which is half of a character.", "Remove it or complete it.") from error
+    return text
+
+
+def _part_text(part: Any, subject: str) -> str:
+    if isinstance(part, str):
+        return part
+    fields = _fields(part)
+    _refuse_tools_and_media(fields, subject)
+    kind = fields.get("type")
+    text = next((fields[key] for key in ("thinking", "reasoning", "text", "refusal") if key in fields), None)
+    if _is_thought(part) and isinstance(text, list):  # Mistral's thinking is itself a list of text parts.
+        pieces: list[Any] = [_fields(piece).get("text") for piece in text]
+        text = _joined(pieces) if all(isinstance(piece, str) for piece in pieces) else None
+    if not isinstance(text, str):
+        what = f"of the type {one_line(kind, 40)!r}" if isinstance(kind, str) else "without text"
+        raise BadInput(f"{subject} has a part {what}, which cannot be kept.", _ONLY_TEXT)
+    return text
+
+
+def _joined(texts: list[str]) -> str:
+    return "\n\n".join(filter(None, texts))

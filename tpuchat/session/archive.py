@@ -1,21 +1,30 @@
-"""Exports chats as Markdown or JSON, and imports them. The JSON holds everything needed to reproduce each reply."""
+"""Exports chats as Markdown or JSON. The JSON holds everything needed to reproduce each reply."""
 
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from tpuchat.config import transcripts
-from tpuchat.errors import BadInput
 from tpuchat.protocol.records import Reply, Role, Turn
 from tpuchat.session.conversation import Conversation
-from tpuchat.store.history import Chat, History, Message
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
 
 FORMAT = 1
+# These are the HTML blocks of CommonMark that a blank line does not end.
+_HTML_BLOCK_ENDS = {
+    **{f"<{tag}": f"</{tag}>" for tag in ("pre", "script", "style", "textarea")},
+    "<!--": "-->",
+    "<![cdata[": "]]>",
+    "<?": "?>",
+    "<!": ">",
+}
 
 
 class Node(msgspec.Struct, omit_defaults=True):
-    """One message in an export, with its reply's record if a model wrote it."""
+    """One message in an export, with its reply's record if it has one."""
 
     id: str
     parent_id: str | None
@@ -59,72 +68,40 @@ def to_json(conversation: Conversation) -> str:
 
 def to_markdown(conversation: Conversation) -> str:
     chat = conversation.chat
-    parts = [f"# {chat.title}", *([f"## System\n\n{chat.system}"] if chat.system else [])]
+    parts = [f"# {' '.join(chat.title.split())}", *([f"## System\n\n{_closed(chat.system)}"] if chat.system else [])]
     for message in conversation.branch:
         reply = conversation.reply(message)
         parts.append(f"## {message.role.title()}" + (f" ({reply.setup.model})" if reply and reply.setup else ""))
         if reply and reply.reasoning:
-            parts.append(f"<details><summary>Reasoning</summary>\n\n{reply.reasoning}\n\n</details>")
-        parts.append(message.content)
+            parts.append(f"<details><summary>Reasoning</summary>\n\n{_closed(reply.reasoning)}\n\n</details>")
+        parts.append(_closed(message.content))
         if reply and reply.finish_reason in (None, "cancelled"):
             parts.append("*(stopped)*")
     return "\n\n".join(parts) + "\n"
 
 
-def import_file(history: History, path: Path) -> list[Chat]:
-    """Import all of the file's chats, or none on an error. Each gets a new id, so no saved chat is overwritten."""
-    values = transcripts.read_values(path)
-    with history.writing():
-        if all(isinstance(value, dict) and "tpuchat_format" in value for value in values):
-            return [_restore(history, _as_archive(value, path)) for value in values]
-        return [_add_turns(history, turns, _model_of(values[0])) for turns in transcripts.chats_in(values, path)]
+def for_file(conversation: Conversation, path: Path) -> str:
+    """Return the chat as JSON if the file's name ends in .json, in any case, and otherwise as Markdown."""
+    return (to_json if path.name.lower().endswith(".json") else to_markdown)(conversation)
 
 
-def _as_archive(value: dict[str, Any], path: Path) -> Archive:
-    """Validate one exported chat, including that every parent comes before its children."""
-    if value["tpuchat_format"] != FORMAT:
-        raise BadInput(f"{path} has format {value['tpuchat_format']!r}, and this reads {FORMAT}.", "Upgrade tpuchat.")
-    try:
-        archive = msgspec.convert(value, Archive)
-        msgspec.json.encode(archive)  # Raises on lone surrogates, which cannot be stored.
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise BadInput(f"{path} is a damaged tpuchat export: {error}.", "Export it again.") from error
-    known: set[str | None] = {None}
-    for node in archive.tree:
-        if node.parent_id not in known or node.id in known:
-            raise BadInput(f"{path} is a damaged tpuchat export: {node.id} is out of place.", "Export it again.")
-        known.add(node.id)
-    return archive
+def _closed(text: str) -> str:
+    """Return Markdown text with an end added to any code fence or HTML block that would swallow what follows it."""
+    if not any(opener in text for opener in ("```", "~~~", "<")):
+        return text
+    last = _block_parser().parse(f"{text}\n\nThis is a paragraph unless a block is still open.")[-1]
+    if last.type == "fence":
+        end = last.markup
+    elif last.type == "html_block":
+        start = last.content.lstrip().lower()
+        end = next(end for opener, end in _HTML_BLOCK_ENDS.items() if start.startswith(opener))
+    else:
+        return text
+    return text.removesuffix("\n") + f"\n{end}"
 
 
-def _restore(history: History, archive: Archive) -> Chat:
-    """Save an exported chat under new chat and message ids."""
-    renamed: dict[str | None, Message] = {}
-    for node in archive.tree:
-        parent = renamed.get(node.parent_id)
-        renamed[node.id] = Message(node.role, node.content, parent.id if parent else None, created_at=node.created_at)
-    leaf = renamed.get(archive.leaf_id)
-    chat = Chat(title=archive.title, model=archive.model, system=archive.system, created_at=archive.created_at)
-    chat.leaf_id = leaf.id if leaf else None
-    history.save(chat, list(renamed.values()))
-    for node in archive.tree:
-        if node.reply:
-            history.save_reply(renamed[node.id].id, node.reply)
-    return chat
+@cache
+def _block_parser() -> "MarkdownIt":
+    from markdown_it import MarkdownIt
 
-
-def _add_turns(history: History, turns: list[Turn], model: str) -> Chat:
-    conversation = Conversation(history, Chat(model=model))
-    if turns[0].role == "system" and len(turns) > 1:
-        conversation.chat.system, turns = turns[0].content, turns[1:]
-    for turn in turns:
-        conversation.add(turn.role, turn.content, conversation.chat.leaf_id)
-    conversation.save()
-    return conversation.chat
-
-
-def _model_of(value: object) -> str:
-    """Return the model named in a file that `transformers chat` saved, or an empty string."""
-    settings = value.get("settings") if isinstance(value, dict) else None
-    model = settings.get("model_id") if isinstance(settings, dict) else None
-    return model if isinstance(model, str) and model.isprintable() else ""
+    return MarkdownIt("commonmark").disable("inline")

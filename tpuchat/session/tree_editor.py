@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.config.settings import Settings, Values
+from tpuchat.config.transcripts import ReasonedTurn
 from tpuchat.errors import BadInput
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
@@ -52,7 +53,9 @@ class TreeEditor:
             conversation.chat.system = self._get_settings().chosen.get("system", turns[0].content)
             turns = turns[1:]
         for turn in turns:
-            conversation.add(turn.role, turn.content, conversation.chat.leaf_id)
+            message = conversation.add(turn.role, turn.content, conversation.chat.leaf_id)
+            if isinstance(turn, ReasonedTurn):
+                conversation.set_reply(message, turn.as_reply())
 
     def send(self, text: str) -> Message:
         """Append a message from the user, and ask for a reply to it."""
