@@ -126,6 +126,9 @@ class Backend:
         """Compile a step with every optimization that this backend has."""
         raise NotImplementedError
 
+    def wait_for_cache_writes(self) -> None:
+        """Wait until the compile cache on disk holds the steps that have been compiled."""
+
     # Readings
 
     def program_compile_seconds(self) -> list[float]:

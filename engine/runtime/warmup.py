@@ -64,6 +64,7 @@ class Warmup:
             self._fall_back_to_generate(error)
         while mode == "always" and self.pending:
             self.compile_next()
+        self._backend.wait_for_cache_writes()  # A script may end the engine after one short reply.
 
     def compile_next(self) -> None:
         """Compile and check the next pending shape. The chat's cache is kept, unless the program fails."""

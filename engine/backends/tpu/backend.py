@@ -39,6 +39,7 @@ class TpuBackend(Backend):
     def __init__(self) -> None:
         super().__init__()
         self._shards: dict[object, UniformShards] = {}  # By model.
+        self._last_write: program.CacheWrite | None = None
 
     def cache_copies(self, options: EngineOptions) -> int:
         """Only the fast path donates the cache to a step. Otherwise each step writes a new copy."""
@@ -94,7 +95,12 @@ class TpuBackend(Backend):
             raise ProgramRejected(trouble)
         if not group.all_equal(traced.fingerprint):
             raise ProgramRejected(f"the ranks compiled different {step.shape.kind} programs")
+        self._last_write = traced.cache_write or self._last_write
         return traced
+
+    def wait_for_cache_writes(self) -> None:
+        if self._last_write:
+            self._last_write.wait()
 
     def _trace(self, step: StepSpec, group: ControlGroup) -> program.TracedProgram:
         if step.model not in self._shards:

@@ -7,14 +7,34 @@ compile what torch_tpu recorded. Nothing is guarded afterwards, so the model mus
 The private names of torch_tpu that this takes are all in this file.
 """
 
+import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tpuchat.engine.backends.step import StepSpec
+
+
+class CacheWrite:
+    """torch_tpu saves a program to its disk cache from another thread, and has no way to wait for that."""
+
+    def __init__(self, compile_s: float) -> None:
+        self._since = time.time() - 0.02  # A file's clock is coarser than ours.
+        # A write that fails is only logged, so give up while waiting still costs less than compiling again.
+        self._deadline = time.monotonic() + min(compile_s / 2, 10)
+
+    def wait(self) -> None:
+        folder = os.environ.get("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT")
+        while folder and time.monotonic() < self._deadline:
+            with suppress(FileNotFoundError):
+                if any(file.stat().st_mtime > self._since for file in Path(folder).glob("*/*.bin")):
+                    return
+            time.sleep(0.05)
 
 
 class TracedProgram:
@@ -29,6 +49,7 @@ class TracedProgram:
         self._arguments = list(
             dict.fromkeys([*self._updated, step.input_ids, step.position, *step.constants, *weights])
         )
+        seconds_before = sum(compile_seconds())
         with _recording_operations():
             with _replaced_by_placeholders([*self._arguments, *step.scratch]) as placeholders:
                 outputs = step.run()
@@ -38,6 +59,8 @@ class TracedProgram:
                 argument_tensors=placeholders[: len(self._arguments)],
                 donated_inputs=list(range(len(step.kv_buffers))),
             ).executable
+        compile_s = sum(compile_seconds()) - seconds_before
+        self.cache_write = CacheWrite(compile_s) if compile_s else None  # None if it came from the cache.
 
     def __call__(self) -> tuple[Tensor, ...]:
         results = self._execute(self._executable, self._arguments)
