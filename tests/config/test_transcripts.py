@@ -91,7 +91,6 @@ def test_reasoning_is_kept_apart_from_the_answer(read, fields, text):
         ([HI | {"role": "robot"}], "has the role 'robot'"),
         ([HI | {"content": "\ud800"}], "half of a character"),
         ([YO | {"reasoning": "\ud800"}], "half of a character"),
-        ([HI | {"content": "a" * 4_000_001}], "the limit is 4,000,000"),
         ([YO | {"tool_calls": [{"id": "1"}]}], "has tool_calls"),
         ([YO | {"content": None, "function_call": {"name": "f"}}], "has function_call"),
         ([HI | {"images": ["cat.png"]}], "has images"),

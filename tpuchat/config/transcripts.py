@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
-from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
 from tpuchat.protocol.records import Reply, Role, Turn
 from tpuchat.text import one_line
 
@@ -28,7 +27,7 @@ _ROLES: dict[str, Role] = {
 _LIST_KEYS = ("messages", "chat_history", "conversations")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_TOOL_KEYS = ("tools", "functions", "tool_calls", "function_call")
+_TOOL_KEYS = ("tool_calls", "function_call")
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos", "attachments", "files")
 
 
@@ -184,9 +183,6 @@ def _text(value: Any, subject: str) -> str:
     text = _joined([_part_text(part, subject) for part in value]) if isinstance(value, list) else value
     if not isinstance(text, str):
         raise BadInput(f"{subject} has content that is not text.", "Give a string, or a list of text parts.")
-    if len(text) > MAX_MESSAGE_CHARACTERS:
-        cause = f"{subject} has {len(text):,} characters, and the limit is {MAX_MESSAGE_CHARACTERS:,}."
-        raise BadInput(cause, "Split it into several messages.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
