@@ -36,7 +36,7 @@ class SpanCache(hf.Cache):  # type: ignore[misc]
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         layer = self.layers[layer_idx]
-        if keys.shape[2] > 1:
+        if keys.shape[2] > 1 and layer.is_initialized:
             keys, values = _append_rows(layer, keys, values)
         else:
             keys, values = layer.update(keys, values, *args, **kwargs)
