@@ -1,31 +1,23 @@
-"""The engine's first process. It answers on the socket before it spends seconds importing torch."""
+"""The engine's first process, which is its front."""
 
-import sys
+import asyncio
+import os
+import signal
 
-import msgspec
-
-from tpuchat.engine import environment
-from tpuchat.engine.failures import describe
-from tpuchat.engine.server.server import Server
-from tpuchat.protocol.messages import Notice, Progress
-from tpuchat.protocol.options import EngineOptions
+from tpuchat import logs, paths
+from tpuchat.engine.server.front import Front
+from tpuchat.protocol.records import Problem
 
 
-def main() -> None:
-    environment.start_logging()
-    options = msgspec.json.decode(sys.argv.pop(), type=EngineOptions)  # Popped, since torch_tpu parses sys.argv.
-    server = Server(options)
-    try:
-        server.emit(Progress("Importing torch"))
-        server.listen()
-        for notice in environment.prepare(options):
-            server.emit(Notice(notice))
-        from tpuchat.engine.startup import launch
-
-        launch(server)
-    except Exception as error:
-        server.exit(describe(error, "The engine"), status=1)
+async def main() -> None:
+    front = Front()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        why = Problem(f"The engine was stopped by {number.name}.")
+        asyncio.get_running_loop().add_signal_handler(number, front.exit, why)
+    await front.run()
+    os._exit(0)  # A thread may be stuck on a network disk, and a normal exit would wait for it.
 
 
 if __name__ == "__main__":
-    main()
+    logs.start_logging("front", paths.log_file())
+    asyncio.run(main())

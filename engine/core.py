@@ -10,6 +10,8 @@ from msgspec import Struct
 
 from tpuchat.engine import compile_cache
 from tpuchat.engine.distributed.lockstep import Lockstep
+from tpuchat.engine.failures import describe, failing_alone
+from tpuchat.engine.front_link import FrontLink
 from tpuchat.engine.generation import beam_search, hf_generate, request
 from tpuchat.engine.generation.outputs import LaunchedStep, Launches
 from tpuchat.engine.generation.request import PreparedRequest
@@ -17,10 +19,8 @@ from tpuchat.engine.generation.sequence import Record, Sequence
 from tpuchat.engine.loaded_model import LoadedModel
 from tpuchat.engine.queries import GroupQuery, QueryHandler, run_on_this_rank
 from tpuchat.engine.runtime import static_decoder
-from tpuchat.engine.server.reply_stream import ReplyStream
-from tpuchat.engine.server.server import Question, Server
 from tpuchat.errors import Failure
-from tpuchat.protocol.messages import Emit, Progress, Ready, Snapshot, Token
+from tpuchat.protocol.messages import Ask, Emit, Generate, Phase, Progress, Ready, Refused, Snapshot, Token
 
 _IDLE_SECONDS = 0.3  # A script's next request comes sooner than this, and should not find a compile in its way.
 
@@ -66,31 +66,30 @@ class EngineCore:
     def __init__(self, model: LoadedModel, emit: Emit) -> None:
         self._model, self._group, self._emit = model, model.group, emit
 
-    def run_driver(self, server: Server) -> NoReturn:
-        """Serve clients' requests, and go on with the warm-up while there are none."""
-        queries = QueryHandler(self._model, self._emit, announce=self._announce)
-        server.pids = self._model.pids
+    def run_driver(self, front: FrontLink) -> NoReturn:
+        """Do the jobs that the front sends, and go on with the warm-up while there are none."""
+        queries = QueryHandler(self._model, front, self._emit, announce=self._announce)
         compile_cache.record_contents()
-        self._emit(Ready(self._model.description))
-        queries.answer_in_background(server.quick_questions)
+        self._emit(Ready(self._model.description, self._model.pids))
+        queries.answer_in_background()
         while True:
-            self._emit(Progress(""))
+            self._emit(Progress(Phase.IDLE))
             try:
-                job = server.jobs.get(timeout=_IDLE_SECONDS if self._model.warmup.pending else None)
+                job = front.jobs.get(timeout=_IDLE_SECONDS if self._model.warmup.pending else None)
             except queue.Empty:
                 self._announce(CompileNext())
                 self._model.warmup.compile_next()
                 compile_cache.record_contents()
                 continue
-            if isinstance(job, Question):
+            if isinstance(job, Ask):
                 queries.answer(job)
-            elif job.try_start():
-                self._reply(job)
+            else:
+                self._reply(job, front)
 
     def run_worker(self) -> NoReturn:
         """Do each job that rank 0 announces."""
         while True:
-            self._emit(Progress(""))
+            self._emit(Progress(Phase.IDLE))
             job: Job = self._group.broadcast(None, Job)
             if isinstance(job, PreparedRequest):
                 job.request.logprobs = None  # Only rank 0's records are read.
@@ -109,8 +108,13 @@ class EngineCore:
     ) -> None:
         """Write one reply, and pass its records to `deliver`. The last of them is the finished reply."""
         model, sent_at = self._model, prepared.request.sent_at
-        sequence = Sequence(prepared, model.description, model.vocabulary)
-        with self._decoder(sequence, prepared.uses_beams) as launches, Lockstep(self._group, wants_cancel) as lockstep:
+        with failing_alone("Starting the reply"):
+            sequence = Sequence(prepared, model.description, model.vocabulary)
+        with (
+            self._surviving_model_faults(),
+            self._decoder(sequence, prepared.uses_beams) as launches,
+            Lockstep(self._group, wants_cancel) as lockstep,
+        ):
             generation = Generation(sequence, launches, lockstep)
             while not sequence.finish_reason:
                 for record in generation.step():
@@ -118,7 +122,24 @@ class EngineCore:
                         self._emit(record)
                     else:
                         deliver(record)
-        deliver(sequence.final_snapshot(model.compiles.since(sent_at), model.compiles.seconds_since(sent_at)))
+        with failing_alone("Ending the reply"):
+            deliver(sequence.final_snapshot(model.compiles.since(sent_at), model.compiles.seconds_since(sent_at)))
+
+    @contextmanager
+    def _surviving_model_faults(self) -> Iterator[None]:
+        """On one rank, an error in the forward pass costs only that reply and the cache.
+
+        In a group it is fatal, since the other ranks may be waiting in a collective.
+        """
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Failure) or self._group.size > 1:
+                raise
+            problem = describe(error, "The model")
+            if runner := self._model.warmup.runner:
+                runner.cache.reset()
+            raise Failure.of(problem) from error
 
     @contextmanager
     def _decoder(self, sequence: Sequence, uses_beams: bool) -> Iterator[Launches]:
@@ -140,13 +161,15 @@ class EngineCore:
         ):
             yield launches
 
-    def _reply(self, stream: ReplyStream) -> None:
+    def _reply(self, wanted: Generate, front: FrontLink) -> None:
+        self._emit(Progress(Phase.PREFILL, "Reading the prompt"))
         try:
-            prepared = request.prepare(stream.request, self._model.description, self._model.vocabulary)
+            with failing_alone("Building the prompt"):
+                prepared = request.prepare(wanted, self._model.description, self._model.vocabulary)
             self._announce(prepared)
-            self.generate(prepared, stream.apply, wants_cancel=lambda: stream.cancelled)
+            self.generate(prepared, front.send, wants_cancel=lambda: front.cancelled_id == wanted.id)
         except Failure as failure:
-            stream.refuse(failure.problem)
+            front.send(Refused(wanted.id, failure.problem))
 
     def _announce(self, job: Job) -> None:
         self._group.broadcast(job, Job)

@@ -1,6 +1,5 @@
 """What must be in the environment before torch is imported."""
 
-import logging
 import os
 import shutil
 
@@ -8,12 +7,6 @@ from tpuchat import paths
 from tpuchat.engine import compile_cache
 from tpuchat.engine.backends.autoload import load_backend_only_for
 from tpuchat.protocol.options import EngineOptions
-
-
-def start_logging() -> None:
-    rank = f" rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-    logging.basicConfig(format=f"%(asctime)s{rank} %(name)s: %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("tpuchat").setLevel(logging.INFO)
 
 
 def prepare(options: EngineOptions) -> list[str]:

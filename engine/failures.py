@@ -1,14 +1,21 @@
-"""Turns an exception that ends the engine into a short cause and fix for the user."""
+"""Turns an exception in the engine into a short cause and fix for the user."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tpuchat import paths
-from tpuchat.errors import Failure, summarize
+from tpuchat.errors import Failure, summarize, unexpected
 from tpuchat.protocol.records import Problem
 
 log = logging.getLogger(__name__)
+LOST_PEER_STATUS = 4  # The exit status of a rank that ends only because another one has.
 _OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "can't allocate memory", "cannot allocate memory", "hbmoom")
-_LOST_RANK = ("connection closed by peer", "connection reset by peer", "broken pipe", "socket closed", "pair closure")
+_LOST_RANK = ("connection closed", "connection reset", "broken pipe", "socket closed", "pair closure", "failed to recv")
+
+
+class ModelLost(Exception):
+    """The error that caused this one left the model unusable, so the ranks have to end."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -21,12 +28,34 @@ def is_lost_peer(error: BaseException) -> bool:
 
 
 def describe(error: BaseException, who: str) -> Problem:
-    """Log the traceback, and return the problem to show. `who` names the process that failed."""
+    """Log the traceback, and return the problem to show. `who` names what failed."""
+    if isinstance(error, ModelLost) and error.__cause__:
+        error = error.__cause__
     log.error("%s failed", who, exc_info=error)
     if isinstance(error, Failure):
         return error.problem
-    where = f"The traceback is in {paths.log_file()}"
+    problem = unexpected(error, who, paths.log_file())
     if is_out_of_memory(error):
         fix = "Try a smaller --context, --dtype bfloat16, more chips with --tp, or a smaller model."
-        return Problem(f"{who} ran out of memory: {summarize(error, 200)}", f"{fix} {where}")
-    return Problem(f"{who} failed with {type(error).__name__}: {summarize(error)}", where)
+        return Problem(f"{who} ran out of memory: {summarize(error, 200)}", f"{fix} {problem.fix}")
+    return problem
+
+
+@contextmanager
+def model_at_stake() -> Iterator[None]:
+    """Make any exception end the ranks, for work that cannot be left half done."""
+    try:
+        yield
+    except Exception as error:
+        raise ModelLost from error
+
+
+@contextmanager
+def failing_alone(what: str) -> Iterator[None]:
+    """Turn any exception into a Failure, which refuses one request and leaves the model loaded."""
+    try:
+        yield
+    except (Failure, ModelLost):
+        raise
+    except Exception as error:
+        raise Failure.of(describe(error, what)) from error

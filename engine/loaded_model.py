@@ -1,49 +1,63 @@
 """A model as one rank holds it: downloaded, loaded onto its device, warmed up, and described for clients."""
 
+import dataclasses
+import gc
 import importlib.metadata
 import os
 from contextlib import suppress
+from typing import Any
 
 import torch
 
 import tpuchat
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.failures import failing_alone, model_at_stake
 from tpuchat.engine.loading import generation_defaults, weights
+from tpuchat.engine.loading.hot_swap import LoraSlots
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.warmup import Warmup
 from tpuchat.engine.sharding.planner import styles_of
-from tpuchat.engine.sharding.readback import read_back
+from tpuchat.engine.sharding.readback import local, read_back
 from tpuchat.engine.text.vocabulary import Vocabulary
-from tpuchat.protocol.messages import Emit, Notice, Progress
+from tpuchat.protocol.messages import Emit, Notice, Phase, Progress
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Loaded, Problem, Setup
 from tpuchat.text import tally
 
 
+@dataclasses.dataclass
+class MemoryUse:
+    """The bytes that this rank holds, as soon as each figure is known."""
+
+    weight_bytes: int | None = None
+    cache_bytes: int | None = None
+
+
 class LoadedModel:
     """The model and all that goes with it on this rank."""
 
+    module: Any
+    vocabulary: Vocabulary
+    warmup: Warmup
     description: Loaded  # What clients are told. `warm_up` sets this and `pids`.
     pids: list[int]  # Of every rank, in order.
 
-    def __init__(self, load_plan: LoadPlan, backend: Backend, group: ControlGroup, emit: Emit) -> None:
+    def __init__(
+        self, load_plan: LoadPlan, backend: Backend, group: ControlGroup, emit: Emit, memory: MemoryUse
+    ) -> None:
         """Download the model, claim the device and load the weights."""
         self.load_plan, self.backend, self.group = load_plan, backend, group
         self.compiles = CompileLog(emit, backend, group.rank)
-        self._emit = emit
+        self._emit, self._memory = emit, memory
+        self._lora_slots: LoraSlots | None = None
         torch.set_grad_enabled(False)  # For the life of the process, since a change of grad mode would recompile.
         weights.download(load_plan, emit)
         tokenizer = weights.load_tokenizer(load_plan)
-        emit(Progress(f"Starting the {load_plan.hardware.name}"))
+        emit(Progress(Phase.STARTING, f"Starting the {load_plan.hardware.name}"))
         backend.claim()
-        self.module = weights.load_model(load_plan, backend, emit)
-        self.vocabulary = Vocabulary(tokenizer, frozenset(generation_defaults.eos_ids(self.module, tokenizer)))
-        self.warmup = Warmup(self.module, backend, load_plan.plan.context, group, self.compiles, emit)
-        self._swapped_layers = weights.swap_in_kernels(self.module) if load_plan.options.kernels else None
-        if self._swapped_layers is not None:
-            emit(Notice(f"Layers swapped for Hub kernels: {tally(self._swapped_layers)}."))
+        self._load(tokenizer)
 
     def warm_up(self, client_options: EngineOptions) -> None:
         """Get ready for the first reply.
@@ -51,11 +65,70 @@ class LoadedModel:
         `client_options` are the options as they were asked for, by which a client recognizes this engine.
         """
         options, quantization = self.load_plan.options, self.load_plan.quantization
-        self._emit(Progress("Checking the decode loop"))
+        self._emit(Progress(Phase.WARMING_UP, "Checking the decode loop"))
         mode = "never" if quantization and not quantization.compiles else options.compile
         self.warmup.start(mode, fast_path=options.fast_path == "on", plain_obstacle=self._plain_obstacle())
+        self._memory.cache_bytes = self.warmup.runner.cache.bytes if self.warmup.runner else None
         self.description = self._describe(client_options)
         self.pids = [int(pid) for (pid,) in self.group.gather([os.getpid()])]
+
+    def change_adapter(self, wanted: LoadPlan) -> None:
+        """Take on a plan that differs from the loaded one only in its adapter. The KV cache is emptied.
+
+        A Failure leaves the model as it was.
+        """
+        with failing_alone("Loading the adapter"):
+            weights.download(wanted, self._emit)
+            tokenizer = weights.load_tokenizer(wanted)
+            vocabulary = self._vocabulary_of(tokenizer)
+        self._emit(Progress(Phase.LOADING, "Changing the adapter"))
+        loaded, scales = self.load_plan, wanted.lora_scales if wanted.adapter else {}
+        was_swapped = self._lora_slots and scales is not None and self._lora_slots.swap_in(wanted.adapter, scales)
+        with model_at_stake():
+            if was_swapped:
+                # A model with no adapter may have been planned in another dtype, but these are the weights that run.
+                self.load_plan = dataclasses.replace(wanted, alone=loaded.alone, sharded=loaded.sharded)
+                self.vocabulary = vocabulary
+                self.warmup.check_new_weights()
+                self.description = self._describe(wanted.options)
+            else:
+                either_is_widened = loaded.spec.widened or wanted.spec.widened
+                base = self._release(keep_base=loaded.plan.dtype == wanted.plan.dtype and not either_is_widened)
+                self.load_plan = wanted
+                self._load(tokenizer, base)
+                self.warm_up(wanted.options)
+
+    def _load(self, tokenizer: Any, base: Any = None) -> None:
+        plan, emit = self.load_plan, self._emit
+        self.module = weights.load_model(plan, self.backend, emit, base)
+        # A group has merged its adapter, and a quantized model has other kinds of layer.
+        if plan.adapter and plan.lora_scales and self.group.size == 1 and not plan.quantization:
+            self._lora_slots = LoraSlots(self.module, plan.adapter, plan.lora_scales)
+        self._memory.weight_bytes = sum(local(weight).nbytes for weight in self.module.parameters())
+        self.vocabulary = self._vocabulary_of(tokenizer)
+        self._sampling, notices = generation_defaults.sampling(self.module)
+        self.warmup = Warmup(self.module, self.backend, plan.plan.context, self.group, self.compiles, emit)
+        self._swapped_layers = weights.swap_in_kernels(self.module) if plan.options.kernels else None
+        if self._swapped_layers is not None:
+            notices.append(f"Layers swapped for Hub kernels: {tally(self._swapped_layers)}.")
+        for notice in notices:
+            emit(Notice(notice))
+
+    def _release(self, keep_base: bool) -> Any:
+        """Free the programs, the cache and the adapter. Return the base model if it is wanted and still as loaded."""
+        base_is_untouched = self._lora_slots or not self.load_plan.adapter
+        base = self.module if keep_base and base_is_untouched and not self.load_plan.options.kernels else None
+        self.backend.restore_model(self.module)
+        if self._lora_slots:
+            self._lora_slots.remove_from(self.module)
+        self._lora_slots = None
+        del self.module, self.warmup
+        torch.compiler.reset()  # Dynamo's graphs would keep the old tensors alive.
+        gc.collect()
+        return base
+
+    def _vocabulary_of(self, tokenizer: Any) -> Vocabulary:
+        return Vocabulary(tokenizer, frozenset(generation_defaults.eos_ids(self.module, tokenizer)))
 
     def _plain_obstacle(self) -> Problem | None:
         """Why the plain path could not stand in for the fast one, which on a TPU needs less memory."""
@@ -87,7 +160,7 @@ class LoadedModel:
             setup=setup,
             hardware=load_plan.hardware,
             plan=plan,
-            sampling=generation_defaults.sampling(self.module),
+            sampling=self._sampling,
             loop="static" if runner else "generate",
             has_chat_template=bool(self.vocabulary.tokenizer.chat_template),
             vocabulary=self.module.get_input_embeddings().weight.shape[0],

@@ -1,23 +1,23 @@
 """Answering clients' questions about the loaded model."""
 
-import logging
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import nullcontext
 from typing import Any
 
+from tpuchat.engine import compile_cache
+from tpuchat.engine.failures import failing_alone, model_at_stake
+from tpuchat.engine.front_link import FrontLink
 from tpuchat.engine.generation import watermark
 from tpuchat.engine.inspect import logit_lens, tensor_stats, tokens
 from tpuchat.engine.loaded_model import LoadedModel
 from tpuchat.engine.loading import load_plan, weights
-from tpuchat.engine.server.server import Question
 from tpuchat.engine.sharding.tp_plan import WrongOutput
-from tpuchat.errors import Failure, summarize
+from tpuchat.errors import Failure
 from tpuchat.protocol import queries
-from tpuchat.protocol.messages import Emit, Progress
-from tpuchat.protocol.records import Problem
+from tpuchat.protocol.messages import Ask, Emit, Notice, Phase, Planned, Progress, Ready, Refused
+from tpuchat.protocol.options import EngineOptions
 
-log = logging.getLogger(__name__)
 GroupQuery = queries.MeasureTensor | queries.Lens  # These use the sharded weights, so every rank takes part.
 
 
@@ -32,29 +32,26 @@ def run_on_this_rank(model: LoadedModel, query: GroupQuery) -> Any:
 class QueryHandler:
     """Runs on rank 0. `announce` tells the other ranks to take part in a query."""
 
-    def __init__(self, model: LoadedModel, emit: Emit, announce: Callable[[GroupQuery], None]) -> None:
-        self._model, self._emit, self._announce = model, emit, announce
+    def __init__(
+        self, model: LoadedModel, front: FrontLink, emit: Emit, announce: Callable[[GroupQuery], None]
+    ) -> None:
+        self._model, self._front, self._emit, self._announce = model, front, emit, announce
 
-    def answer_in_background(self, questions: SimpleQueue[Question]) -> None:
+    def answer_in_background(self) -> None:
         """Start a thread for the questions that need no device, so that they never wait for a reply."""
 
         def answer_forever() -> None:
             while True:
-                self.answer(questions.get())
+                self.answer(self._front.quick_questions.get())
 
         threading.Thread(target=answer_forever, daemon=True).start()
 
-    def answer(self, question: Question) -> None:
-        query = question.ask.query
+    def answer(self, question: Ask) -> None:
         try:
-            question.answer(self._find_answer(query))
+            with failing_alone("That request"):
+                self._front.answer(question, self._find_answer(question.query))
         except Failure as failure:
-            question.refuse(failure.problem)
-        except Exception as error:
-            if isinstance(query, GroupQuery) and self._model.group.size > 1:
-                raise  # The other ranks may be waiting in a collective, so the group has to end.
-            log.exception("A question failed")
-            question.refuse(Problem(f"That did not work with this model: {summarize(error)}", "The log has more."))
+            self._front.send(Refused(question.id, failure.problem))
 
     def _find_answer(self, query: queries.Query) -> object:
         model, loaded = self._model, self._model.description
@@ -69,21 +66,34 @@ class QueryHandler:
                 return watermark.detect(query.method, query.keys, query.ids, model.module.config)
             case queries.Replan():
                 return self._replan(query)
-            case queries.Preflight():
-                self._emit(Progress("Checking the new settings"))
-                weights.require_loadable(load_plan.prepare(query.options, loaded.hardware))
-                return None
+            case queries.Reconfigure():
+                return self._reconfigure(query.options)
             case queries.MeasureTensor():
                 name = tensor_stats.find_tensor(model.module, query.name)
-                self._emit(Progress("Measuring a tensor"))
+                self._emit(Progress(Phase.INSPECTING, "Measuring a tensor"))
                 return self._run_on_every_rank(queries.MeasureTensor(name))
             case queries.Lens():
                 fits_context = 0 < len(query.ids) <= loaded.setup.context
                 if not fits_context or max(*query.ids, query.chosen_id) >= loaded.vocabulary:
                     fix = "Load the model and context that wrote them."
                     raise Failure("These tokens do not fit the loaded model.", fix)
-                self._emit(Progress("Running the logit lens"))
+                self._emit(Progress(Phase.INSPECTING, "Running the logit lens"))
                 return logit_lens.guesses(self._run_on_every_rank(query), query.chosen_id, model.vocabulary)
+
+    def _reconfigure(self, options: EngineOptions) -> bool:
+        model = self._model
+        self._emit(Progress(Phase.LOADING, "Checking what is to be loaded"))
+        wanted = load_plan.prepare(options, model.description.hardware)
+        weights.require_loadable(wanted)
+        if not wanted.differs_only_in_adapter(model.load_plan):
+            return False
+        model.change_adapter(wanted)
+        compile_cache.record_contents()
+        for notice in wanted.adapter_notices():
+            self._emit(Notice(notice))
+        self._front.send(Planned(options.model or wanted.source.name, wanted.hardware.device, wanted.files))
+        self._emit(Ready(model.description, model.pids))
+        return True
 
     def _replan(self, query: queries.Replan) -> queries.Replanned:
         try:
@@ -94,5 +104,7 @@ class QueryHandler:
             )
 
     def _run_on_every_rank(self, query: GroupQuery) -> Any:
-        self._announce(query)
-        return run_on_this_rank(self._model, query)
+        # After an error, the other ranks of a group may be waiting in a collective.
+        with model_at_stake() if self._model.group.size > 1 else nullcontext():
+            self._announce(query)
+            return run_on_this_rank(self._model, query)

@@ -1,7 +1,6 @@
-"""From options to running ranks: find the hardware, plan, download, then be the one rank or start them all."""
+"""The launcher: find the hardware, plan, download, and then be the one rank or start them all."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -9,32 +8,42 @@ from tpuchat.engine.backends import detect
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.distributed import launcher
 from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.distributed.rendezvous import Rendezvous
 from tpuchat.engine.distributed.worker import run_driver
-from tpuchat.engine.loading import adapters, load_plan, weights
-from tpuchat.engine.server.server import Server
-from tpuchat.protocol.messages import Notice, Progress
+from tpuchat.engine.front_link import FrontLink
+from tpuchat.engine.loading import load_plan, weights
+from tpuchat.protocol.messages import Notice, Phase, Planned, Progress
+from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.records import Problem
 from tpuchat.text import plural
 
 
-def launch(server: Server) -> None:
-    options = server.options
+def launch(options: EngineOptions, front: FrontLink) -> Problem:
+    """Run the engine's ranks until they end, and return why they did."""
     hosts, hardware = detect.find_hardware(options)
-    server.device = hardware.device
     backend = backend_for(hardware)
-    server.options = options = replace(options, model=options.model or backend.default_model)
-    rendezvous = launcher.Rendezvous(hosts, options, server) if len(hosts) > 1 else None
+    model = options.model or backend.default_model
+    options = replace(options, model=model)
+    front.send(Planned(model, hardware.device, files={}))
+    rendezvous = Rendezvous(hosts, options, front.send) if len(hosts) > 1 else None
 
-    server.emit(Progress("Reading the model's config"))
+    front.send(Progress(Phase.STARTING, "Reading the model's config"))
     prepared = load_plan.prepare(options, hardware)
     weights.require_loadable(prepared)
+    front.send(Planned(model, hardware.device, prepared.files))
     for notice in _notices(prepared):
-        server.emit(Notice(notice))
-    ranks = prepared.plan.tp_size
-    if ranks == 1:
-        run_driver(server, lambda: prepared, backend, ControlGroup())
-    weights.prepare_host(prepared, server.emit)
-    server.emit(Progress(f"Starting {ranks} ranks"))
-    launcher.start_group(server, launcher.LaunchSpec(options, prepared.pinned, hardware, ranks), rendezvous)
+        front.send(Notice(notice))
+    if prepared.plan.tp_size == 1:
+        run_driver(front, options, lambda: prepared, backend, ControlGroup())
+
+    spec = launcher.LaunchSpec.of(prepared, hosts if rendezvous else [])
+    if rendezvous:
+        rendezvous.publish(spec)  # Before this host's download, so that all hosts download at once.
+    weights.prepare_host(prepared, front.send)
+    if rendezvous:
+        rendezvous.wait_for_workers()
+    front.send(Progress(Phase.STARTING, f"Starting {spec.ranks} ranks"))
+    return launcher.run_agent(spec, host_index=0) or Problem("The ranks lost their connection to each other.")
 
 
 def _notices(prepared: load_plan.LoadPlan) -> Iterator[str]:
@@ -51,8 +60,4 @@ def _notices(prepared: load_plan.LoadPlan) -> Iterator[str]:
         yield f"The {quantized.scheme} weights are expanded to {plan.dtype} as they load, so they save no memory."
     elif quantized and not quantized.compiles:
         yield f"transformers cannot compile {quantized.scheme} layers, so the model runs eagerly."
-    if prepared.adapter:
-        if (declared := adapters.declared_base(prepared.adapter)) and Path(declared).name != Path(source.name).name:
-            yield f"The adapter was trained on {declared}. Its shapes fit {source.name}, but its effect may not."
-        if plan.tp_size > 1 and plan.dtype != "float32":
-            yield f"The adapter is merged before sharding, and {plan.dtype} rounds its smallest changes away."
+    yield from prepared.adapter_notices()

@@ -4,8 +4,11 @@ import difflib
 import shlex
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from tpuchat.protocol.records import Problem
+
+JSON_ERRORS_VARIABLE = "TPUCHAT_JSON_ERRORS"  # The app sets this for the commands that it runs.
 
 
 class Failure(Exception):
@@ -23,6 +26,11 @@ class Failure(Exception):
 
 class BadInput(Failure):
     """An error that the user can fix by asking for something else. Commands exit with status 2."""
+
+
+def unexpected(error: BaseException, who: str, log: Path) -> Problem:
+    """Describe an exception that is no Failure, and whose traceback is in `log`."""
+    return Problem(f"{who} failed with {type(error).__name__}: {summarize(error)}", f"The traceback is in {log}")
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ import platformdirs
 from tpuchat.errors import Failure
 
 _SOCKET = "engine.sock"
+RANKS_SOCKET = "ranks.sock"  # Where the launcher and rank 0 reach the front.
 
 
 def _folder(name: str, default: Callable[[str], Path]) -> Path:
@@ -84,7 +85,7 @@ def socket_file() -> Path:
 
 
 def exit_reason_file() -> Path:
-    """The file in which the engine records why it is exiting, since its socket may close first."""
+    """The file in which a rank records why it is exiting. Most ranks have no other way to say so."""
     return run_folder() / "exit-reason.json"
 
 
@@ -109,13 +110,3 @@ def write_atomically(path: Path, data: bytes) -> None:
     temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
     temporary.write_bytes(data)
     temporary.replace(path)
-
-
-def tail(path: Path, lines: int) -> list[str]:
-    """Return the last lines of a log, or an empty list if it cannot be read."""
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 400 * lines))
-            return file.read().decode(errors="replace").splitlines()[-lines:]
-    except OSError:
-        return []

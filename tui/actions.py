@@ -174,7 +174,13 @@ async def set_theme(app: "ChatApp", name: str) -> None:
 
 
 async def restart(app: "ChatApp", _: str) -> None:
-    await app.session.controller.restart(force=app.session.client.blocked or bool(app.session.engine.trouble))
+    await app.session.controller.restart()
+
+
+async def reload(app: "ChatApp", _: str) -> None:
+    if not app.session.engine.changed_files:
+        raise BadInput("The model's files have not changed.", "/restart starts the engine again in any case.")
+    await app.session.controller.reload()
 
 
 async def detach(app: "ChatApp", _: str) -> None:

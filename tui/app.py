@@ -13,7 +13,7 @@ from textual.app import App, SystemCommand
 from textual.screen import Screen
 from textual.theme import BUILTIN_THEMES
 
-from tpuchat import files, paths, themes
+from tpuchat import files, logs, paths, themes
 from tpuchat.errors import Failure, nearest
 from tpuchat.session.session import Observer, Session
 from tpuchat.text import visible
@@ -55,7 +55,7 @@ class ChatApp(App[None]):
             paths.draft_file().unlink()
         if not self.is_headless:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup)
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.action_command, "detach")
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_terminate)
         self.run_in_background(self.session.start)
 
     async def on_unmount(self) -> None:
@@ -72,17 +72,21 @@ class ChatApp(App[None]):
         return answer or ""
 
     def run_in_background(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Run `work` in a worker, and show any Failure in the chat."""
+        """Run `work` in a worker, and show any error in the chat."""
 
         async def guarded() -> None:
             try:
                 await work()
-            except Failure as failure:
-                self.chat.show_error(failure.problem)
-                if self.screen is not self.chat:
-                    self.notify(str(failure), severity="error")
+            except Exception as error:
+                self.show_failure(error)
 
         self.run_worker(guarded)  # type: ignore[arg-type]
+
+    def show_failure(self, error: Exception) -> None:
+        problem = logs.client_problem(error)
+        self.chat.show_error(problem)
+        if self.screen is not self.chat:
+            self.notify(str(problem), severity="error")
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         """List our commands in the command palette, in place of Textual's own."""
@@ -122,10 +126,18 @@ class ChatApp(App[None]):
         The engine finishes the reply and stays loaded, so that `tpuchat --continue` can attach again.
         """
         self.session.conversation.save()
+        self._save_draft()
+        os._exit(128 + signal.SIGHUP)
+
+    def _on_terminate(self) -> None:
+        """Keep as much as after a hangup, but restore the terminal."""
+        self._save_draft()
+        self.action_command("detach")
+
+    def _save_draft(self) -> None:
         if draft := self.chat.prompt.whole_text:
             with suppress(OSError):
                 paths.write_atomically(paths.draft_file(), draft.encode(errors="replace"))
-        os._exit(128 + signal.SIGHUP)
 
     def _handle_exception(self, error: Exception) -> None:
         """Keep the exception in `crash` for the CLI to log, and stop Textual from printing its traceback."""

@@ -61,6 +61,7 @@ TABLE = (
     Command("doctor", actions.page("doctor"), "Why the chips can or cannot be used", key="f8"),
     Command("log", actions.page("log"), "The engine's log", key="f9"),
     Command("theme", actions.set_theme, "Switch theme", "[NAME]"),
+    Command("reload", actions.reload, "Load a model or adapter whose files have changed", key="ctrl+l"),
     Command("restart", actions.restart, "Restart the engine"),
     Command("detach", actions.detach, "Quit, and leave the engine running"),
     Command("exit", actions.quit_app, "Quit, and free the chips", key="ctrl+q", aliases=("quit",)),

@@ -95,7 +95,7 @@ class Backend:
         """Change the model for the static loop, which will pass it `cache`."""
 
     def restore_model(self, model: Any) -> None:
-        """Undo `prepare_model`."""
+        """Undo `prepare_model`, and let go of whatever was kept for compiling this model."""
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Allocate a tensor that compiled steps will update in place."""

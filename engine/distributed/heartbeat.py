@@ -1,26 +1,23 @@
-"""Heartbeats: each rank reports its state to rank 0 every second, and rank 0 marks those that are frozen or stalled."""
+"""Heartbeats: each rank reports its state to rank 0 every second, and rank 0 passes them on to the front."""
 
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 import msgspec
-from msgspec.structs import replace
 
-from tpuchat.client.process import CpuActivity
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.distributed.control_group import ControlGroup
-from tpuchat.engine.server.server import TICK_SECONDS
-from tpuchat.protocol.messages import Compiled, Compiling, Progress, StateEvent
+from tpuchat.engine.failures import LOST_PEER_STATUS, describe
+from tpuchat.engine.front_link import FrontLink
+from tpuchat.engine.loaded_model import MemoryUse
+from tpuchat.protocol.messages import Compiled, Compiling, Heartbeats, Progress, StateEvent
 from tpuchat.protocol.records import Compile, Problem, RankReading
 
-SILENT_SECONDS = 10
-STALLED_SECONDS = 60
 TORCHRUN_REPORT_SECONDS = 2  # We wait this long for torchrun, which knows how a rank of this host died.
+_BEAT_SECONDS = 1
 
 
 class Heartbeat(msgspec.Struct):
@@ -35,8 +32,7 @@ class RankStatus:
     """What this rank is doing, kept up to date from its own events."""
 
     def __init__(self, group: ControlGroup, backend: Backend) -> None:
-        self.weight_bytes: int | None = None
-        self.cache_bytes: int | None = None
+        self.memory = MemoryUse()
         self._group, self._backend = group, backend
         self._activity = "Starting"
         self._compiling = False
@@ -56,8 +52,8 @@ class RankStatus:
             state="compiling" if self._compiling else self._activity.lower() or "idle",
             compiling=self._compiling,
             steps=self._group.steps,
-            weight_bytes=self.weight_bytes,
-            cache_bytes=self.cache_bytes,
+            weight_bytes=self.memory.weight_bytes,
+            cache_bytes=self.memory.cache_bytes,
             used_bytes=used,
             total_bytes=total,
         )
@@ -84,71 +80,40 @@ class HeartbeatSender:
         with suppress(RuntimeError):
             while True:
                 self.send([])
-                time.sleep(TICK_SECONDS)
+                time.sleep(_BEAT_SECONDS)
         time.sleep(TORCHRUN_REPORT_SECONDS)
-        os._exit(1)  # Rank 0 is gone, and this rank may be deep in a collective that will never return.
+        os._exit(LOST_PEER_STATUS)  # Rank 0 is gone, and this rank may be in a collective that will never return.
 
 
-@dataclass
-class LastHeard:
-    """The latest reading of a rank, and when it came."""
+class HeartbeatRelay:
+    """Runs on rank 0, which it ends when another rank reports a fatal problem or goes away."""
 
-    reading: RankReading
-    at: float
-    cpu: CpuActivity | None = None  # Only for a rank of this host.
-
-
-def diagnose(ranks: list[LastHeard], now: float, stalled_for: float) -> list[RankReading]:
-    """Mark the ranks that are frozen or stalled. A silent one that uses CPU, or is compiling, is only busy."""
-    slowest = min(heard.reading.steps for heard in ranks)
-    working = all(heard.reading.state == "writing" for heard in ranks)
-    readings = []
-    for heard in ranks:
-        reading, silence = heard.reading, now - heard.at
-        is_busy = heard.cpu.is_active() if heard.cpu else reading.compiling
-        if silence > SILENT_SECONDS and not is_busy:
-            reading = replace(reading, state="frozen", trouble=f"has been silent for {silence:.0f} s")
-        elif working and stalled_for > STALLED_SECONDS and reading.steps == slowest:
-            reading = replace(reading, state="stalled", trouble=f"has finished no step for {stalled_for:.0f} s")
-        readings.append(reading)
-    return readings
-
-
-class HeartbeatMonitor:
-    """Receives the heartbeats on rank 0, and calls `fail` when a rank reports a fatal problem or goes away."""
-
-    def __init__(
-        self,
-        group: ControlGroup,
-        status: RankStatus,
-        emit: Callable[[StateEvent], None],
-        fail: Callable[[Problem], None],
-    ) -> None:
-        self._group, self._status, self._emit, self._fail = group, status, emit, fail
-        self._heard: dict[int, LastHeard] = {}
-        self._steps, self._stepped_at = 0, time.monotonic()
+    def __init__(self, group: ControlGroup, status: RankStatus, backend: Backend, front: FrontLink) -> None:
+        self._group, self._status, self._backend, self._front = group, status, backend, front
+        self._unsent: dict[int, RankReading] = {}  # By rank.
+        threading.Thread(target=self._beat, daemon=True).start()
         for rank in range(1, group.size):
             threading.Thread(target=self._listen, args=[rank], daemon=True).start()
 
-    def read(self) -> list[RankReading]:
-        now, own = time.monotonic(), self._status.read()
-        if own.steps != self._steps or own.state != "writing":
-            self._steps, self._stepped_at = own.steps, now
-        others = [self._heard[rank] for rank in sorted(self._heard)]
-        return diagnose([LastHeard(own, now), *others], now, now - self._stepped_at)
+    def _beat(self) -> None:
+        try:
+            while True:
+                others = [self._unsent.pop(rank) for rank in list(self._unsent)]
+                self._front.send(Heartbeats(self._backend.with_duty_cycles([self._status.read(), *others])))
+                time.sleep(_BEAT_SECONDS)
+        except Exception as error:
+            self._front.exit(describe(error, "Reading the ranks' state"))
 
     def _listen(self, rank: int) -> None:
-        host, cpu = "its host", None
+        host = "its host"
         with suppress(RuntimeError):
             while True:
                 heartbeat = msgspec.msgpack.decode(self._group.receive_heartbeat(rank), type=Heartbeat)
-                host = heartbeat.reading.host
-                if cpu is None and host == socket.gethostname():
-                    cpu = CpuActivity(heartbeat.reading.pid)
-                self._heard[rank] = LastHeard(heartbeat.reading, time.monotonic(), cpu)
+                host, self._unsent[rank] = heartbeat.reading.host, heartbeat.reading
                 for compile in heartbeat.compiles:
-                    self._emit(Compiled(compile))
+                    self._front.send(Compiled(compile))
                 if heartbeat.problem:
-                    self._fail(heartbeat.problem)
+                    self._front.exit(heartbeat.problem)
         time.sleep(TORCHRUN_REPORT_SECONDS)
-        self._fail(Problem(f"Rank {rank} on {host} went away and gave no reason.", "Look at `tpuchat worker` there."))
+        cause = f"Rank {rank} on {host} went away and gave no reason."
+        self._front.exit(Problem(cause, "Look at `tpuchat worker` there."))

@@ -4,17 +4,16 @@ import os
 import socket
 import sys
 import time
-from datetime import timedelta
-from typing import Any
+from contextlib import suppress
 
 import msgspec
 
-from tpuchat.client.process import write_exit_reason
+from tpuchat import exits, logs
 from tpuchat.engine import environment
 from tpuchat.engine.failures import describe
 from tpuchat.errors import Failure
-from tpuchat.protocol import wire
 from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.records import Problem
 
 NO_RENDEZVOUS = 3  # The exit status when no chat opened the rendezvous in time.
 _POLL_SECONDS = 0.3
@@ -38,42 +37,51 @@ def _is_open(args: AgentArgs) -> bool:
     return True
 
 
-def _serve(args: AgentArgs) -> None:
+def _serve(args: AgentArgs) -> Problem | None:
+    """Take part in one launch. Return what went wrong on this host, or None if the group ended elsewhere."""
     deadline = time.monotonic() + args.wait_s
     while not _is_open(args):
         if time.monotonic() > deadline:
             os._exit(NO_RENDEZVOUS)
         time.sleep(_POLL_SECONDS)
     environment.prepare(EngineOptions())
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+    from torch.distributed import DistError
 
     from tpuchat.engine.distributed import launcher
-    from tpuchat.engine.loading import load_plan, weights
+    from tpuchat.engine.distributed.rendezvous import WorkerRendezvous
+    from tpuchat.engine.loading import weights
 
-    store: Any = TCPStore(args.first_host, args.port, timeout=timedelta(seconds=20))
-    if (theirs := store.get(launcher.VERSION_KEY).decode()) != wire.VERSION:
-        raise Failure(
-            f"{args.first_host} runs tpuchat {theirs}, and this is {wire.VERSION}.", "Install the same on all."
-        )
-    store.set(launcher.joined_key(args.index), socket.gethostname())
-    while not store.check([launcher.LAUNCH_SPEC_KEY]):
-        time.sleep(_POLL_SECONDS)
-    spec = msgspec.json.decode(store.get(launcher.LAUNCH_SPEC_KEY), type=launcher.LaunchSpec)
-    if (spec.options.trust_remote_code or spec.options.kernels) and not args.trust_remote_code:
+    with suppress(DistError):  # The first host has gone.
+        rendezvous = WorkerRendezvous(args.first_host, args.port, args.index)
+        spec = rendezvous.wait_for_spec()
+        try:
+            _require_trust(spec.options, args)
+            weights.prepare_host(spec.load_plan(), rendezvous.note)
+        except Exception as error:
+            problem = describe(error, "The worker")
+            rendezvous.report_failure(problem)
+            return problem
+        rendezvous.wait_for_start()
+        return launcher.run_agent(spec, args.index)
+    return None
+
+
+def _require_trust(options: EngineOptions, args: AgentArgs) -> None:
+    if (options.trust_remote_code or options.kernels) and not args.trust_remote_code:
         fix = "If you trust it, start this worker with --trust-remote-code."
-        raise Failure(f"{args.first_host} asks to run code from the Hub with {spec.options.model}.", fix)
-    weights.prepare_host(load_plan.prepare(spec.pinned, spec.hardware), lambda _: None)
-    write_exit_reason(launcher.run_agent(spec, args.index))
+        raise Failure(f"{args.first_host} asks to run code from the Hub with {options.model}.", fix)
 
 
 def main() -> None:
-    environment.start_logging()
+    logs.start_logging("worker")
+    exits.forget_reason()
     try:
-        _serve(msgspec.json.decode(sys.argv.pop(), type=AgentArgs))
+        problem = _serve(msgspec.json.decode(sys.argv.pop(), type=AgentArgs))
     except Exception as error:
-        write_exit_reason(describe(error, "The worker"))
-        os._exit(1 if isinstance(error, Failure) else 0)
-    os._exit(0)
+        problem = describe(error, "The worker")
+    if problem:
+        exits.write_reason(problem)
+    os._exit(1 if problem else 0)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Running torchrun's agent in this process, for one host or for each host of a slice."""
 
-import ctypes
 import os
 import signal
 import socket
@@ -8,97 +7,63 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from datetime import timedelta
-from typing import NoReturn
+from typing import Self
 
 import msgspec
 import psutil
 import torch
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from msgspec.structs import replace
 
-from tpuchat import paths
-from tpuchat.client.process import exit_problem
+from tpuchat import exits, paths
+from tpuchat.engine import lifetime
 from tpuchat.engine.backends.autoload import load_backend_only_for
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.distributed.control_group import STORE_VARIABLE
-from tpuchat.engine.server.server import Server
-from tpuchat.errors import Failure, summarize
-from tpuchat.protocol import wire
-from tpuchat.protocol.messages import Progress
+from tpuchat.engine.failures import LOST_PEER_STATUS
+from tpuchat.engine.loading.load_plan import LoadPlan, prepare
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Hardware, Problem
 
 LAUNCH_SPEC_VARIABLE = "TPUCHAT_LAUNCH_SPEC"
-LAUNCH_SPEC_KEY = "tpuchat/launch-spec"
-VERSION_KEY = "tpuchat/version"
-_PARENT_VARIABLE = "TPUCHAT_PARENT"
-_PR_SET_PDEATHSIG = 1
-_POLL_SECONDS = 0.2
 
 
-class LaunchSpec(msgspec.Struct, frozen=True):
-    """What rank 0's host has decided to launch. Every rank on every host gets the same one."""
+class LaunchSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What the first host has decided to launch. Every rank on every host gets the same one."""
 
     options: EngineOptions  # As the client gave them.
-    pinned: EngineOptions  # With the commit and the number of ranks filled in.
+    pinned: EngineOptions  # With the base model, its commit and the number of ranks filled in.
+    adapter_commit: str | None
     hardware: Hardware
     ranks: int
-    hosts: list[str] = []
+    hosts: list[str]  # Empty unless this is a slice.
+
+    @classmethod
+    def of(cls, plan: LoadPlan, hosts: list[str]) -> Self:
+        source, adapter, ranks = plan.source, plan.adapter, plan.plan.tp_size
+        adapter_name, adapter_commit = (adapter.name, adapter.commit) if adapter else (None, None)
+        return cls(
+            options=plan.options,
+            pinned=replace(plan.options, model=source.name, revision=source.commit, adapter=adapter_name, tp=ranks),
+            adapter_commit=adapter_commit,
+            hardware=plan.hardware,
+            ranks=ranks,
+            hosts=hosts,
+        )
+
+    def load_plan(self) -> LoadPlan:
+        """The first host's plan, with the same commits of the model and the adapter, as this host finds their files."""
+        return prepare(self.pinned, self.hardware, self.adapter_commit)
 
 
-def joined_key(host_index: int) -> str:
-    return f"tpuchat/joined/{host_index}"
-
-
-class Rendezvous:
-    """The TCP store at which the hosts of a slice report to the first one. torchrun then uses the same store."""
-
-    def __init__(self, hosts: list[str], options: EngineOptions, server: Server) -> None:
-        self.hosts, self._options, self._server = hosts, options, server
-        try:
-            self._store = TCPStore(hosts[0], options.port, None, True, timedelta(seconds=20), False, multi_tenant=True)
-        except RuntimeError as error:
-            cause = f"Cannot open the slice's rendezvous at {hosts[0]}:{options.port}: {summarize(error, 160)}"
-            raise Failure(cause, "Run tpuchat on the first host of the list, or give another --port.") from error
-        self._store.set(VERSION_KEY, wire.VERSION)
-
-    def wait_for_all(self, spec: LaunchSpec) -> None:
-        deadline = time.monotonic() + self._options.join_timeout
-        shown = None
-        while missing := [f"{name} (host {index})" for index, name in enumerate(self.hosts) if not self._has(index)]:
-            if time.monotonic() > deadline:
-                cause = f"After {self._options.join_timeout} s, these hosts have not joined: {', '.join(missing)}."
-                raise Failure(
-                    cause, f"Run `tpuchat worker` there, and check that they reach port {self._options.port}."
-                )
-            if missing != shown:
-                here = ", ".join(name for index, name in enumerate(self.hosts) if self._has(index))
-                activity = f"Waiting for {', '.join(shown := missing)}; joined: {here}"
-                self._server.emit(Progress(activity, len(self.hosts) - len(missing), len(self.hosts)))
-            time.sleep(_POLL_SECONDS)
-        self._server.emit(Progress(f"All {len(self.hosts)} hosts have joined; starting {spec.ranks} ranks"))
-        self._store.set(LAUNCH_SPEC_KEY, msgspec.json.encode(spec).decode())
-
-    def _has(self, host_index: int) -> bool:
-        return host_index == 0 or bool(self._store.check([joined_key(host_index)]))
-
-
-def start_group(server: Server, spec: LaunchSpec, rendezvous: Rendezvous | None) -> NoReturn:
-    if rendezvous:
-        spec = msgspec.structs.replace(spec, hosts=rendezvous.hosts)
-        rendezvous.wait_for_all(spec)
-    server.exit(run_agent(spec, host_index=0), status=1)
-
-
-def run_agent(spec: LaunchSpec, host_index: int) -> Problem:
-    """Run this host's ranks until the group ends, and say why it did."""
+def run_agent(spec: LaunchSpec, host_index: int) -> Problem | None:
+    """Run this host's ranks until the group ends. Return the cause, or None if that was on another host."""
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     local_ranks = spec.ranks // max(len(spec.hosts), 1)
     os.environ[LAUNCH_SPEC_VARIABLE] = msgspec.json.encode(spec).decode()
-    os.environ[_PARENT_VARIABLE] = str(os.getpid())
+    os.environ[lifetime.PARENT_VARIABLE] = str(os.getpid())
     os.environ["PYTHONSAFEPATH"] = "1"
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // local_ranks, 1)))
     backend_for(spec.hardware).prepare_launch(spec.hosts, host_index, local_ranks)
@@ -107,22 +72,17 @@ def run_agent(spec: LaunchSpec, host_index: int) -> Problem:
     logs = f"--log-dir={paths.scratch_folder() / 'torchrun'}"
     threading.Thread(target=_end_remaining_ranks, daemon=True).start()
     try:
-        run.main([*flags, logs, f"--nproc-per-node={local_ranks}", "--module", "tpuchat.engine.distributed.worker"])
+        run.main([*flags, logs, f"--nproc-per-node={local_ranks}", "--module", lifetime.ENTRY_MODULE])
     except ChildFailedError as error:
-        # torchrun lists the ranks that it ended itself too.
-        rank, failure = min(error.failures.items(), key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[0]))
-        return exit_problem(f"Rank {rank} on {socket.gethostname()}", failure.exitcode)
+        statuses = {rank: failure.exitcode for rank, failure in sorted(error.failures.items())}
+        # torchrun also lists the ranks that it ended itself, and those that only lost their peers.
+        causes = [rank for rank, status in statuses.items() if status not in (-signal.SIGTERM, LOST_PEER_STATUS)]
+        if causes or LOST_PEER_STATUS not in statuses.values():
+            rank = min(causes or statuses)
+            return exits.read_reason() or exits.explain(f"Rank {rank} on {socket.gethostname()}", statuses[rank])
     except SignalException as error:
-        return exit_problem("torchrun", -error.sigval)
-    return Problem("The group has ended.")
-
-
-def die_with_parent() -> None:
-    """Make this rank die when torchrun does. torchrun gives each rank a session of its own, so it would live on."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(os.environ[_PARENT_VARIABLE]):  # It died while we were importing.
-        os._exit(1)
+        return exits.explain("torchrun", -error.sigval)
+    return exits.read_reason()
 
 
 def _end_remaining_ranks() -> None:

@@ -12,7 +12,7 @@ from tpuchat.engine.generation.hf_generate import call_generate
 from tpuchat.engine.generation.outputs import LaunchedStep, PromptRead, finished_step
 from tpuchat.engine.generation.sequence import Sequence
 from tpuchat.errors import Failure
-from tpuchat.protocol.messages import Progress
+from tpuchat.protocol.messages import Phase, Progress
 from tpuchat.protocol.records import Beam, FinishReason
 
 DEFAULT_LENGTH = 256  # Beams do not stream, and generate() keeps every step's scores in memory.
@@ -25,7 +25,8 @@ def decode(model: Any, sequence: Sequence) -> Generator[LaunchedStep, None, None
 
     def search(hand_over: Callable[[LaunchedStep], None]) -> list[Tensor]:
         def should_stop(ids: Tensor, *_: object, **__: object) -> Tensor:
-            hand_over(finished_step(Progress(f"Searching {sampling.beams} beams", ids.shape[1] - len(prompt), limit)))
+            progress = Progress(Phase.DECODE, f"Searching {sampling.beams} beams", ids.shape[1] - len(prompt), limit)
+            hand_over(finished_step(progress))
             return torch.full(ids.shape[:1], sequence.cancelled).to(ids.device)
 
         output = call_generate(

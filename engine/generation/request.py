@@ -30,6 +30,8 @@ class PreparedRequest(Struct, tag=True):
 
 def prepare(request: Generate, loaded: Loaded, vocabulary: Vocabulary) -> PreparedRequest:
     """Build the prompt and fill in the settings, or raise BadInput if the loaded model cannot serve the request."""
+    if not request.turns:
+        raise BadInput("The request has no message to reply to.", "Send one.")
     context = loaded.setup.context
     sampling, notices = _effective(request.sampling, loaded.sampling)
     if sampling.watermark != "off" and not request.watermark_keys:

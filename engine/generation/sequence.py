@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from tpuchat.engine.failures import failing_alone
 from tpuchat.engine.generation.host_sampler import HostSampler
 from tpuchat.engine.generation.outputs import PromptRead, StepOutput
 from tpuchat.engine.generation.request import PreparedRequest
@@ -12,7 +13,7 @@ from tpuchat.engine.generation.sampling import Sample
 from tpuchat.engine.generation.watermark import WatermarkSampler
 from tpuchat.engine.text.text_stream import TextStream
 from tpuchat.engine.text.vocabulary import Vocabulary
-from tpuchat.protocol.messages import Progress, Snapshot, Token
+from tpuchat.protocol.messages import Phase, Progress, Snapshot, Token
 from tpuchat.protocol.records import Alternative, Beam, Compile, FinishReason, Loaded, Reply, Timings, TokenLogprobs
 
 Record = Progress | Snapshot | Token  # What clients are told as a reply grows.
@@ -67,7 +68,7 @@ class Sequence:
             match output:
                 case PromptRead():
                     records += self._start(cached_tokens=output.tokens) if not self._has_started else []
-                    records.append(Progress("Reading the prompt", output.tokens, self._given_tokens))
+                    records.append(Progress(Phase.PREFILL, "Reading the prompt", output.tokens, self._given_tokens))
                 case Sample():
                     records += self._append(output)
                 case Progress():
@@ -104,7 +105,7 @@ class Sequence:
         records: list[Record] = []
         if not self.sampled_tokens:
             self._first_token_s = time.time() - self.request.sent_at
-            records.append(Progress("Writing"))
+            records.append(Progress(Phase.DECODE, "Writing"))
         now = time.perf_counter()
         records.append(self._add_to_reply(sample.token, now - self._last_token_at, self._with_text(sample)))
         self._last_token_at = now
@@ -113,7 +114,8 @@ class Sequence:
         return records
 
     def _add_to_reply(self, token_id: int, seconds: float, logprobs: TokenLogprobs | None) -> Token:
-        text = self._text.feed(token_id)
+        with failing_alone("Turning the reply into text"):
+            text = self._text.feed(token_id)
         token = Token(self.request.id, token_id, text.answer, text.reasoning, round(seconds, 5), logprobs)
         token.add_to(self.reply)
         return token

@@ -14,16 +14,19 @@ from tpuchat.catalog import tensors
 from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.source import Source, locate
 from tpuchat.config.settings import model_key
+from tpuchat.engine.loading import hot_swap
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
 from tpuchat.protocol.options import EngineOptions
 
 CONFIG = "adapter_config.json"
 
 
-def locate_with_base(model: str, options: EngineOptions) -> tuple[Source, Source | None]:
+def locate_with_base(
+    model: str, options: EngineOptions, adapter_commit: str | None = None
+) -> tuple[Source, Source | None]:
     """Return the base model and the adapter, if any. The adapter may be given by `--adapter` or as the model."""
     source = locate(model, options.revision, options.trust_remote_code)
-    adapter = locate(options.adapter) if options.adapter else None
+    adapter = locate(options.adapter, adapter_commit) if options.adapter else None
     if adapter and not adapter.has(CONFIG):
         raise BadInput(f"{adapter.name} has no {CONFIG}, so it is not a PEFT adapter.", "Give it as the model.")
     if not source.is_adapter:
@@ -43,10 +46,11 @@ def declared_base(adapter: Source) -> str:
     return str(adapter.table(CONFIG).get("base_model_name_or_path") or "")
 
 
-def check(adapter: Source, base: Source, skeleton: Any) -> None:
+def check(adapter: Source, base: Source, skeleton: Any) -> dict[str, float] | None:
     """Raise BadInput unless the adapter fits the base model. `skeleton` is that model on the meta device.
 
     This runs before any weights are loaded. peft itself would only warn about unmatched weights, and then skip them.
+    For an adapter that can be hot-swapped, it returns the scale of each layer.
     """
     if importlib.util.find_spec("peft") is None:
         raise BadInput("Adapters need peft.", install_hint("adapters"))
@@ -86,6 +90,7 @@ def check(adapter: Source, base: Source, skeleton: Any) -> None:
             raise wrong_base(
                 f"{base_name} is {saved.get(name, 'missing')} in it, and the model takes {wanted or 'none'}."
             )
+    return hot_swap.plain_scales(adapted, set(saved))
 
 
 def _saved_shapes(adapter: Source) -> dict[str, list[int]]:

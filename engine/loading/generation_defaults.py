@@ -2,7 +2,19 @@
 
 from typing import Any
 
+from tpuchat.config.fields import FIELDS
+from tpuchat.errors import BadInput
 from tpuchat.protocol.options import Sampling
+
+_DEFAULTS_OF_GENERATE = {
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "max_new_tokens": None,
+    "stop": (),
+}
 
 
 def eos_ids(model: Any, tokenizer: Any) -> list[int]:
@@ -10,24 +22,29 @@ def eos_ids(model: Any, tokenizer: Any) -> list[int]:
     ids: set[int] = set()
     for holder in (model.generation_config, model.config, model.config.get_text_config(), tokenizer):
         declared = getattr(holder, "eos_token_id", None)
-        ids.update([declared] if isinstance(declared, int) else declared or [])
+        if declared is None:
+            continue
+        for id in declared if isinstance(declared, list | tuple) else [declared]:
+            if not isinstance(id, int | float) or id % 1:
+                raise BadInput(f"The model's eos_token_id cannot be {id!r}.", "Give whole numbers in its config files.")
+            ids.add(int(id))
     return sorted(ids)
 
 
-def sampling(model: Any) -> Sampling:
-    """The sampling settings of the model's generation config, with the defaults of generate() for the rest."""
+def sampling(model: Any) -> tuple[Sampling, list[str]]:
+    """The sampling settings of the model's generation config, with the defaults of generate() for the rest.
 
-    def setting(name: str, default: Any) -> Any:
-        value = getattr(model.generation_config, name, None)
-        return default if value is None else value
-
-    stop = setting("stop_strings", [])
-    return Sampling(
-        temperature=float(setting("temperature", 1)) if setting("do_sample", False) else 0.0,
-        top_k=max(setting("top_k", 50), 0),
-        top_p=float(setting("top_p", 1) or 1),
-        min_p=float(setting("min_p", 0)),
-        repetition_penalty=float(setting("repetition_penalty", 1)),
-        max_new_tokens=setting("max_new_tokens", None),
-        stop=(stop,) if isinstance(stop, str) else tuple(stop),
-    )
+    The notices that come with them name the values that no reply could use, which count as missing.
+    """
+    config, settings, notices = model.generation_config, dict(_DEFAULTS_OF_GENERATE), []
+    for name in _DEFAULTS_OF_GENERATE:
+        key = "stop_strings" if name == "stop" else name
+        if (value := getattr(config, key, None)) is None:
+            continue
+        try:
+            settings[name] = FIELDS[name].parse(0 if (name, value) == ("top_k", -1) else value)  # vLLM's "keep all".
+        except BadInput:
+            notices.append(f"The model's generation config has {key} = {value!r}, which is not valid and is ignored.")
+    if not config.do_sample:
+        settings["temperature"] = 0.0
+    return Sampling(**settings), notices  # type: ignore[arg-type]

@@ -2,12 +2,15 @@
 
 import copy
 import dataclasses
+from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
+from tpuchat.catalog import stamps
 from tpuchat.catalog.source import Source
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.loading import adapters, hf_config, quantization
@@ -15,7 +18,7 @@ from tpuchat.engine.sharding.model_spec import ModelSpec, Weight
 from tpuchat.engine.sharding.planner import make_plan
 from tpuchat.errors import BadInput
 from tpuchat.protocol.options import EngineOptions
-from tpuchat.protocol.records import Hardware, Plan
+from tpuchat.protocol.records import FileStamps, Hardware, Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,8 @@ class LoadPlan:
     hardware: Hardware
     source: Source
     adapter: Source | None
+    lora_scales: dict[str, float] | None  # By layer. None unless the adapter is a LoRA that can be hot-swapped.
+    files: FileStamps  # Taken before they were read, so that a change during the load is noticed too.
     config: Any
     quantization: quantization.Quantized | None
     # The model on one rank and in a group, which differ where one rank keeps its weights in bfloat16. Both are built
@@ -39,13 +44,23 @@ class LoadPlan:
     def plan(self) -> Plan:
         return self.planned()
 
-    @property
-    def pinned(self) -> EngineOptions:
-        """Options under which every host loads the same commit with the same plan."""
-        adapter = self.adapter.name if self.adapter else None
-        return replace(
-            self.options, model=self.source.name, revision=self.source.commit, adapter=adapter, tp=self.plan.tp_size
-        )
+    def differs_only_in_adapter(self, other: "LoadPlan") -> bool:
+        """Whether both plans put the same base model, from the same files, on one chip with the same settings."""
+
+        def base_of(plan: LoadPlan) -> object:
+            source, settings = plan.source, replace(plan.options, model=None, revision=None, adapter=None)
+            return source.name, source.commit, plan.files.get(source.name), settings
+
+        return self.plan.tp_size == other.plan.tp_size == 1 and base_of(self) == base_of(other)
+
+    def adapter_notices(self) -> Iterator[str]:
+        if self.adapter is None:
+            return
+        declared, base = adapters.declared_base(self.adapter), self.source.name
+        if declared and Path(declared).name != Path(base).name:
+            yield f"The adapter was trained on {declared}. Its shapes fit {base}, but its effect may not."
+        if self.plan.tp_size > 1 and self.plan.dtype != "float32":
+            yield f"The adapter is merged before sharding, and {self.plan.dtype} rounds its smallest changes away."
 
     def planned(self, **changes: Any) -> Plan:
         """The sharding and memory that the model would have with these changes to the options."""
@@ -63,10 +78,11 @@ class LoadPlan:
         return self.alone if self.hardware.hosts == 1 and options.tp in ("auto", 1) else self.sharded
 
 
-def prepare(options: EngineOptions, hardware: Hardware) -> LoadPlan:
+def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | None = None) -> LoadPlan:
     """Find the model and read its config. No weights are downloaded."""
     backend = backend_for(hardware)
-    source, adapter = adapters.locate_with_base(options.model or backend.default_model, options)
+    source, adapter = adapters.locate_with_base(options.model or backend.default_model, options, adapter_commit)
+    files = stamps.take(one.name for one in (source, adapter) if one and one.commit is None)
     config = hf_config.read_config(source, options.trust_remote_code)
     quantized = quantization.examine(source, config, backend)
 
@@ -86,6 +102,5 @@ def prepare(options: EngineOptions, hardware: Hardware) -> LoadPlan:
         alone = spec("bfloat16", try_widening=True)
     if quantized and not quantized.expands:
         alone = sharded = dataclasses.replace(alone, weights=[Weight("", (quantized.stored_bytes,), 1)])
-    if adapter:
-        adapters.check(adapter, source, skeleton("float32"))
-    return LoadPlan(options, hardware, source, adapter, config, quantized, alone, sharded)
+    lora_scales = adapters.check(adapter, source, skeleton("float32")) if adapter else None
+    return LoadPlan(options, hardware, source, adapter, lora_scales, files, config, quantized, alone, sharded)

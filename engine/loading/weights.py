@@ -6,11 +6,13 @@ import importlib.util
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, DistributedConfig, GgufConfig
+from msgspec.structs import replace
+from transformers import AutoTokenizer, DistributedConfig, GgufConfig, modeling_utils
 from transformers.utils import logging as transformers_logging
 
 from tpuchat.catalog.download import fetch_weights
@@ -21,7 +23,7 @@ from tpuchat.engine.loading import adapters, hf_config
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.engine.sharding.planner import overrides_of, require_fit
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
-from tpuchat.protocol.messages import Emit, Progress
+from tpuchat.protocol.messages import Emit, Phase, Progress
 from tpuchat.text import plural
 
 _PROGRESS_SECONDS = 0.1
@@ -31,18 +33,18 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 class _Throttle:
     """Reports progress, but no more than ten times a second."""
 
-    def __init__(self, emit: Emit, activity: str, in_bytes: bool = False) -> None:
-        self._emit, self._activity, self._in_bytes, self._last = emit, activity, in_bytes, 0.0
+    def __init__(self, emit: Emit, progress: Progress) -> None:
+        self._emit, self._progress, self._last = emit, progress, 0.0
 
     def __call__(self, done: int, total: int) -> None:
         if done == total or time.monotonic() - self._last > _PROGRESS_SECONDS:
             self._last = time.monotonic()
-            self._emit(Progress(self._activity, done, total, self._in_bytes))
+            self._emit(replace(self._progress, done=done, total=total))
 
 
 def download(load_plan: LoadPlan, emit: Emit) -> None:
     for source in filter(None, (load_plan.source, load_plan.adapter)):
-        fetch_weights(source, _Throttle(emit, "Downloading", in_bytes=True))
+        fetch_weights(source, _Throttle(emit, Progress(Phase.DOWNLOADING, "Downloading", in_bytes=True)))
 
 
 def require_loadable(load_plan: LoadPlan) -> None:
@@ -75,7 +77,8 @@ def load_tokenizer(load_plan: LoadPlan) -> Any:
         raise BadInput(cause, source.repair_hint("tokenizer.json")) from error
 
 
-def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit) -> Any:
+def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit, base: Any = None) -> Any:
+    """Load the model with its adapter. `base` is the same model without one, if that is on the device already."""
     plan, folder = load_plan.plan, load_plan.source.folder
     if plan.tp_size > 1:
         sharding = DistributedConfig(tp_size=plan.tp_size, tp_plan=overrides_of(plan))
@@ -83,7 +86,7 @@ def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit) -> Any:
             load_plan, adapters.merged_folder() if load_plan.adapter else folder, emit, distributed_config=sharding
         )
     else:
-        model = _load(load_plan, folder, emit, device_map=backend.device)
+        model = _load(load_plan, folder, emit, device_map=backend.device) if base is None else base
         if load_plan.adapter:
             adapters.attach(model, load_plan.adapter)
     if load_plan.spec.widened:
@@ -96,7 +99,7 @@ def prepare_host(load_plan: LoadPlan, emit: Emit) -> None:
     download(load_plan, emit)
     if load_plan.adapter:
         model = _load(load_plan, load_plan.source.folder, emit, device_map="cpu")
-        emit(Progress("Merging the adapter"))
+        emit(Progress(Phase.LOADING, "Merging the adapter"))
         adapters.attach(model, load_plan.adapter).merge_and_unload(safe_merge=True).save_pretrained(
             adapters.merged_folder()
         )
@@ -109,16 +112,17 @@ def _load(load_plan: LoadPlan, folder: Path, emit: Emit, **placement: Any) -> An
     if source.gguf:  # Always expanded: to stay packed it would fetch kernels, which are code, from the Hub.
         placement |= {"gguf_file": source.gguf, "quantization_config": GgufConfig(dequantize=True)}
         placement["config"] = copy.deepcopy(load_plan.config)  # Reading it from the file again would take seconds.
-    _report_loading(_Throttle(emit, "Loading weights"))
+    _report_loading(_Throttle(emit, Progress(Phase.LOADING, "Loading weights")))
     try:
-        model, report = hf_config.auto_class(load_plan.config, source.name).from_pretrained(
-            folder,
-            dtype=getattr(torch, plan.dtype),
-            trust_remote_code=load_plan.options.trust_remote_code,
-            ignore_mismatched_sizes=True,  # So that they come back by name, to be refused below.
-            output_loading_info=True,
-            **placement,
-        )
+        with _reading_without_mmap():
+            model, report = hf_config.auto_class(load_plan.config, source.name).from_pretrained(
+                folder,
+                dtype=getattr(torch, plan.dtype),
+                trust_remote_code=load_plan.options.trust_remote_code,
+                ignore_mismatched_sizes=True,  # So that they come back by name, to be refused below.
+                output_loading_info=True,
+                **placement,
+            )
     except (OSError, ValueError, EOFError, RuntimeError) as error:
         if is_out_of_memory(error) or plan.tp_size > 1:
             raise
@@ -129,6 +133,28 @@ def _load(load_plan: LoadPlan, folder: Path, emit: Emit, **placement: Any) -> An
         cause = f"{source.name} lacks {plural(len(unfilled), 'weight')} of the size its config asks for"
         raise BadInput(f"{cause}, such as {unfilled[0]}.", "Check that config.json and the weights belong together.")
     return model
+
+
+@contextmanager
+def _reading_without_mmap() -> Iterator[None]:
+    """Make transformers read each tensor into memory of its own.
+
+    By default a weight on the CPU stays a view of its file, so a file that is overwritten would change the running
+    model. transformers' own `disable_mmap` holds each file in memory twice, and does nothing for pytorch_model.bin.
+    """
+    safe_open, load_state_dict = modeling_utils.safe_open, modeling_utils.load_state_dict
+
+    def open_for_pread(*args: Any, **options: Any) -> Any:
+        return safe_open(*args, **options | {"backend": "pread"})
+
+    def load_copies(*args: Any, **options: Any) -> Any:
+        return {name: tensor.clone() for name, tensor in load_state_dict(*args, **options).items()}
+
+    modeling_utils.safe_open, modeling_utils.load_state_dict = open_for_pread, load_copies
+    try:
+        yield
+    finally:
+        modeling_utils.safe_open, modeling_utils.load_state_dict = safe_open, load_state_dict
 
 
 def swap_in_kernels(model: Any) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Reporting every compile as an event. The private APIs of Dynamo that count compiles are all in this file."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from tpuchat.engine.backends.base import Backend
 from tpuchat.errors import summarize
 from tpuchat.protocol.messages import Compiled, Compiling, Emit
 from tpuchat.protocol.records import Compile
+
+_COMPILES_KEPT = 200
 
 
 class Counts(NamedTuple):
@@ -43,7 +46,7 @@ class CompileLog:
         self._emit = emit
         self._backend = backend
         self._rank = rank
-        self._finished: list[tuple[float, Compile]] = []
+        self._finished: deque[tuple[float, Compile]] = deque(maxlen=_COMPILES_KEPT)
 
     def since(self, moment: float) -> list[Compile]:
         return [compile for finished_at, compile in self._finished if finished_at >= moment]

@@ -82,6 +82,15 @@ class Warmup:
             self.pending.remove(shape)
             self._report_progress(self.runner)
 
+    def check_new_weights(self) -> None:
+        """Empty the cache after weights were changed in place, and check that the programs have seen the change."""
+        if runner := self.runner:
+            runner.cache.reset()
+            with self._compiles.none_expected("self-check"):
+                self._check.run_reference()
+                with runner.scratch_cache(self._check.positions_written([])):
+                    self._require_no_fault(runner, {})
+
     def _build_runner(self) -> ModelRunner:
         require_supported(self._model, self._context)
         layers = empty_layers(self._model.config, self._context)

@@ -1,1 +1,1 @@
-"""The engine's socket: its clients, their requests and the replies that stream back. It never imports torch."""
+"""The engine's front: the process that owns the socket, the queue, the replies and the ranks, and imports no torch."""

@@ -1,45 +1,51 @@
-"""The server's end of one client's connection."""
+"""The front's end of one client's connection."""
 
-import queue
-import socket
-import threading
-from collections.abc import Iterator
+import asyncio
+from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import msgspec
 
 from tpuchat.protocol import wire
-from tpuchat.protocol.messages import Command, Event
+from tpuchat.protocol.messages import Answer, Command, Event, Refused
+from tpuchat.protocol.records import Problem
+
+BEHIND_BYTES = 256 * 1024
+MAX_UNSENT_BYTES = 128 * 1024**2
 
 
 class ClientConnection:
-    """One connected client. Events are written from a separate thread, so a slow client cannot stall the model."""
+    """One connected client. Sending never waits, so a client that has stopped reading holds nobody up."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.keep_warm_s = 0.0
-        self._connection = connection
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._write, daemon=True)
-        self._writer.start()
+        self._reader, self._writer = reader, writer
 
-    def commands(self) -> Iterator[Command]:
-        """Yield the client's commands until it disconnects or sends something invalid."""
-        with suppress(OSError, msgspec.DecodeError), self._connection.makefile("rb") as stream:
-            while command := wire.read_command(stream):
-                yield command
+    @property
+    def is_behind(self) -> bool:
+        """Whether so much is waiting for this client that it should be sent only what it cannot do without."""
+        return self._writer.transport.get_write_buffer_size() > BEHIND_BYTES
+
+    async def commands(self) -> AsyncIterator[Command]:
+        while command := await wire.read(self._reader, wire.COMMANDS):
+            yield command
 
     def send(self, event: Event) -> None:
-        self._outbox.put(wire.frame(event))
+        if self._writer.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            self._writer.transport.abort()
+        elif not self._writer.is_closing():
+            self._writer.write(wire.frame(event))
 
-    def close(self) -> None:
-        """Close the connection once the queued events are written, waiting at most one second for that."""
-        self._outbox.put(None)
-        self._writer.join(timeout=1)
-        with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-        self._connection.close()
+    def answer(self, request_id: str) -> None:
+        """Confirm a request that has no result."""
+        self.send(Answer(request_id, msgspec.Raw(msgspec.msgpack.encode(None))))
 
-    def _write(self) -> None:
+    def refuse(self, request_id: str, problem: Problem) -> None:
+        self.send(Refused(request_id, problem))
+
+    async def close(self) -> None:
+        """Close the connection once everything has been sent, waiting at most one second for that."""
+        self._writer.close()
         with suppress(OSError):
-            while data := self._outbox.get():
-                self._connection.sendall(data)
+            await asyncio.wait_for(asyncio.shield(self._writer.wait_closed()), 1)
+        self._writer.transport.abort()

@@ -1,78 +1,147 @@
-"""A reply as the server holds it, so that any client can leave, come back and be brought up to date."""
+"""A reply as the front holds it: saved as it grows, and replayed to any client that leaves and comes back."""
 
-import logging
-import threading
-from collections.abc import Callable
+import asyncio
+import os
+import time
 from contextlib import closing
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from tpuchat.errors import Failure
-from tpuchat.protocol.messages import Generate, Refused, ReplyEvent, Snapshot, Token
+from tpuchat.engine.failures import describe
+from tpuchat.engine.server.connection import ClientConnection
+from tpuchat.protocol.messages import Generate, Refused, Snapshot, Token
 from tpuchat.protocol.records import Problem, Reply
 from tpuchat.store.history import History
 
-log = logging.getLogger(__name__)
-Listener = Callable[[ReplyEvent], None]
+_SAVE_SECONDS = 0.5
+_MAX_SHARE_SAVING = 1 / 500  # Of the time. A longer reply costs more to save, so it is saved less often.
 
 
 class ReplyStream:
-    def __init__(self, request: Generate) -> None:
-        self.request = request
+    """One accepted request. From here on the front alone writes its reply to the history."""
+
+    def __init__(self, request: Generate, earlier: dict[int, "ReplyStream"]) -> None:
+        """`earlier` holds the replies that are turns of this prompt, by their index in `request.turns`."""
+        self.id = request.id
+        self.reply = Reply()
         self.cancelled = False
-        self.ended = False
-        self._started = False
-        self._reply = Reply()
-        self._refusal: Refused | None = None
-        self._listeners: set[Listener] = set()
-        self._lock = threading.RLock()
+        self.followers: set[ClientConnection] = set()
+        self.goes_to_history = request.history is not None
+        self._request, self._earlier = request, earlier
+        self._missed_tokens: set[ClientConnection] = set()
+        self._ending, self._saved = asyncio.Event(), asyncio.Event()
+        self._refusal: Problem | None = None
+        self._saved_tokens = 0
 
-    def follow(self, listener: Listener) -> None:
-        with self._lock:
-            self._listeners.add(listener)
-            listener(self._refusal or Snapshot(self.request.id, self._reply))
+    @property
+    def ended(self) -> bool:
+        return self._ending.is_set()
 
-    def unfollow(self, listener: Listener) -> None:
-        with self._lock:
-            self._listeners.discard(listener)
+    @property
+    def is_final(self) -> bool:
+        """Whether the reply has ended and has been saved."""
+        return self._saved.is_set()
 
-    def cancel(self) -> None:
-        """End the reply: at once if it is still queued, and otherwise within a few tokens."""
-        with self._lock:
-            self.cancelled = True
-            if not self._started and not self.ended:
-                self.apply(Snapshot(self.request.id, replace(self._reply, finish_reason="cancelled")))
+    @property
+    def has_started(self) -> bool:
+        return self.reply.setup is not None
 
-    def try_start(self) -> bool:
-        """Mark the reply as started. Returns False if it was cancelled while it was queued."""
-        with self._lock:
-            self._started = not self.ended
-            return self._started
+    def request_for_ranks(self) -> Generate:
+        """The request, with the final text of the replies that were unfinished when it was sent."""
+        turns = list(self._request.turns)
+        for index, stream in self._earlier.items():
+            turns[index] = replace(turns[index], content=stream.reply.text)
+        spoken = [turn for turn in turns if turn.content or turn.role != "assistant"]
+        return replace(self._request, turns=spoken, unfinished_turns={})
 
-    def apply(self, record: Snapshot | Token) -> None:
-        """Bring the reply up to date and tell its listeners. If it ends with none left, save it for them."""
-        with self._lock:
-            if isinstance(record, Token):
-                record.add_to(self._reply)
+    def follow(self, client: ClientConnection) -> None:
+        self.followers.add(client)
+        client.send(self._last_event() if self.is_final else self._snapshot_so_far())
+
+    def unfollow(self, client: ClientConnection) -> None:
+        self.followers.discard(client)
+        self._missed_tokens.discard(client)
+
+    def apply(self, record: Snapshot | Token | Refused) -> None:
+        """Take in a record from rank 0."""
+        if self.ended:
+            return
+        if isinstance(record, Token):
+            record.add_to(self.reply)
+            self._forward(record)
+        elif isinstance(record, Refused):
+            self.end(record.problem)
+        else:
+            self.reply = record.reply
+            if self.reply.finish_reason:
+                self._ending.set()
             else:
-                self._reply, self.ended = record.reply, record.reply.finish_reason is not None
-            self._tell(record)
-            if self.ended and not self._listeners:
-                self.save()
+                self._forward(record)
 
-    def refuse(self, problem: Problem) -> None:
-        with self._lock:
-            self.ended, self._refusal = True, Refused(self.request.id, problem)
-            self._tell(self._refusal)
+    def end(self, problem: Problem | None = None) -> None:
+        """End the reply where it is. With a `problem`, and unless it was cancelled, its clients get a refusal."""
+        if not self.ended:
+            self.reply.finish_reason = "cancelled"
+            if problem and not self.cancelled:
+                self._refusal = problem
+                self.reply.notices.append(problem.cause)
+            self._ending.set()
 
-    def save(self) -> None:
-        """Save the reply to the history. Clients usually do that, but the engine may be gone before one returns."""
+    async def save_until_ended(self) -> None:
+        """Save the reply as it grows. Clients hear of its end only once that is in the history."""
+        interval = _SAVE_SECONDS
+        while not self.ended:
+            try:
+                await asyncio.wait_for(self._ending.wait(), interval)
+            except TimeoutError:
+                if len(self.reply.token_ids) > self._saved_tokens:
+                    started = time.process_time()
+                    await self._save()
+                    interval = max(_SAVE_SECONDS, (time.process_time() - started) / _MAX_SHARE_SAVING)
+        if problem := await self._save():
+            self.reply.notices.append(f"This reply was not saved. {problem.cause} {problem.fix}")
+        self._saved.set()
+        self._earlier = {}  # Otherwise a long run of queued replies would keep each other in memory.
+        for client in self.followers:
+            client.send(self._last_event())
+
+    async def wait_until_saved(self) -> None:
+        await self._saved.wait()
+
+    def _last_event(self) -> Snapshot | Refused:
+        return Refused(self.id, self._refusal) if self._refusal else Snapshot(self.id, self.reply)
+
+    def _forward(self, record: Snapshot | Token) -> None:
+        """Pass a record on. A client that is behind gets none, and one snapshot for them all when it has caught up."""
+        for client in self.followers:
+            if client.is_behind:
+                self._missed_tokens.add(client)
+            elif client in self._missed_tokens:
+                self._missed_tokens.remove(client)
+                client.send(self._snapshot_so_far())
+            else:
+                client.send(record)
+
+    def _snapshot_so_far(self) -> Snapshot:
+        return Snapshot(self.id, replace(self.reply, finish_reason=None))
+
+    async def _save(self) -> Problem | None:
+        """Write the reply from another thread, since another program may hold the database's lock for seconds."""
+        if self._request.history is None:
+            return None
+        path, reply = Path(os.fsdecode(self._request.history)), self.reply
+        unchanging = replace(
+            reply, token_ids=reply.token_ids[:], token_seconds=reply.token_seconds[:], logprobs=reply.logprobs[:]
+        )
+
+        def write() -> None:
+            with closing(History(path)) as history:
+                history.save_reply(self.id, unchanging)
+
         try:
-            with self._lock, closing(History()) as history:
-                history.save_reply(self.request.id, self._reply)
-        except Failure as failure:
-            log.warning("The reply could not be saved: %s", failure)
-
-    def _tell(self, event: ReplyEvent) -> None:
-        for listener in self._listeners:
-            listener(event)
+            await asyncio.to_thread(write)
+        except Exception as error:
+            return describe(error, "Saving a reply")
+        self._saved_tokens = len(unchanging.token_ids)
+        return None

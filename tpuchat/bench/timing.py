@@ -13,7 +13,7 @@ from typing import Self
 
 import msgspec
 
-from tpuchat import paths
+from tpuchat import logs, paths
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol import messages as m
@@ -52,9 +52,8 @@ class TimedEngine:
             await engine.client.close(keep=False)
 
     async def reply(self, turns: list[Turn], sampling: Sampling, raw: bool = False) -> Reply:
-        self.client.request(request := m.Generate(secrets.token_hex(8), turns, time.time(), sampling, raw))
+        self.client.request(m.Generate(secrets.token_hex(8), turns, time.time(), sampling, raw))
         end = await self._ends.get()
-        self.client.forget(request.id)
         if isinstance(end, m.Snapshot):
             return end.reply
         raise Failure.of(end.problem if end else self.client.state.problem)  # type: ignore[arg-type]
@@ -92,7 +91,7 @@ class Baseline:
     async def running(cls, setup: Setup, module: str = "tpuchat.bench.baseline") -> AsyncIterator[Self]:
         pipe, argument = asyncio.subprocess.PIPE, msgspec.json.encode(setup).decode()
         settings = os.environ | ({} if setup.device == "tpu" else {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
-        with paths.client_log_file().open("a") as log:
+        with logs.open_to_append(paths.client_log_file()) as log:
             command = [sys.executable, "-P", "-m", module, argument]
             child = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=log, env=settings)
         try:

@@ -1,18 +1,18 @@
 """The `tpuchat` command. Each subcommand is a module, imported only when it is asked for."""
 
+import errno
 import importlib
 import io
 import os
 import sys
-import traceback
 from contextlib import suppress
 
 import click
 
 import tpuchat
-from tpuchat import paths
+from tpuchat import logs
 from tpuchat.cli.output import print_error
-from tpuchat.errors import Failure, summarize
+from tpuchat.protocol.records import Problem
 
 _COMMANDS = ("chat", "ask", "engine", "plan", "worker", "doctor", "cache", "inspect", "models", "history", "bench")
 
@@ -48,27 +48,32 @@ def main() -> None:
         status = cli.main(prog_name="tpuchat", standalone_mode=False) or 0
         sys.stdout.flush()
     except click.ClickException as error:
-        error.show()
+        with suppress(OSError):
+            error.show()
         status = error.exit_code
     except (click.Abort, KeyboardInterrupt):
         status = 130
-    except Failure as failure:
-        print_error(failure.problem)
-        status = 2 if failure.problem.bad_input else 1
-    # The reader has closed the pipe. Redirect stdout, or Python's flush at exit would fail again.
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
         status = 1
     except Exception as error:
-        print_error(_log_unexpected(error).problem)
-        status = 1
+        problem = _problem_of(error)
+        with suppress(OSError):
+            print_error(problem)
+        status = 2 if problem.bad_input else 1
+    _drop_unwritable_output()
     sys.exit(status)
 
 
-def _log_unexpected(error: Exception) -> Failure:
-    """Write an unexpected error's traceback to the log, and return a Failure that points to it."""
-    where = ""
-    with suppress(OSError, Failure), paths.client_log_file().open("a") as log:
-        traceback.print_exception(error, file=log)
-        where = f"The traceback is in {log.name}"
-    return Failure(f"tpuchat failed with {type(error).__name__}: {summarize(error)}", where)
+def _problem_of(error: Exception) -> Problem:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and not error.filename:
+        return Problem(f"Cannot write the output: {error.strerror}.", "Free some space, or send it elsewhere.")
+    return logs.client_problem(error)
+
+
+def _drop_unwritable_output() -> None:
+    """Redirect a stream that cannot be flushed, or Python would try again at exit and change the exit status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

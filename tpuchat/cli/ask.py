@@ -73,9 +73,10 @@ class Printer(Observer):
             await self.session.start()
             await self._ended.wait()
         finally:
-            output.progress("")
+            self.session.observer = Observer()
             await self.session.close(keep)
-        if self._printed and not isinstance(self._outcome, BrokenPipeError):
+            output.progress("")
+        if self._printed and not isinstance(self._outcome, OSError):
             output.result("")
         if isinstance(self._outcome, Exception):
             raise self._outcome
@@ -97,7 +98,7 @@ class Printer(Observer):
         elif sys.stderr.isatty():
             if not self._printed:
                 output.progress(engine.activity)
-        elif isinstance(event, m.Progress) and not engine.loaded and event.activity != self._activity:
+        elif isinstance(event, m.Progress) and not engine.loaded and event.activity not in ("", self._activity):
             self._activity = event.activity
             output.note(event.activity)
 
@@ -109,21 +110,20 @@ class Printer(Observer):
         if self._streams and len(reply.text) > self._printed:
             if not self._printed:
                 output.progress("")
-            try:
-                output.result(reply.text[self._printed :], end="")
-            except BrokenPipeError as error:
-                self._streams = False
-                self._end(error)
-                self.session.replies.cancel()
+            output.result(reply.text[self._printed :], end="")
             self._printed = len(reply.text)
 
     def reply_ended(self, message: Message, reply: Reply, refusal: Problem | None) -> None:
         if message is self.message and not self._ended.is_set():
-            if problem := refusal or self.session.engine.problem:
-                self._end(Failure.of(problem))
-            else:
-                self.reply_grew(message, reply)
-                self._end(reply)
+            self.notices += [refusal.cause] if refusal else []  # It is printed once, as the error.
+            self.reply_grew(message, reply)
+            self._end(Failure.of(refusal) if refusal else reply)
+
+    def failed(self, error: Exception) -> None:
+        """Most often stdout or stderr cannot be written, so the reply has no reader."""
+        self._end(error)
+        self.session.observer = Observer()
+        self.session.replies.cancel()
 
     def notice(self, text: str) -> None:
         if text not in self.notices:

@@ -23,6 +23,8 @@ def status(as_json: bool) -> None:
         output.print_json(fields)
     elif fields["running"]:
         output.print_table((name, value) for name, value in fields.items() if value is not None)
+    elif fields["problem"]:
+        output.report(f"No engine is running. {fields['problem']}")
     else:
         output.report("No engine is running.")
 
@@ -39,15 +41,15 @@ def stop(as_json: bool) -> None:
 
 
 async def _status() -> dict[str, object]:
-    pid = process.running_pid()
     fields: dict[str, object] = {
-        "running": pid is not None,
+        "running": process.running_pid() is not None,
         "busy": False,
         "model": None,
         "device": None,
         "tp_size": None,
+        "pids": [],
+        "problem": None,
     }
-    fields["pids"] = [pid] if pid else []
     try:
         connection = await connect(timeout_s=5)
     except Unusable as error:
@@ -56,13 +58,13 @@ async def _status() -> dict[str, object]:
         return fields
     connection.close()
     reported = connection.status
-    return fields | {
-        "running": True,
-        "busy": reported.busy,
-        "model": reported.options.model,
-        "device": reported.device,
-        "pids": reported.pids,
-        "tp_size": len(reported.pids) if reported.ready else None,
-        "ready": reported.ready,
-        "clients": reported.clients,
-    }
+    fields |= {"running": reported.running, "pids": reported.pids, "busy": reported.busy, "clients": reported.clients}
+    if reported.running:
+        fields |= {
+            "model": reported.options.model if reported.options else None,
+            "device": reported.device,
+            "tp_size": len(reported.pids) if reported.ready else None,
+            "ready": reported.ready,
+            "activity": reported.activity or "Idle",
+        }
+    return fields | {"problem": reported.problem.cause if reported.problem else None}

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import click
 import msgspec
 
-from tpuchat import paths
+from tpuchat import logs, paths
+from tpuchat.errors import JSON_ERRORS_VARIABLE
 from tpuchat.protocol.records import Problem
 from tpuchat.text import visible
 
@@ -56,6 +57,9 @@ def progress(text: str) -> None:
 
 
 def print_error(problem: Problem) -> None:
+    if JSON_ERRORS_VARIABLE in os.environ:
+        click.echo(msgspec.json.encode(problem), err=True)
+        return
     progress("")
     click.echo(click.style("Error: ", fg="red", bold=True) + visible(str(problem)), err=True)
 
@@ -64,7 +68,7 @@ def print_error(problem: Problem) -> None:
 def library_noise_logged() -> Iterator[None]:
     """Send what torch and libtpu print, from Python or from C++, to the log."""
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with paths.client_log_file().open("w") as log:
+    with logs.open_to_append(paths.client_log_file()) as log:
         for descriptor in originals:
             os.dup2(log.fileno(), descriptor)
     try:

@@ -1,14 +1,15 @@
 """`tpuchat worker` runs this host's ranks for a chat on the first host of a pod slice."""
 
-import asyncio
 import os
 import socket
 import subprocess
 from contextlib import suppress
 
 import click
+import msgspec
 import psutil
 
+from tpuchat import exits, logs, paths
 from tpuchat.cli import output
 from tpuchat.client import process
 from tpuchat.engine.distributed.host_agent import NO_RENDEZVOUS, AgentArgs
@@ -46,9 +47,10 @@ def command(hosts: str | None, index: int | None, port: int, wait: float, trust_
 
 def _serve(args: AgentArgs) -> bool:
     """Run this host's agent for one launch of the group. Return False if no chat appeared in time."""
-    agent = process.spawn(args, module="tpuchat.engine.distributed.host_agent")
+    agent = process.spawn(process.HOST_AGENT_MODULE, msgspec.json.encode(args).decode())
     if agent is None:
         raise Failure("An engine or a worker is already running on this host.", "End it with `tpuchat engine stop`.")
+    log_start = paths.log_file().stat().st_size
     try:
         status = agent.wait()
     finally:
@@ -57,9 +59,9 @@ def _serve(args: AgentArgs) -> bool:
             agent.wait(5)
     if status == NO_RENDEZVOUS:
         return False
-    problem = asyncio.run(process.read_exit_reason(agent))
     if status:
-        raise Failure.of(problem)
+        problem = exits.read_reason() or exits.explain("The worker", status)
+        raise Failure.of(exits.with_fatal_line(problem, logs.tail(paths.log_file(), 200, log_start)))
     output.note(f"The group has ended. Waiting {min(args.wait_s, _RELAUNCH_SECONDS):g} s in case it starts again.")
     return True
 

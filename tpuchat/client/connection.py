@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -36,16 +35,7 @@ class Connection:
 
     async def receive(self) -> Event | None:
         """Return the next event, or None once the connection has closed."""
-        return await wire.read_event(self._reader)
-
-    async def closes_within(self, seconds: float) -> bool:
-        """Return whether the engine closes the connection within `seconds`. Events are discarded meanwhile."""
-        with suppress(ConnectionError):
-            try:
-                await asyncio.wait_for(self._reader.read(), seconds)
-            except TimeoutError:
-                return False
-        return True
+        return await wire.read(self._reader, wire.EVENTS)
 
     def close(self) -> None:
         self._writer.close()
@@ -62,10 +52,10 @@ async def connect(timeout_s: float = HANDSHAKE_SECONDS) -> Connection | None:
     try:
         writer.write(wire.frame(Hello(wire.VERSION, os.getpid())))
         async with asyncio.timeout(timeout_s):
-            hello = await wire.read_event(reader)
+            hello = await wire.read(reader, wire.EVENTS)
             if isinstance(hello, Hello) and hello.version != wire.VERSION:
                 raise Unusable(f"The running engine is version {hello.version}, and this is {wire.VERSION}.")
-            if isinstance(status := await wire.read_event(reader), Status):
+            if isinstance(status := await wire.read(reader, wire.EVENTS), Status):
                 connection = Connection(status, reader, writer)
     except TimeoutError:
         raise Unusable(f"The running engine has not answered for {timeout_s:g} s.") from None

@@ -1,15 +1,17 @@
-"""The client that starts or reuses an engine, sends it requests, and reports its events or why it died."""
+"""The client that starts or reuses an engine, sends it requests, and reports its events or why it is gone."""
 
 import asyncio
+import os
 import secrets
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
 
-from tpuchat import paths
+from tpuchat import exits, logs
 from tpuchat.client import process
 from tpuchat.client.connection import HANDSHAKE_SECONDS, Connection, Unusable, connect
 from tpuchat.client.engine_state import EngineState
@@ -19,7 +21,10 @@ from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.queries import Query
 
 _Answer = TypeVar("_Answer")
-_SILENT_SECONDS = 10
+TICK_SECONDS = 1.0
+# The front sends readings every second. After this many ticks with none, it is shown as frozen, and then given up on.
+SILENT_TICKS, HOPELESS_TICKS = 10, 120
+_LEAVE_SECONDS = 5
 
 
 class InUse(Failure):
@@ -27,21 +32,26 @@ class InUse(Failure):
 
 
 class EngineClient:
-    """Keeps a connection to the engine in a background task, and keeps `state` up to date from its events."""
+    """Keeps a connection to the engine in a background task, and keeps `state` up to date from its events.
+
+    Any exception in that task, one from `on_event` too, ends the connection and becomes `state.problem`.
+    """
 
     def __init__(self, on_event: Callable[[m.StateEvent | m.ReplyEvent | None], None]) -> None:
-        """`on_event` gets None when the state has changed without an event, as when the engine dies."""
+        """`on_event` gets None when the state has changed without an event, as when the connection is lost."""
         self.state = EngineState()
-        self.blocked = False  # Whether the last start found an engine that only `force` may replace.
+        self.is_attached = False
+        self.is_gone = False  # Whether the engine has exited or been ended, and so will save no more replies.
+        self.blocked = False  # Whether there is an engine in the way that only `force` may replace.
+        self.left: m.Left | None = None  # What the engine said when this client left.
         self._on_event = on_event
         self._connection: Connection | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._task: asyncio.Task[None] | None = None
-        # Unfinished requests, which are sent again after a reconnect or a restart.
-        self._requests: dict[str, m.Generate | m.Follow] = {}
-        self._open_queries: dict[str, asyncio.Future[m.Answer | m.Refused]] = {}
-        self._last_event_at = 0.0
-        self._ready_or_failed = asyncio.Event()
+        self._unsent: dict[str, m.Generate | m.Follow] = {}  # Requests that wait for this client to be attached.
+        self._open: dict[str, asyncio.Future[m.Answer | m.Refused]] = {}
+        self._silent_ticks = 0
+        self._changed = asyncio.Event()
 
     async def start(self, options: EngineOptions, keep_warm_s: float, force: bool = False) -> None:
         """Begin to start or attach to an engine, and return without waiting for it.
@@ -49,139 +59,170 @@ class EngineClient:
         `force` first stops any running engine, even one that another client is using.
         """
         await self._release()
-        self.state, self.blocked, self._process = EngineState(), False, None
-        self._ready_or_failed.clear()
-        self._task = asyncio.create_task(self._run(options, keep_warm_s, force))
-        self._on_event(None)
+        self.state, self.is_gone, self.blocked, self.left = EngineState(), force, False, None
+        self._task = asyncio.create_task(self._run(m.Attach(_new_id(), _launch(options), keep_warm_s), force))
+        self._notify(None)
+
+    async def load(self, options: EngineOptions, restart: bool = False) -> None:
+        """Have the attached engine take on these options. Return once it has, or has begun to restart for them.
+
+        Raise Failure if they are refused, which leaves the engine as it was.
+        """
+        await self._exchange(m.Load(_new_id(), _launch(options), restart))
 
     async def wait_until_ready(self) -> EngineState:
         """Wait until the engine is ready or has failed."""
-        await self._ready_or_failed.wait()
+        while not (self.state.problem or (self.is_attached and self.state.loaded)):
+            self._changed.clear()
+            await self._changed.wait()
         return self.state
 
     async def close(self, keep: bool) -> None:
-        """Disconnect. Unless `keep` is set or other clients are attached, the engine has exited on return."""
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
-        processes = process.family()
-        if self._connection:
-            self._connection.send(m.Leave(keep))
-            closed = await self._connection.closes_within(3)
-            # Kill an engine that does not respond or is already exiting. One that stays for other clients is neither.
-            if not keep and (not closed or paths.exit_reason_file().exists()):
-                await process.kill(processes)
-        elif self._process and self._process.poll() is None and not keep:
-            await process.kill(processes)
+        """Disconnect. Unless `keep` is set or the engine has other work, it has exited on return."""
+        connection, was_starting = self._connection, self._process and self._task and not self._task.done()
+        processes = [] if keep else process.family()
+        if connection and self._task:
+            connection.send(m.Leave(keep))
+            await asyncio.wait([self._task], timeout=_LEAVE_SECONDS)
         await self._release()
+        if self.left and self.left.engine == "exiting":
+            await process.kill(await process.wait_until_gone(processes))
+        elif not self.left and (connection or was_starting):  # It is frozen, or has not opened its socket yet.
+            await process.kill(processes)
 
     def request(self, command: m.Generate | m.Follow) -> None:
-        """Send a request for a reply now, or as soon as there is a connection."""
-        self._requests[command.id] = command
-        if self._connection:
+        """Ask for a reply now, or as soon as this client is attached. No request is ever sent twice."""
+        if self._connection and self.is_attached:
             self._connection.send(command)
+        else:
+            self._unsent[command.id] = command
 
-    def cancel(self, reply_id: str) -> bool:
-        """Cancel a reply. Return False if no loaded engine will confirm that, so the caller must end it."""
-        if self._connection and reply_id in self._requests:
+    def is_unsent(self, reply_id: str) -> bool:
+        return reply_id in self._unsent
+
+    def withdraw(self, reply_id: str) -> None:
+        """Drop a request if it has not been sent."""
+        self._unsent.pop(reply_id, None)
+
+    def cancel(self, reply_id: str) -> None:
+        """Ask the engine to end a reply. It confirms that with the reply's last event."""
+        if self._connection:
             self._connection.send(m.Cancel(reply_id))
-            if self.state.loaded:
-                return True
-        self.forget(reply_id)
-        return False
-
-    def forget(self, reply_id: str) -> None:
-        """Ignore further events for this reply, and do not send its request again."""
-        self._requests.pop(reply_id, None)
 
     async def ask(self, query: Query, answer_type: type[_Answer]) -> _Answer:
         """Send a query about the loaded model and wait for the answer. Raise Failure if it is refused."""
-        if not (self._connection and self.state.loaded):
+        if not self.state.loaded:
             raise Failure("No model is loaded yet.", "Wait for the engine, then try again.")
-        query_id = secrets.token_hex(8)
-        self._open_queries[query_id] = asyncio.get_running_loop().create_future()
-        self._connection.send(m.Ask(query_id, query))
-        try:
-            answer = await self._open_queries[query_id]
-        finally:
-            del self._open_queries[query_id]
-        if isinstance(answer, m.Refused):
-            raise Failure.of(answer.problem)
+        answer = await self._exchange(m.Ask(_new_id(), query))
         return msgspec.msgpack.decode(answer.value, type=answer_type)
 
-    async def _run(self, options: EngineOptions, keep_warm_s: float, force: bool) -> None:
-        """Connect, and handle events until the engine is gone. Then record why in `state.problem`."""
+    async def _exchange(self, command: m.Ask | m.Load) -> m.Answer:
+        if not self._connection:
+            raise Failure("The engine is not running.")
+        self._open[command.id] = asyncio.get_running_loop().create_future()
+        self._connection.send(command)
+        try:
+            response = await self._open[command.id]
+        finally:
+            del self._open[command.id]
+        if isinstance(response, m.Refused):
+            raise Failure.of(response.problem)
+        return response
+
+    async def _run(self, attach: m.Attach, force: bool) -> None:
+        """Attach, and handle events until the engine is gone. Then record why in `state.problem`."""
         try:
             if force:
                 await process.stop()
-            connection: Connection | None = await self._open(options)
-            while connection and await self._listen(connection, keep_warm_s):
-                connection = await connect()
-            self.state.problem = await process.read_exit_reason(self._process)
-        except Failure as failure:
-            self.state.problem, self.blocked = failure.problem, isinstance(failure, InUse | Unusable)
-        self.state.loaded = self.state.compiling = None
+            deadline = time.monotonic() + process.EXIT_SECONDS + HANDSHAKE_SECONDS
+            # An engine that is exiting just as we attach closes the connection with no answer, so start another.
+            while not (self.is_attached or self.state.problem or self.left):
+                await self._listen(await self._connect(deadline), attach)
+            self.is_gone = not self.left
+            if not (self.left or self.state.problem):
+                self.state.apply(m.Failed(exits.explain("The engine", await self._exit_status())))
+        except Exception as error:
+            self.state.apply(m.Failed(logs.client_problem(error)))
+            self.blocked = isinstance(error, InUse | Unusable)
         self._disconnect()
-        self._ready_or_failed.set()
-        self._on_event(None)
+        try:
+            self._notify(None)
+        except Exception as error:  # The front end cannot even be told, so the log is all that is left.
+            logs.client_problem(error)
 
-    async def _open(self, options: EngineOptions) -> Connection:
-        """Connect to an engine with these options. Start one if needed, replacing an idle one that has others."""
-        deadline = time.monotonic() + 3 * HANDSHAKE_SECONDS
+    async def _connect(self, deadline: float) -> Connection:
+        """Connect to the engine's front, starting one if there is none."""
+        self._process = None
         while time.monotonic() < deadline:
             if connection := await connect():
-                running = connection.status
-                if self._process or running.options == options:
-                    return connection
-                connection.close()
-                if running.busy or running.clients:
-                    cause = f"The engine is in use by another client, with {running.options.model} and other options."
-                    raise InUse(cause, "Give the same options to share it, or end it with `tpuchat engine stop`.")
-                self._on_event(m.Notice(f"Replacing the idle engine that holds {running.options.model}."))
-                await process.stop()
-            elif self._process is None:
-                self._process = process.spawn(options)
-            elif self._process.poll() is not None:
-                raise Failure.of(await process.read_exit_reason(self._process))
+                return connection
+            if self._process is None:
+                self._process = process.spawn()
+            elif (status := self._process.poll()) is not None:
+                raise Failure.of(exits.explain("The engine", status))
             await asyncio.sleep(process.POLL_SECONDS)
         raise Unusable("An engine is running, but has not opened its socket.")
 
-    async def _listen(self, connection: Connection, keep_warm_s: float) -> bool:
-        """Handle events until the connection ends. Return True if the engine asked us to connect again."""
-        self._connection, self._last_event_at = connection, time.monotonic()
-        for command in (m.Attach(keep_warm_s), *self._requests.values()):
-            connection.send(command)
-        watchdog = asyncio.create_task(self._watch_for_silence(connection.status.pids[0]))
+    async def _listen(self, connection: Connection, attach: m.Attach) -> None:
+        """Handle events until the connection ends, or the engine answers our Leave."""
+        self._connection = connection
+        connection.send(attach)
+        reading = asyncio.create_task(self._read_events(connection, attach))
         try:
-            while (event := await connection.receive()) and not isinstance(event, m.Moved):
-                self._last_event_at = time.monotonic()
-                self._dispatch(event)
+            # Ticks are counted, not seconds, so that a pause of this process is not taken for the engine's silence.
+            while not (await asyncio.wait([reading], timeout=TICK_SECONDS))[0]:
+                self._note_silence()
+            reading.result()
         finally:
-            watchdog.cancel()
-        self._disconnect()
-        return event is not None
+            reading.cancel()
+            connection.close()
 
-    def _dispatch(self, event: m.Event) -> None:
-        if isinstance(event, m.Answer | m.Refused) and (waiting := self._open_queries.get(event.id)):
-            if not waiting.done():
-                waiting.set_result(event)
-        elif isinstance(event, m.ReplyEvent):
-            if event.id in self._requests:
+    async def _read_events(self, connection: Connection, attach: m.Attach) -> None:
+        while event := await connection.receive():
+            self._silent_ticks = 0
+            if isinstance(event, m.Left):
+                self.left = event
+                return
+            if isinstance(event, m.Answer | m.Refused) and event.id == attach.id:
+                self._on_attach_response(event)
+            elif isinstance(event, m.Answer | m.Refused) and (waiting := self._open.get(event.id)):
+                if not waiting.done():
+                    waiting.set_result(event)
+            elif isinstance(event, m.ReplyEvent):
                 self._on_event(event)
-        elif isinstance(event, m.StateEvent):
-            self.state.apply(event)
-            self._on_event(event)
-            if isinstance(event, m.Ready):
-                self._ready_or_failed.set()
+            elif isinstance(event, m.StateEvent):
+                self.state.apply(event)
+                self._notify(event)
 
-    async def _watch_for_silence(self, pid: int) -> None:
-        """Report the engine as frozen when it neither sends events nor uses the CPU."""
-        cpu_activity = process.CpuActivity(pid)
-        while True:
-            await asyncio.sleep(1)
-            if not cpu_activity.is_active() and (silence := time.monotonic() - self._last_event_at) > _SILENT_SECONDS:
-                self.state.silent_s = silence
-                self._on_event(None)
+    def _on_attach_response(self, response: m.Answer | m.Refused) -> None:
+        if isinstance(response, m.Refused):
+            problem = response.problem
+            raise InUse(problem.cause, problem.fix) if response.in_use else Failure.of(problem)
+        self.is_attached, self.is_gone = True, False
+        for reply_id in list(self._unsent):
+            self.request(self._unsent.pop(reply_id))
+        self._notify(None)
+
+    def _note_silence(self) -> None:
+        self._silent_ticks += 1
+        if self._silent_ticks > HOPELESS_TICKS:
+            raise Unusable(f"The engine has been silent for {HOPELESS_TICKS} s.")
+        if self._silent_ticks > SILENT_TICKS:
+            self.state.silent_s = self._silent_ticks
+            self._notify(None)
+
+    async def _exit_status(self) -> int | None:
+        """The exit status of a front that has closed its socket, which is known only if this client started it."""
+        if self._process is None:
+            return None
+        deadline = time.monotonic() + _LEAVE_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            await asyncio.sleep(process.POLL_SECONDS)
+        return self._process.returncode
+
+    def _notify(self, event: m.StateEvent | None) -> None:
+        self._changed.set()
+        self._on_event(event)
 
     async def _release(self) -> None:
         """Stop the background task and disconnect, leaving the engine as it is."""
@@ -189,13 +230,17 @@ class EngineClient:
             self._task.cancel()
             await asyncio.wait([self._task])
         self._disconnect()
-        if self._process:
-            self._process.poll()  # Reap the process if it has exited.
 
     def _disconnect(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection = None
-        for waiting in self._open_queries.values():
+        self._connection, self.is_attached, self._silent_ticks = None, False, 0
+        for waiting in self._open.values():
             if not waiting.done():
                 waiting.set_exception(Failure("The engine disconnected before it answered."))
+
+
+def _launch(options: EngineOptions) -> m.Launch:
+    return m.Launch(options, sys.executable, dict(os.environb))
+
+
+def _new_id() -> str:
+    return secrets.token_hex(8)

@@ -1,4 +1,4 @@
-"""The client's view of the engine, built up from the engine's events."""
+"""A picture of the engine, built up from its events. The front keeps one too, to replay to clients."""
 
 import time
 from dataclasses import dataclass, field
@@ -7,17 +7,20 @@ from tpuchat import text
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Compile, Loaded, Problem, RankReading
 
+COMPILES_KEPT = 200
+
 
 @dataclass
 class EngineState:
     loaded: Loaded | None = None
     problem: Problem | None = None  # Why the engine has stopped, or could not start.
-    progress: m.Progress = field(default_factory=lambda: m.Progress("Starting the engine"))
+    progress: m.Progress = field(default_factory=lambda: m.Progress(m.Phase.STARTING, "Starting the engine"))
     compiling: m.Compiling | None = None
     compiles: list[Compile] = field(default_factory=list)
     warm_up: m.WarmUp = field(default_factory=lambda: m.WarmUp(0, 0))
     ranks: list[RankReading] = field(default_factory=list)
-    silent_s: float = 0.0  # How long rank 0 has been silent, once it seems frozen. Otherwise zero.
+    changed_files: list[str] = field(default_factory=list)  # The loaded models and adapters that differ on disk.
+    silent_s: float = 0.0  # How long the front has been silent, once it seems frozen. Otherwise zero.
 
     def apply(self, event: m.StateEvent) -> None:
         self.silent_s = 0.0
@@ -25,23 +28,30 @@ class EngineState:
             case m.Progress():
                 self.progress = event
             case m.Ready():
-                self.loaded = event.loaded
+                self.loaded, self.changed_files = event.loaded, []
             case m.Compiling():
                 self.compiling = event
             case m.Compiled():
-                self.compiles.append(event.compile)
+                self.compiles = [*self.compiles, event.compile][-COMPILES_KEPT:]
                 if event.compile.rank == 0:
                     self.compiling = None
             case m.WarmUp():
                 self.warm_up = event
             case m.Readings():
                 self.ranks = event.ranks
+            case m.FilesChanged():
+                self.changed_files = event.names
+            case m.Restarted():
+                vars(self).update(vars(EngineState()))
+            case m.Failed():
+                self.problem, self.loaded, self.compiling = event.problem, None, None
+                self.ranks, self.changed_files = [], []
 
     @property
     def trouble(self) -> str:
-        """A description of a rank that is running but frozen or stalled. Empty if there is none."""
+        """Which process is running but frozen or stalled, in words. Empty if there is none."""
         if self.silent_s:
-            return f"Rank 0 is frozen: it has been silent for {self.silent_s:.0f} s"
+            return f"The engine is frozen: it has been silent for {self.silent_s:.0f} s"
         descriptions = (
             f"Rank {reading.rank} is {reading.state}: it {reading.trouble}" for reading in self.ranks if reading.trouble
         )

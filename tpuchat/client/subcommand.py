@@ -1,6 +1,7 @@
 """Runs a tpuchat command in a subprocess and parses its JSON. The app uses this for work that needs torch."""
 
 import asyncio
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,11 +9,11 @@ from typing import TypeVar
 
 import msgspec
 
-from tpuchat.client.process import exit_problem
-from tpuchat.errors import Failure
+from tpuchat import exits
+from tpuchat.errors import JSON_ERRORS_VARIABLE, Failure
+from tpuchat.protocol.records import Problem
 
 _Result = TypeVar("_Result")
-_ERROR = "Error: "
 
 
 async def run(
@@ -28,11 +29,15 @@ async def run(
     arguments = [*command, "--json", *(["--", operand] if operand else [])]
     pipe = asyncio.subprocess.PIPE
     child = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", "tpuchat", *arguments, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe
+        *(sys.executable, "-P", "-m", "tpuchat", *arguments),
+        env=os.environ | {JSON_ERRORS_VARIABLE: "1"},
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=pipe,
+        stderr=pipe,
     )
     assert child.stdout
     try:
-        result, stderr = await asyncio.gather(child.stdout.read(), _relay_stderr(child, on_note))
+        result, problem = await asyncio.gather(child.stdout.read(), _relay_stderr(child, on_note))
         status = await child.wait()
     finally:
         with suppress(ProcessLookupError):
@@ -40,18 +45,16 @@ async def run(
         await child.wait()
     if result:
         return await asyncio.to_thread(msgspec.json.decode, result, type=result_type)
-    if _ERROR in stderr:
-        raise Failure(stderr.partition(_ERROR)[2])
-    raise Failure.of(exit_problem(f"`tpuchat {command[0]}`", status))
+    raise Failure.of(problem or exits.explain(f"`tpuchat {command[0]}`", status))
 
 
-async def _relay_stderr(child: asyncio.subprocess.Process, on_note: Callable[[str], None]) -> str:
-    """Pass each line of stderr to `on_note` until an error message begins, and return all of stderr."""
+async def _relay_stderr(child: asyncio.subprocess.Process, on_note: Callable[[str], None]) -> Problem | None:
+    """Pass each line of stderr to `on_note`, except for the problem that the command reports, which is returned."""
     assert child.stderr
-    stderr = ""
+    problem = None
     async for line in child.stderr:
-        text = line.decode(errors="replace")
-        stderr += text
-        if _ERROR not in stderr:
-            on_note(text.strip())
-    return stderr.strip()
+        try:
+            problem = msgspec.json.decode(line, type=Problem)
+        except msgspec.DecodeError:
+            on_note(line.decode(errors="replace").strip())
+    return problem

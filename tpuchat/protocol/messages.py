@@ -1,12 +1,25 @@
-"""The commands that clients send to the engine, and the events that the engine sends back."""
+"""The messages between clients and the engine's front, and between the front and rank 0."""
 
 from collections.abc import Callable
+from enum import Enum, auto
+from typing import Literal
 
 from msgspec import Raw, Struct
 
 from tpuchat.protocol.options import EngineOptions, Sampling
 from tpuchat.protocol.queries import Query
-from tpuchat.protocol.records import NO_START, Compile, Loaded, Problem, RankReading, Reply, Start, TokenLogprobs, Turn
+from tpuchat.protocol.records import (
+    NO_START,
+    Compile,
+    FileStamps,
+    Loaded,
+    Problem,
+    RankReading,
+    Reply,
+    Start,
+    TokenLogprobs,
+    Turn,
+)
 
 
 class Tagged(Struct, tag=True):
@@ -20,14 +33,32 @@ class Hello(Tagged):
     pid: int
 
 
-class Attach(Tagged):
-    """Register as a client, to receive the engine's state and all later events, and to keep the engine running."""
+class Launch(Struct, frozen=True):
+    """How to start the ranks. They run in the Python and the environment of the client that asked for them."""
 
+    options: EngineOptions
+    python: str
+    environment: dict[bytes, bytes]
+
+
+class Attach(Tagged):
+    """Become a client of an engine with these options, which is loaded first if need be. Answered or refused by id."""
+
+    id: str
+    launch: Launch
     keep_warm_s: float  # How long the engine stays loaded after this client has gone.
 
 
+class Load(Tagged):
+    """Change the engine's options, once the requests sent before this one are done. Answered or refused by id."""
+
+    id: str
+    launch: Launch
+    restart: bool = False  # Start the ranks again at once, even if nothing has changed.
+
+
 class Leave(Tagged):
-    """Disconnect on purpose. The engine exits unless `keep` is set or other clients are attached."""
+    """Disconnect on purpose. Unless `keep` is set or other clients are attached, the engine exits when it is idle."""
 
     keep: bool
 
@@ -47,6 +78,9 @@ class Generate(Tagged):
     logprobs: int | None = None  # How many alternatives to report per token. None reports no logprobs.
     start: Start = NO_START
     watermark_keys: tuple[int, ...] = ()
+    history: bytes | None = None  # The path of the database that holds the message `id`. With None, nothing is saved.
+    # The turns that are replies still being written, as their index and id. The front fills in their final text.
+    unfinished_turns: dict[int, str] = {}
 
 
 class Cancel(Tagged):
@@ -66,21 +100,38 @@ class Ask(Tagged):
     query: Query
 
 
-class Status(Tagged):
+class Phase(Enum):
+    """What the engine is doing, for code to act on. The words for people are in `Progress.activity`."""
+
+    IDLE = auto()
+    STARTING = auto()
+    DOWNLOADING = auto()
+    LOADING = auto()
+    WARMING_UP = auto()
+    PREFILL = auto()
+    DECODE = auto()
+    INSPECTING = auto()
+
+
+class Status(Tagged, kw_only=True):
     """The engine's state, which it sends right after its Hello."""
 
-    options: EngineOptions
+    options: EngineOptions | None  # None until the first client has attached.
+    running: bool  # Whether there are ranks. The front outlives them while a client is attached.
     ready: bool
     busy: bool
     clients: int
     device: str | None
     pids: list[int]
+    activity: str
+    problem: Problem | None  # Why the ranks ended, or which of them is frozen or stalled.
 
 
 class Progress(Tagged):
-    """What the engine is doing now. An empty activity means that it is idle."""
+    """What the engine is doing now."""
 
-    activity: str
+    phase: Phase
+    activity: str = ""
     done: int = 0
     total: int = 0
     in_bytes: bool = False
@@ -94,10 +145,29 @@ class Ready(Tagged):
     """The model has loaded, and the engine can generate."""
 
     loaded: Loaded
+    pids: list[int]  # Of every rank, in order.
 
 
-class Moved(Tagged):
-    """The launcher has handed the socket to rank 0, so the client must connect again."""
+class Restarted(Tagged):
+    """New ranks are starting, so nothing that the old ones reported holds any more."""
+
+
+class Failed(Tagged):
+    """The ranks have ended, or could not start."""
+
+    problem: Problem
+
+
+class FilesChanged(Tagged):
+    """The files of the loaded model or adapter are no longer those that were loaded."""
+
+    names: list[str]
+
+
+class Left(Tagged):
+    """The answer to Leave. An engine that is finishing stays only to answer the messages of clients that have gone."""
+
+    engine: Literal["exiting", "finishing", "staying"]
 
 
 class Compiling(Tagged):
@@ -160,10 +230,26 @@ class Refused(Tagged):
 
     id: str
     problem: Problem
+    in_use: bool = False  # Whether the reason is that another client is using the engine.
 
 
-Command = Hello | Attach | Leave | Shutdown | Generate | Cancel | Follow | Ask
+class Planned(Tagged):
+    """From the ranks to the front: which model they are about to read, and the state of its local files."""
+
+    model: str
+    device: str
+    files: FileStamps
+
+
+class Heartbeats(Tagged):
+    """From rank 0 to the front, every second: its own reading, and those that other ranks have sent since the last."""
+
+    readings: list[RankReading]
+
+
+Command = Hello | Attach | Load | Leave | Shutdown | Generate | Cancel | Follow | Ask
 ReplyEvent = Snapshot | Token | Refused
-StateEvent = Progress | Notice | Ready | Compiling | Compiled | WarmUp | Readings
-Event = Hello | Status | Moved | Answer | ReplyEvent | StateEvent
+StateEvent = Progress | Notice | Ready | Compiling | Compiled | WarmUp | Readings | Restarted | Failed | FilesChanged
+Event = Hello | Status | Left | Answer | ReplyEvent | StateEvent
+RankEvent = Planned | Heartbeats | Answer | ReplyEvent | StateEvent
 Emit = Callable[[StateEvent], None]  # How the engine reports what it is doing.

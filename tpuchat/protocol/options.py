@@ -13,7 +13,7 @@ def _about(description: str, expects: str = "") -> Meta:
 
 
 class EngineOptions(Struct, frozen=True, kw_only=True):
-    """The settings that are fixed for the life of an engine."""
+    """The settings that decide what is loaded. Changing one loads the model, or its adapter, again."""
 
     model: Annotated[str | None, _about("A Hub id or a folder")] = None
     device: Annotated[Literal["auto", "tpu", "cuda", "cpu"], _about("Where the model runs")] = "auto"

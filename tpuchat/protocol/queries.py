@@ -100,12 +100,15 @@ class Detection(Struct, frozen=True):
     marks: list[float | None]  # Each token's own score, or None for a token that was not scored.
 
 
-class Preflight(_Query):
-    """Check whether an engine with these options could start. Answered by None, or refused."""
+class Reconfigure(_Query):
+    """Check other options, or changed files, and apply them if that needs no restart. Only the front asks this.
+
+    It is answered by whether they were applied, or refused if they could not be loaded at all.
+    """
 
     options: EngineOptions
 
 
-Query = Replan | Tokenize | ExplainPrompt | MeasureTensor | Lens | Detect | Preflight
+Query = Replan | Tokenize | ExplainPrompt | MeasureTensor | Lens | Detect | Reconfigure
 # These queries are queued with the replies, because they use the chips or briefly set torch's default dtype.
-WAIT_THEIR_TURN = (MeasureTensor, Lens, Preflight)
+WAIT_THEIR_TURN = (MeasureTensor, Lens, Reconfigure)

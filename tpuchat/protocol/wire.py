@@ -1,36 +1,48 @@
-"""Encodes messages for the socket. Each is a four-byte length followed by msgpack."""
+"""Encodes messages for a socket. Each is a four-byte length followed by msgpack."""
 
 import asyncio
-from typing import BinaryIO
+from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 import msgspec
 
 import tpuchat
-from tpuchat.protocol.messages import Command, Event
+from tpuchat.protocol.messages import Command, Event, RankEvent, Tagged
 
-VERSION = f"{tpuchat.__version__}/2"  # Increase the last number when a message changes within a release.
+VERSION = f"{tpuchat.__version__}/3"  # Increase the last number when a message changes within a release.
 _LENGTH_BYTES = 4
+_Message = TypeVar("_Message")
 
-_commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
-_events: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
+COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+EVENTS: msgspec.msgpack.Decoder[Event] = msgspec.msgpack.Decoder(Event)
+RANK_EVENTS: msgspec.msgpack.Decoder[RankEvent] = msgspec.msgpack.Decoder(RankEvent)
 
 
-def frame(message: Command | Event) -> bytes:
+def frame(message: Tagged) -> bytes:
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(_LENGTH_BYTES) + body
 
 
-def read_command(stream: BinaryIO) -> Command | None:
-    """Read the next command, or return None once the client has disconnected."""
-    length = int.from_bytes(stream.read(_LENGTH_BYTES))
-    body = stream.read(length)
-    return _commands.decode(body) if body and len(body) == length else None
-
-
-async def read_event(stream: asyncio.StreamReader) -> Event | None:
-    """Read the next event, or return None once the engine has disconnected."""
+async def read(stream: asyncio.StreamReader, decoder: msgspec.msgpack.Decoder[_Message]) -> _Message | None:
+    """Read the next message, or return None once the other end has disconnected."""
     try:
         length = int.from_bytes(await stream.readexactly(_LENGTH_BYTES))
-        return _events.decode(await stream.readexactly(length))
+        return decoder.decode(await stream.readexactly(length))
     except (asyncio.IncompleteReadError, ConnectionError):
         return None
+
+
+class Parser(Generic[_Message]):
+    """Turns the bytes of a socket into messages, however they were cut up on the way."""
+
+    def __init__(self, decoder: msgspec.msgpack.Decoder[_Message]) -> None:
+        self._decoder = decoder
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[_Message]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
+            body = buffer[_LENGTH_BYTES:end]
+            del buffer[:end]
+            yield self._decoder.decode(body)

@@ -53,7 +53,7 @@ def to_archive(conversation: Conversation) -> Archive:
     chat = conversation.chat
     system = [Turn("system", chat.system)] if chat.system else []
     return Archive(
-        **msgspec.structs.asdict(chat),
+        **{name: value for name, value in msgspec.structs.asdict(chat).items() if name != "settings"},
         messages=system + [Turn(message.role, message.content) for message in conversation.branch],
         tree=[
             Node(**msgspec.structs.asdict(message), reply=conversation.reply(message))

@@ -76,7 +76,7 @@ def _removing(history: History, chats: list[NewChat]) -> Iterator[None]:
     """Delete one message or emptied chat at each step. Deleting a whole chat takes as long as saving it did."""
     for new in chats:
         for message, _ in reversed(new.messages):
-            history.rows("DELETE FROM messages WHERE id = ?", message.id)
+            history.delete_message(message.id)
             yield
         history.delete(new.chat.id)
         yield

@@ -88,8 +88,6 @@ async def keep(session: Session, side: Side) -> None:
     session.conversation.show(side.message)
     session.observer.branch_changed()
     await session.change(side.values)
-    session.conversation.chat.model = session.settings.engine.model or ""
-    session.conversation.save()
 
 
 def _label(settings: Settings, reply: Reply, given: Values) -> str:

@@ -1,20 +1,23 @@
 """A chat as a tree of messages. Editing or regenerating adds a sibling, so nothing is ever overwritten."""
 
+import copy
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from tpuchat.errors import Failure
 from tpuchat.protocol.records import Reply, Role, Turn
 from tpuchat.store.history import Chat, History, Message
+from tpuchat.store.schema import IN_MEMORY
 from tpuchat.text import one_line
 
 TITLE_LENGTH = 60
 
 
 class Conversation:
-    """One chat's messages in memory. Changes reach the history when `save` is called."""
+    """One chat's messages in memory. `save` writes what has changed here, and nothing else."""
 
     def __init__(self, history: History, chat: Chat, on_history_error: Callable[[Failure], None] | None = None) -> None:
         """With `on_history_error`, a failed save is reported instead of raised, and the next save tries again."""
@@ -25,11 +28,10 @@ class Conversation:
         self._children: defaultdict[str | None, list[Message]] = defaultdict(list)
         self._replies: dict[str, Reply | None] = {}
         self._previous_leaf: dict[str, str | None] = {}  # The leaf that was shown before each new message.
-        self._deleted = False
         self._unsaved_messages: list[Message] = []
-        self._unsaved_replies: dict[str, Reply] = {}
         for message in history.messages(chat.id):
             self._link(message)
+        self._as_saved = copy.deepcopy(chat) if self._messages else None
 
     def __getitem__(self, message_id: str) -> Message:
         return self._messages[message_id]
@@ -52,16 +54,22 @@ class Conversation:
         return self._children[message.parent_id]
 
     def turns_before(self, message: Message) -> list[Turn]:
-        """Return the turns that the model is given to write `message`. Empty replies are left out."""
+        """Return the turns that lead to `message`. The engine leaves the empty replies among them out of a prompt."""
         system = [Turn("system", self.chat.system)] if self.chat.system else []
-        turns = [Turn(earlier.role, earlier.content) for earlier in self._path_to(message.parent_id)]
-        return system + [turn for turn in turns if turn.content or turn.role != "assistant"]
+        return system + [Turn(earlier.role, earlier.content) for earlier in self._path_to(message.parent_id)]
+
+    def unfinished_turns_before(self, message: Message) -> dict[int, str]:
+        """Return the ids of the replies in `turns_before` that may still grow, by their index there."""
+        return {
+            index: earlier.id
+            for index, earlier in enumerate(self._path_to(message.parent_id), start=1 if self.chat.system else 0)
+            if (reply := self._replies.get(earlier.id)) and not reply.finish_reason
+        }
 
     def reply(self, message: Message) -> Reply | None:
-        """Return the record of how a message was generated, or None for user messages and imported ones."""
+        """Return the record of how a message was generated, or None if it has none, as a user's message does."""
         if message.role == "assistant" and message.id not in self._replies:
-            with self._reporting_history_errors():
-                self._replies[message.id] = self._history.reply(message.id)
+            self._replies[message.id] = self.saved_reply(message)
         return self._replies.get(message.id)
 
     def add(self, role: Role, content: str, parent_id: str | None) -> Message:
@@ -76,15 +84,29 @@ class Conversation:
         return message
 
     def set_reply(self, message: Message, reply: Reply) -> None:
+        """Change a reply in memory. `save` writes it only with a message that is new."""
         message.content = reply.text
-        self._replies[message.id] = self._unsaved_replies[message.id] = reply
+        self._replies[message.id] = reply
+
+    def saved_reply(self, message: Message) -> Reply | None:
+        """Return a message's reply as it is in the history now."""
+        with self._reporting_history_errors():
+            return self._history.reply(message.id)
+        return None
+
+    def save_reply(self, message: Message, reply: Reply) -> None:
+        """Write a reply that no engine is going to."""
+        self.set_reply(message, reply)
+        with self._reporting_history_errors():
+            self._history.save_reply(message.id, reply)
 
     def add_beams(self, best: Message, reply: Reply) -> None:
         """Add the other beams of a beam search as siblings of the best one, which stays shown."""
-        leaf_id = self.chat.leaf_id
-        for beam in reply.beams[1:]:
-            self.set_reply(self.add("assistant", "", best.parent_id), reply.as_beam(beam))
-        self.chat.leaf_id = leaf_id
+        for number, beam in enumerate(reply.beams[1:], 2):
+            # Every client that follows the search gives a beam the same id, so it is stored once.
+            self._link(message := Message("assistant", "", best.parent_id, id=f"{best.id}-{number}"))
+            self._unsaved_messages.append(message)
+            self.set_reply(message, reply.as_beam(beam))
         self.save()
 
     def show(self, message: Message) -> None:
@@ -97,25 +119,30 @@ class Conversation:
 
     def withdraw(self, refused: Message) -> None:
         """Take a refused reply off the shown branch, along with its prompt if that was sent with it."""
-        leaf_id = self._previous_leaf[refused.id]
+        leaf_id = self._previous_leaf.get(refused.id, refused.parent_id)
         if leaf_id and leaf_id == refused.parent_id:
             leaf_id = self._previous_leaf.get(leaf_id, self[leaf_id].parent_id)
         self.chat.leaf_id = leaf_id
         self.save()
 
-    def mark_deleted(self) -> None:
-        """Stop saving, so that a reply that ends after the chat was deleted does not bring it back."""
-        self._deleted = True
-
     def save(self) -> None:
-        """Write the chat, and its new messages and replies, in one transaction. An empty chat is not saved."""
-        if self._messages and not self._deleted:
-            with self._reporting_history_errors():
-                with self._history.writing():
-                    self._history.save(self.chat, self._unsaved_messages)
-                    for message_id, reply in self._unsaved_replies.items():
-                        self._history.save_reply(message_id, reply)
-                self._unsaved_messages, self._unsaved_replies = [], {}
+        """Write the new messages and the changes to the chat, in one transaction. An empty chat is not saved."""
+        if not self._messages or (self.chat == self._as_saved and not self._unsaved_messages):
+            return
+        with self._reporting_history_errors():
+            with self._history.writing():
+                if self._as_saved and not self._history.update(self.chat, self._as_saved):
+                    raise Failure("It has been deleted from the history.", "/save FILE exports it.")
+                self._history.save(self.chat, self._unsaved_messages)
+                for message in self._unsaved_messages:
+                    if reply := self._replies.get(message.id):
+                        self._history.save_reply(message.id, reply)
+            self._as_saved, self._unsaved_messages = copy.deepcopy(self.chat), []
+
+    @property
+    def history_file(self) -> Path | None:
+        """The database in which the engine is to save this chat's replies, if it is on the disk."""
+        return None if self._history.path == IN_MEMORY else self._history.path
 
     def _link(self, message: Message) -> None:
         self._messages[message.id] = message

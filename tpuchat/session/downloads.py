@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
+from tpuchat import logs
 from tpuchat.client import subcommand
-from tpuchat.errors import Failure
 
 
 class Downloads:
@@ -34,8 +34,8 @@ class Downloads:
         try:
             await subcommand.run(["models", "download"], model, dict, lambda note: self.progress.update({model: note}))
             self._notify(f"{model} is downloaded.")
-        except Failure as failure:
-            self.failures[model] = str(failure)
-            self._notify(str(failure))
+        except Exception as error:
+            self.failures[model] = str(logs.client_problem(error))
+            self._notify(self.failures[model])
         finally:
             del self.progress[model]

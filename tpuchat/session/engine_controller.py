@@ -1,22 +1,25 @@
-"""Starts and restarts the engine so that it matches the current settings."""
+"""Keeps the engine in line with the current settings."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from tpuchat.catalog.source import locate
 from tpuchat.client.connection import Unusable, connect
 from tpuchat.client.engine_client import EngineClient
+from tpuchat.config import chat_settings
 from tpuchat.config.settings import Settings, Values, remember
 from tpuchat.errors import Failure
 from tpuchat.protocol.options import EngineOptions
-from tpuchat.protocol.queries import Preflight
 from tpuchat.protocol.records import Loaded
 from tpuchat.session.replies import ReplyQueue
+from tpuchat.store.history import Chat
 
 
 class EngineController:
-    """Owns the settings, and reloads the model when one of the engine's options changes."""
+    """Owns the settings, and has the engine load again when one of its options changes."""
 
     def __init__(
         self,
@@ -26,7 +29,7 @@ class EngineController:
         *,
         keep_warm: bool,
         on_notice: Callable[[str], None],
-        on_system_prompt: Callable[[str | None], None],
+        on_change: Callable[[Values], None],
     ) -> None:
         self.settings = settings
         self.adapters: list[str] = []  # Every adapter that has been loaded in this run.
@@ -34,47 +37,63 @@ class EngineController:
         self._replies = replies
         self._keep_warm = keep_warm
         self._on_notice = on_notice
-        self._on_system_prompt = on_system_prompt
+        self._on_change = on_change
+        self._chat_set_the_engine = False
+        self._changing_engine = asyncio.Lock()
+
+    def continue_with(self, chat: Chat) -> None:
+        """Before the start, take on a saved chat's model and settings. Those given in this run still outrank them."""
+        self.settings = chat_settings.continuing(self.settings, chat.model, chat.settings or {})
+        self._chat_set_the_engine = chat.settings is not None
+
+    def switch_to(self, chat: Chat) -> None:
+        """Take on the reply settings of a chat that is opened later on, and say what has changed and what has not."""
+        if chat.settings is not None:
+            self.settings, notices = chat_settings.switching(self.settings, chat.model, chat.settings)
+            for notice in notices:
+                self._on_notice(notice)
 
     async def start(self, chat_model: str) -> None:
         """Start an engine or attach to the running one, without waiting for the model to load.
 
-        If the user named no model, use `chat_model`, which is the model of a continued chat or else empty. If the
-        running engine has a suitable model, also adopt its options, except those that the user set.
+        If the user named no model, and the running engine has `chat_model` or that is empty, adopt that engine's
+        options, except those that the user or a continued chat has set.
         """
-        if "model" not in self.settings.chosen:
-            with suppress(Unusable):
-                if connection := await connect():
-                    connection.close()
-                    if chat_model in ("", connection.status.options.model):
-                        self.settings = self.settings.adopting(connection.status.options)
-            if chat_model:
-                self.settings = self.settings.inheriting({"model": chat_model})
+        running = None if "model" in self.settings.chosen else await _running_options()
+        if running and running.model and chat_model in ("", running.model):
+            if self._chat_set_the_engine:
+                consents = {name: getattr(running, name) for name in chat_settings.CONSENTS}
+                running = replace(self.settings.engine, **consents)
+            self.settings = self.settings.adopting(running)
         await self._client.start(self.settings.engine, self._keep_warm_s)
 
-    async def restart(self, force: bool = False) -> None:
-        """Stop the engine and start one with the current settings. Replies that have not begun go to the new one."""
-        self._replies.engine_lost()
-        await self._client.close(keep=False)
-        await self._client.start(self.settings.engine, self._keep_warm_s, force)
+    async def restart(self) -> None:
+        """Start the engine again, ending one that is in the way. Replies that have not begun go to the new ranks."""
+        client = self._client
+        if client.is_attached and not client.state.silent_s:
+            await client.load(self.settings.engine, restart=True)
+        else:
+            await client.start(self.settings.engine, self._keep_warm_s, force=client.blocked or client.is_attached)
+
+    async def reload(self) -> None:
+        """Load the model's files again if they have changed, without waiting for the next message to do that."""
+        await self._load(self.settings.engine)
 
     async def change(self, values: Values) -> None:
-        """Change settings, and restart the engine if they need it. If that fails, go back to the previous ones."""
+        """Change settings, and have the engine load what they need. If that fails, go back to the previous ones."""
         values = self.with_implied(values)
-        if (wanted := self.settings.changed(values).engine) != self.settings.engine:
-            await self._preflight(wanted)
-        before, self.settings = self.settings, self.settings.changed(values)
-        if "system" in values:
-            self._on_system_prompt(self.settings.preferences.system)
-        if (wanted := self.settings.engine) == before.engine:
+        if self.settings.changed(values).engine == self.settings.engine and not values.keys() & {"model", "adapter"}:
+            self._apply(values)
             return
-        was_loaded = self._client.state.loaded is not None
-        await self.restart()
+        async with self._changing_engine:  # Otherwise a second change would be made without the first.
+            undo, was_loaded = self.settings.values_to_undo(values), self._client.state.loaded is not None
+            await self._load(wanted := self.settings.changed(values).engine)
+            self._apply(values)
         problem = (await self._client.wait_until_ready()).problem
         superseded = self.settings.engine != wanted  # Another change came in while the model was loading.
-        if problem and was_loaded and not superseded:
-            self.settings = self.settings.changed(before.values_to_undo(values))
-            await self.restart()
+        if problem and was_loaded and not superseded and self._client.is_attached:
+            self._apply(undo)
+            await self._load(self.settings.engine)
             raise Failure(f"{problem.cause}\nThe previous settings are being loaded again.", problem.fix)
 
     def with_implied(self, values: Values) -> Values:
@@ -87,27 +106,39 @@ class EngineController:
             return {"model": loaded.setup.model, "revision": None} | values
         return values
 
-    def record_loaded(self, loaded: Loaded) -> str:
-        """Remember the model and the adapter that the engine has loaded, and return the model's name."""
+    def record_loaded(self, loaded: Loaded) -> None:
+        """Remember the model and the adapter that the engine has loaded."""
         model = loaded.options.model or loaded.setup.model
         remember(model=model)
         if (adapter := loaded.setup.adapter) and adapter not in self.adapters:
             self.adapters.append(adapter)
         if self.settings.engine.model is None:
             self.settings = self.settings.inheriting({"model": model})
-        return model
 
-    async def _preflight(self, wanted: EngineOptions) -> None:
-        """Check new options before unloading the model, so that a typo does not cost a reload."""
-        current, engine = self.settings.engine, self._client.state
-        same_hardware = (wanted.device, wanted.hosts) == (current.device, current.hosts)
-        if engine.loaded and not engine.trouble and same_hardware:
-            if self._replies:
-                self._on_notice("The change waits for this reply to end. Esc ends it now.")
-            await self._client.ask(Preflight(wanted), type(None))
-        elif wanted.model and (wanted.model, wanted.revision) != (current.model, current.revision):
+    def _apply(self, values: Values) -> None:
+        self.settings = self.settings.changed(values)
+        self._on_change(values)
+
+    async def _load(self, wanted: EngineOptions) -> None:
+        """A loaded engine checks new options before it unloads anything. For one that is loading, catch a typo here."""
+        client, current = self._client, self.settings.engine
+        if wanted.model and wanted.model != current.model and not client.state.loaded:
             await asyncio.to_thread(locate, wanted.model, wanted.revision)
+        if not client.is_attached:
+            await client.start(wanted, self._keep_warm_s)
+            return
+        if self._replies and client.state.loaded and not client.state.trouble:
+            self._on_notice("The change waits for this reply to end. Esc ends it now.")
+        await client.load(wanted)
 
     @property
     def _keep_warm_s(self) -> float:
         return 60 * self.settings.preferences.keep_warm_minutes if self._keep_warm else 0
+
+
+async def _running_options() -> EngineOptions | None:
+    with suppress(Unusable):
+        if connection := await connect():
+            connection.close()
+            return connection.status.options if connection.status.running else None
+    return None

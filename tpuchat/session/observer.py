@@ -22,3 +22,7 @@ class Observer:
 
     def notice(self, text: str) -> None:
         """The user should see this line of information."""
+
+    def failed(self, error: Exception) -> None:
+        """Handling an event raised `error`. Unless this is overridden, it becomes the engine's problem."""
+        raise error

@@ -1,12 +1,8 @@
-"""The queue of replies that this client is waiting for."""
+"""The replies that this client is waiting for."""
 
 import asyncio
-import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-
-from msgspec.structs import replace
 
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.errors import Failure
@@ -14,8 +10,6 @@ from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Problem, Reply
 from tpuchat.session.conversation import Conversation
 from tpuchat.store.history import Message
-
-_SAVE_SECONDS = 0.5
 
 
 @dataclass
@@ -31,30 +25,29 @@ class PendingReply:
 
 
 class ReplyQueue:
-    """Sends requests to the engine one at a time, because each prompt includes the text of the reply before it.
+    """Keeps the messages in memory up to date as their replies arrive. It is truthy while any reply is pending.
 
-    The queue is truthy while any reply is pending.
+    The engine queues the requests and saves the replies. This saves one only if no engine is left to do that.
     """
 
     def __init__(self, client: EngineClient, on_end: Callable[[PendingReply, Problem | None], None]) -> None:
         self._client = client
         self._on_end = on_end
-        self._pending: deque[PendingReply] = deque()
-        self._save_at = 0.0
+        self._pending: dict[str, PendingReply] = {}  # By the id of the message, oldest first.
 
     def __bool__(self) -> bool:
         return bool(self._pending)
 
     def __contains__(self, message: Message) -> bool:
-        return any(pending.message is message for pending in self._pending)
+        return message.id in self._pending
 
     @property
     def current(self) -> PendingReply | None:
-        return self._pending[0] if self._pending else None
+        return next(iter(self._pending.values()), None)
 
     async def wait_for(self, message: Message) -> Reply:
         """Wait until a pending reply ends, and return it. Raise Failure if the engine refused it."""
-        pending = next(pending for pending in self._pending if pending.message is message)
+        pending = self._pending[message.id]
         await pending.ended.wait()
         if pending.refusal:
             raise Failure.of(pending.refusal)
@@ -63,73 +56,86 @@ class ReplyQueue:
     def add(self, pending: PendingReply) -> None:
         pending.conversation.set_reply(pending.message, pending.reply)
         pending.conversation.save()  # Save first, so that a crash cannot lose the prompt.
-        self._pending.append(pending)
-        if len(self._pending) == 1:
-            self._send(pending)
+        self._pending[pending.message.id] = pending
+        self._client.request(pending.command)
 
     def cancel(self) -> None:
-        """Cancel every pending reply. The current one ends when the engine confirms it, or now if it cannot."""
-        while len(self._pending) > 1:
-            self._close(self._pending.pop())
-        if self._pending and not self._client.cancel(self._pending[0].message.id):
-            self._end()
+        """Cancel every pending reply. Those that were sent end when the engine confirms it, and the rest now."""
+        for pending in reversed(list(self._pending.values())):  # The last first, so that none of them gets to start.
+            if not self._client.is_unsent(pending.message.id):
+                self._client.cancel(pending.message.id)
+        self.drop_unsent()
 
     def cancel_or_unfollow(self) -> None:
         """Cancel the replies that this client requested. Only stop following the rest, which may be another's."""
-        followed = [pending for pending in self._pending if isinstance(pending.command, m.Follow)]
-        for pending in followed:
-            self._client.forget(pending.message.id)
-        self._pending = deque(pending for pending in self._pending if isinstance(pending.command, m.Generate))
+        for pending in list(self._pending.values()):
+            if isinstance(pending.command, m.Follow):
+                self._client.withdraw(pending.message.id)
+                del self._pending[pending.message.id]
         self.cancel()
 
-    def handle(self, event: m.ReplyEvent) -> None:
-        """Apply an event from the engine to the current reply, and save the reply from time to time."""
-        pending = self._pending[0]
+    def drop_unsent(self) -> None:
+        """End the replies that no engine has been asked for."""
+        for pending in list(self._pending.values()):
+            if self._client.is_unsent(pending.message.id):
+                self._client.withdraw(pending.message.id)
+                if isinstance(pending.command, m.Generate):
+                    self._save_as_stopped(pending)
+                self._end(pending)
+
+    def handle(self, event: m.ReplyEvent) -> PendingReply | None:
+        """Apply an event from the engine to its reply, and return that reply if it is still pending."""
+        if not (pending := self._pending.get(event.id)):
+            return None
         if isinstance(event, m.Refused):
-            self._end(event.problem)
-            return
+            self._on_refusal(pending, event.problem)
+            return None
         if isinstance(event, m.Snapshot):
             pending.reply = event.reply
         else:
             event.add_to(pending.reply)
         pending.conversation.set_reply(pending.message, pending.reply)
-        if pending.reply.finish_reason:
-            self._end()
-        elif (started := time.monotonic()) > self._save_at and pending.reply.token_ids:
-            pending.conversation.save()
-            # A longer reply takes longer to save, so wait longer to keep saving a small share of the time.
-            self._save_at = started + max(_SAVE_SECONDS, 30 * (time.monotonic() - started))
+        if not pending.reply.finish_reason:
+            return pending
+        self._end(pending)
+        return None
 
-    def engine_lost(self) -> None:
-        """End the current reply where it is. If it has no tokens yet, leave it queued for the next engine."""
-        if self.current and self.current.reply.token_ids:
-            self.current.reply.notices.append("The engine ended during this reply.")
-            self._end()
+    def connection_lost(self, why: Problem | None) -> None:
+        """End the replies that were sent. Those that were not wait for the next engine."""
+        for pending in list(self._pending.values()):
+            if self._client.is_unsent(pending.message.id):
+                continue
+            if not self._take_saved_ending(pending) and self._client.is_gone:
+                pending.reply.notices.append("The engine ended during this reply.")
+                self._save_as_stopped(pending)
+            self._end(pending, why if pending.reply.finish_reason in (None, "cancelled") else None)
 
-    def _send(self, pending: PendingReply) -> None:
-        if isinstance(pending.command, m.Generate):
-            pending.command = replace(pending.command, turns=pending.conversation.turns_before(pending.message))
-        self._client.request(pending.command)
-
-    def _end(self, problem: Problem | None = None) -> None:
-        """Remove the current reply from the queue, and send the next one."""
-        pending = self._pending.popleft()
-        self._client.forget(pending.message.id)
-        if self._pending:
-            self._send(self._pending[0])
-        self._close(pending, problem)
-
-    def _close(self, pending: PendingReply, problem: Problem | None = None) -> None:
-        """Mark a reply as finished, save it, and wake whatever waits for it."""
-        # Leave a followed reply unfinished, because the client that requested it may still send it.
-        if problem and isinstance(pending.command, m.Follow):
-            self._on_end(pending, None)
-            return
-        pending.reply.finish_reason = pending.reply.finish_reason or "cancelled"
-        if problem:
+    def _on_refusal(self, pending: PendingReply, problem: Problem) -> None:
+        if self._take_saved_ending(pending):
+            is_whole = pending.reply.finish_reason != "cancelled"
+            self._end(pending, None if is_whole or isinstance(pending.command, m.Follow) else problem)
+        elif isinstance(pending.command, m.Follow):  # Its own client may still send it, so it stays unfinished.
+            self._end(pending)
+        else:
             pending.reply.notices.append(problem.cause)
-        pending.conversation.set_reply(pending.message, pending.reply)
-        pending.conversation.save()
-        pending.refusal = problem
+            self._save_as_stopped(pending)
+            self._end(pending, problem)
+
+    def _take_saved_ending(self, pending: PendingReply) -> bool:
+        """Use the reply that the engine saved, if that is finished. This client may have missed some of it."""
+        saved = pending.conversation.saved_reply(pending.message)
+        if not (saved and saved.finish_reason):
+            return False
+        pending.reply = saved
+        pending.conversation.set_reply(pending.message, saved)
+        return True
+
+    def _save_as_stopped(self, pending: PendingReply) -> None:
+        pending.reply.finish_reason = "cancelled"
+        pending.conversation.save_reply(pending.message, pending.reply)
+
+    def _end(self, pending: PendingReply, refusal: Problem | None = None) -> None:
+        del self._pending[pending.message.id]
+        pending.refusal = refusal
         pending.ended.set()
-        self._on_end(pending, problem)
+        self._on_end(pending, refusal)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from tpuchat.config.settings import Settings
+from tpuchat.config import chat_settings
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol import messages as m
 from tpuchat.session.conversation import Conversation
+from tpuchat.session.engine_controller import EngineController
 from tpuchat.session.replies import PendingReply, ReplyQueue
 from tpuchat.store.history import Chat, History
 from tpuchat.store.schema import IN_MEMORY
@@ -20,12 +21,12 @@ class SavedChats:
         self,
         replies: ReplyQueue,
         *,
-        get_settings: Callable[[], Settings],
+        controller: EngineController,
         on_branch_changed: Callable[[], None],
         on_notice: Callable[[str], None],
     ) -> None:
         self._replies = replies
-        self._get_settings = get_settings
+        self._controller = controller
         self._on_branch_changed = on_branch_changed
         self._on_notice = on_notice
         self._notices_shown: set[str] = set()
@@ -46,12 +47,14 @@ class SavedChats:
         self.open(self._empty_chat())
 
     def continue_latest(self) -> None:
-        """Open the most recently used chat. A system prompt that was set in this run replaces the chat's own."""
+        """Open the most recently used chat, with its model and settings, except for those given in this run."""
         chats = self.history.chats(limit=1)
         if not chats:
             raise self._startup_error or BadInput("There is no saved chat to continue.", "Leave out --continue.")
         [latest] = chats
-        latest.system = self._get_settings().chosen.get("system", latest.system)
+        self._controller.continue_with(latest)
+        self.current = self._load(latest)
+        latest.system = self._controller.settings.chosen.get("system", latest.system)
         self.open(latest)
 
     def open(self, chat: Chat, message_id: str | None = None) -> None:
@@ -59,6 +62,7 @@ class SavedChats:
         if chat.id != self.current.chat.id or (message_id and message_id not in self.current):
             self._replies.cancel_or_unfollow()
             self.current = self._load(chat)
+            self._controller.switch_to(chat)
         if message_id and message_id in self.current:
             self.current.show(self.current[message_id])
         self._resume_replies()
@@ -72,13 +76,13 @@ class SavedChats:
     def delete(self, chat_id: str) -> None:
         """Delete a chat. If it is the current one, open an empty chat in its place."""
         if chat_id == self.current.chat.id:
-            self.current.mark_deleted()
             self.new()
         self.history.delete(chat_id)
 
-    def set_system_prompt(self, system: str | None) -> None:
-        self.current.chat.system = system
-        self.current.save()
+    def record_settings(self) -> None:
+        """Make the current model and settings the open chat's own. They are written with its next save."""
+        chat, settings = self.current.chat, self._controller.settings
+        chat.model, chat.settings = settings.engine.model or "", chat_settings.to_remember(settings)
 
     def recent_prompts(self) -> list[str]:
         """Return the user's recent messages, oldest first, or none if the history cannot be read."""
@@ -89,7 +93,7 @@ class SavedChats:
             return []
 
     def _empty_chat(self) -> Chat:
-        return Chat(system=self._get_settings().preferences.system)
+        return Chat(system=self._controller.settings.preferences.system)
 
     def _load(self, chat: Chat) -> Conversation:
         return Conversation(self.history, chat, self._on_history_error)

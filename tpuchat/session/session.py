@@ -36,11 +36,11 @@ class Session:
             self.replies,
             keep_warm=keep_warm,
             on_notice=self._on_notice,
-            on_system_prompt=self._on_system_prompt,
+            on_change=self._on_settings_changed,
         )
         self.chats = SavedChats(
             self.replies,
-            get_settings=lambda: self.settings,
+            controller=self.controller,
             on_branch_changed=self._on_branch_changed,
             on_notice=self._on_notice,
         )
@@ -74,10 +74,10 @@ class Session:
         await self.controller.start(self.conversation.chat.model)
 
     async def close(self, keep: bool) -> None:
-        """Save the chat and disconnect. With `keep`, the engine stays running and finishes its current reply."""
+        """Save the chat and disconnect. With `keep`, the engine stays running and finishes this client's replies."""
         if not keep:
             self.replies.cancel_or_unfollow()
-            self.replies.engine_lost()
+        self.replies.drop_unsent()
         self.conversation.save()
         await self.downloads.cancel(*self.downloads.progress)
         await self.client.close(keep)
@@ -99,27 +99,36 @@ class Session:
         return self.tree.extend(message)
 
     def _on_event(self, event: m.StateEvent | m.ReplyEvent | None) -> None:
-        """Pass an event from the engine to the part that handles it, and then tell the observer."""
+        """Handle an event in the client's background task, where only the observer could show an exception."""
+        try:
+            self._handle(event)
+        except Exception as error:
+            self.observer.failed(error)
+
+    def _handle(self, event: m.StateEvent | m.ReplyEvent | None) -> None:
         if isinstance(event, m.ReplyEvent):
-            self.replies.handle(event)
-            if (pending := self.replies.current) and pending.message.id == event.id:
+            if pending := self.replies.handle(event):
                 self.observer.reply_grew(pending.message, pending.reply)
             return
         if isinstance(event, m.Notice):
             self.observer.notice(event.text)
         elif isinstance(event, m.Ready):
-            model = self.controller.record_loaded(event.loaded)
-            self.conversation.chat.model = self.conversation.chat.model or model
-        elif self.engine.problem:
-            self.replies.engine_lost()
+            self.controller.record_loaded(event.loaded)
+            if (pending := self.replies.current) and isinstance(pending.command, m.Generate):
+                self._on_settings_changed({})  # The message was sent before the engine's defaults were known.
+        elif event is None and not (self.client.is_attached or self.client.left):
+            self.replies.connection_lost(self.engine.problem)
         self.observer.engine_changed(event)
 
     def _on_reply_end(self, pending: PendingReply, refusal: Problem | None) -> None:
         self.tree.finish_reply(pending, refusal)
         self.observer.reply_ended(pending.message, pending.reply, refusal)
 
-    def _on_system_prompt(self, system: str | None) -> None:
-        self.chats.set_system_prompt(system)
+    def _on_settings_changed(self, values: Values) -> None:
+        if "system" in values:
+            self.conversation.chat.system = self.settings.preferences.system
+        self.chats.record_settings()
+        self.conversation.save()
 
     def _on_branch_changed(self) -> None:
         self.observer.branch_changed()

@@ -115,13 +115,15 @@ class TreeEditor:
             raise BadInput("There is no message to reply to.", "Send one first.")
         conversation, settings = self._conversation, self._get_settings().changed(overrides or {})
         preferences = settings.preferences
-        conversation.chat.model = settings.engine.model or ""
+        self._chats.record_settings()
         message = conversation.add("assistant", "", parent_id)
         # A reply has logprobs for every token or for none, including the tokens that it starts with.
         logprobs = preferences.logprobs if len(start.ids) == len(start.logprobs) else None
         command = m.Generate(
             id=message.id,
-            turns=[],  # The queue fills these in as it sends the request, when all earlier replies have their text.
+            turns=conversation.turns_before(message),
+            unfinished_turns=conversation.unfinished_turns_before(message),
+            history=bytes(conversation.history_file) if conversation.history_file else None,
             sent_at=time.time(),
             sampling=settings.sampling,
             raw=preferences.raw,
@@ -134,9 +136,9 @@ class TreeEditor:
         return message
 
     def finish_reply(self, pending: PendingReply, refusal: Problem | None) -> None:
-        """Update the tree when a reply ends: take a refused one off the branch, and add any other beams."""
+        """Take a reply that was refused before its first token off the branch, and add any other beams."""
         conversation = pending.conversation
-        if refusal and conversation.chat.leaf_id == pending.message.id:
+        if refusal and not pending.reply.token_ids and conversation.chat.leaf_id == pending.message.id:
             # If a message that is too long stayed on the branch, it would push all earlier ones out of later prompts.
             conversation.withdraw(pending.message)
             self._on_branch_changed()

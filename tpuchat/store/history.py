@@ -15,7 +15,7 @@ from tpuchat.errors import BadInput
 from tpuchat.protocol.records import Reply, Role
 from tpuchat.store import schema
 
-_CHAT_COLUMNS = "chats.id, title, model, system, leaf_id, chats.created_at, updated_at"
+_CHAT_COLUMNS = "chats.id, title, model, system, leaf_id, chats.created_at, updated_at, settings"
 
 
 class Chat(Struct):
@@ -26,6 +26,7 @@ class Chat(Struct):
     leaf_id: str | None = None  # The end of the branch that is shown.
     created_at: float = field(default_factory=time.time)
     updated_at: float = field(default_factory=time.time)
+    settings: dict[str, Any] | None = None  # None if they are not known, as for a chat that was imported.
 
 
 class Message(Struct):
@@ -62,20 +63,40 @@ class History:
             yield
 
     def save(self, chat: Chat, new_messages: Sequence[Message] = ()) -> None:
-        """Add messages and update the chat, all or nothing. The title changes only by `rename`."""
+        """Add the chat and the messages, all or nothing. Any of them that is stored already stays as it is."""
         with self.writing():
-            self.rows(
-                """INSERT INTO chats VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET model = excluded.model,
-                system = excluded.system, leaf_id = excluded.leaf_id, updated_at = excluded.updated_at""",
-                *msgspec.structs.astuple(chat),
-            )
+            self.rows("INSERT OR IGNORE INTO chats VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *_row(chat))
             self._database.executemany(
-                "INSERT INTO messages (chat_id, role, content, parent_id, id, created_at) VALUES (?, ?, ?, ?, ?, ?)",
+                """INSERT INTO messages (chat_id, role, content, parent_id, id, created_at) VALUES (?, ?, ?, ?, ?, ?)
+                ON CONFLICT (id) DO NOTHING""",
                 [(chat.id, *msgspec.structs.astuple(message)) for message in new_messages],
             )
 
+    def update(self, chat: Chat, before: Chat) -> bool:
+        """Write the fields and settings in which `chat` differs from `before`. Return False if it has been deleted.
+
+        The rest is left alone, since another client may have changed it.
+        """
+        with self.writing():
+            if not (rows := self.rows(f"SELECT {_CHAT_COLUMNS} FROM chats WHERE id = ?", chat.id)):
+                return False
+            stored = _chat(rows[0])
+            for name in ("model", "system", "leaf_id", "updated_at"):
+                if getattr(chat, name) != getattr(before, name):
+                    setattr(stored, name, getattr(chat, name))
+            if chat.settings != before.settings:
+                new, old = chat.settings or {}, before.settings or {}
+                changes = {name: new.get(name) for name in new | old if new.get(name) != old.get(name)}
+                merged = (stored.settings or {}) | changes
+                stored.settings = {name: value for name, value in merged.items() if value is not None}
+            self.rows(
+                "UPDATE chats SET model = ?3, system = ?4, leaf_id = ?5, updated_at = ?7, settings = ?8 WHERE id = ?1",
+                *_row(stored),
+            )
+            return True
+
     def save_reply(self, message_id: str, reply: Reply) -> None:
-        """Store a reply so far. A finished reply is never overwritten, so a slower client cannot shorten it."""
+        """Store a reply so far. A finished reply is never overwritten, so no later write can shorten it."""
         with self.writing():
             if self.rows("SELECT 1 FROM replies WHERE message_id = ? AND finished", message_id):
                 return
@@ -99,7 +120,7 @@ class History:
     def chats(self, limit: int = -1) -> list[Chat]:
         """Return up to `limit` chats, most recently used first. A limit of -1 returns all of them."""
         query = f"SELECT {_CHAT_COLUMNS} FROM chats ORDER BY updated_at DESC LIMIT ?"
-        return [Chat(*row) for row in self.rows(query, limit)]
+        return [_chat(row) for row in self.rows(query, limit)]
 
     def chat(self, id_or_prefix: str) -> Chat:
         """Return the chat whose id starts with this text. Raise BadInput unless there is exactly one."""
@@ -109,7 +130,7 @@ class History:
         if len(rows) != 1:
             cause = "Several chats begin with" if rows else "No chat has the id"
             raise BadInput(f"{cause} {id_or_prefix!r}.", "`tpuchat history list` shows the ids.")
-        return Chat(*rows[0])
+        return _chat(rows[0])
 
     def models(self) -> list[str]:
         """Return every model that a saved chat has used."""
@@ -121,7 +142,20 @@ class History:
     def delete(self, chat_id: str) -> None:
         self.rows("DELETE FROM chats WHERE id = ?", chat_id)
 
+    def delete_message(self, message_id: str) -> None:
+        self.rows("DELETE FROM messages WHERE id = ?", message_id)
+
     def recent_prompts(self, limit: int = 200) -> list[str]:
         """Return the user's most recent messages, oldest first and without duplicates."""
         rows = self.rows("SELECT content FROM messages WHERE role = 'user' ORDER BY number DESC LIMIT ?", limit)
         return list(dict.fromkeys(content for (content,) in rows))[::-1]
+
+
+def _row(chat: Chat) -> tuple[object, ...]:
+    *plain, settings = msgspec.structs.astuple(chat)
+    return *plain, None if settings is None else msgspec.json.encode(settings).decode()
+
+
+def _chat(row: Any) -> Chat:
+    *plain, settings = row
+    return Chat(*plain, settings and msgspec.json.decode(settings))  # type: ignore[call-arg]

@@ -40,6 +40,7 @@ MIGRATIONS: list[list[str]] = [
         """CREATE TRIGGER index_deleted AFTER DELETE ON messages BEGIN
             INSERT INTO search (search, rowid, content) VALUES ('delete', old.number, old.content || '  '); END""",
     ],
+    ["ALTER TABLE chats ADD COLUMN settings TEXT"],
 ]
 
 

@@ -9,6 +9,7 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import Screen
 from textual.widgets import Static
 
+from tpuchat import logs
 from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Problem, Reply
@@ -16,7 +17,7 @@ from tpuchat.session.session import Observer, Session
 from tpuchat.session.wording import describe_compile
 from tpuchat.store.history import Message
 from tpuchat.tui import commands
-from tpuchat.tui.paint import MUTED, plain, stack
+from tpuchat.tui.paint import MUTED, plain, short_model, stack
 from tpuchat.tui.widgets.message import Note
 from tpuchat.tui.widgets.panel import Panel
 from tpuchat.tui.widgets.prompt import Prompt
@@ -97,15 +98,20 @@ class ChatScreen(Screen[None]):
         self.prompt.border_subtitle = plain(hints)
 
     def show_engine(self) -> None:
-        """Show or hide the banner that reports a stopped or frozen engine."""
+        """Show or hide the banner that reports a stopped or frozen engine, or files that have changed."""
         engine = self.session.engine
         trouble = str(engine.problem or engine.trouble)
-        self._banner.set_class(not trouble, "hidden")
+        self._banner.set_class(not (trouble or engine.changed_files), "hidden")
+        self._banner.set_class(not trouble, "warning")
         if trouble:
             blocked = self.session.client.blocked
             restart_hint = "Ctrl+R ends that engine and starts yours" if blocked else "Ctrl+R restarts the engine"
             keys = plain(f"{restart_hint} · F3 models · F8 doctor · F9 log", "bold")
             self._banner.update(stack([plain(f"✗ {trouble}", "$text-error"), keys]))
+        elif engine.changed_files:
+            names = " and ".join(map(short_model, engine.changed_files))
+            keys = plain("Ctrl+L loads them now. Otherwise your next message does.", "bold")
+            self._banner.update(stack([plain(f"! The files of {names} have changed.", "$text-warning"), keys]))
 
     def mark_dirty(self, message: Message) -> None:
         """Have the next frame redraw this message."""
@@ -224,10 +230,13 @@ class _ScreenObserver(Observer):
         if view := screen.transcript.view_of(message):
             view.redraw()
         screen.show_hints()
-        if refusal:
-            screen.show_error(refusal)
-            if not screen.prompt.text and (text := screen.session.tree.withdrawn_text(message)):
-                screen.prompt.put(text)
+        if refusal and not reply.token_ids and refusal != screen.session.engine.problem:
+            screen.show_error(refusal)  # Otherwise the reply's own notices say why, or the banner does.
+        if refusal and not screen.prompt.text and (text := screen.session.tree.withdrawn_text(message)):
+            screen.prompt.put(text)
+
+    def failed(self, error: Exception) -> None:
+        self._screen.show_error(logs.client_problem(error))
 
     def notice(self, text: str) -> None:
         self._screen.show_note(text)

@@ -4,7 +4,7 @@ from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from tpuchat import paths
+from tpuchat import logs, paths
 from tpuchat.tui.paint import plain
 from tpuchat.tui.screens.page import Page
 
@@ -25,6 +25,6 @@ class LogScreen(Page):
         self.set_interval(1, self._read)
 
     def _read(self) -> None:
-        if (lines := paths.tail(paths.log_file(), _LINES)) != self._shown:
+        if (lines := logs.tail(paths.log_file(), _LINES)) != self._shown:
             self._shown = lines
             self.query_one("#log", Static).update(plain("\n".join(lines) or "Nothing has been logged."))

@@ -8,7 +8,7 @@ from textual.binding import Binding
 from textual.screen import Screen
 from textual.widgets import Footer, Static, TabbedContent, TabPane
 
-from tpuchat.errors import Failure
+from tpuchat import logs
 from tpuchat.session.session import Session
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.widgets.picker import LIST_BINDINGS, Picker
@@ -61,13 +61,13 @@ class Page(Screen[None]):
             line.set_class(not text, "hidden")
 
     def run_in_background(self, work: Callable[[], Awaitable[object]], group: str = "default") -> None:
-        """Run `work` in a worker, cancelling earlier work in the same group. A Failure shows as the status."""
+        """Run `work` in a worker, cancelling earlier work in the same group. An error shows as the status."""
 
         async def guarded() -> None:
             try:
                 await work()
-            except Failure as failure:
-                self.show_status(f"✗ {failure}", "$text-error")
+            except Exception as error:
+                self.show_status(f"✗ {logs.client_problem(error)}", "$text-error")
 
         self.run_worker(guarded, group=group, exclusive=True)  # type: ignore[arg-type]
 

@@ -5,6 +5,7 @@ import os
 import re
 from contextlib import ExitStack
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -73,6 +74,9 @@ class TpuBackend(Backend):
             fix = "`sudo tpuchat doctor` can name another user's process."
             return Failure(f"The TPU is busy: {summarize(error)}", fix)
         return super().start_failure(error)
+
+    def restore_model(self, model: Any) -> None:
+        self._shards.pop(model, None)
 
     def clear(self, tensor: torch.Tensor) -> None:
         tensor.data = self.zeros(tensor.shape, tensor.dtype)  # Its buffer may have been donated to a step that failed.

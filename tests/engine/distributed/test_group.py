@@ -16,10 +16,8 @@ from tests.support.driving import ROOT, SMOL, TPUCHAT, chatting, has_ended, play
 from tests.support.loading import prepare
 from tests.support.loop import assert_tokens_are_transformers
 from tpuchat.client import process
-from tpuchat.engine.distributed.heartbeat import LastHeard, diagnose
 from tpuchat.errors import Failure
 from tpuchat.protocol.queries import LayerGuess, Lens, MeasureTensor, TensorStats
-from tpuchat.protocol.records import RankReading
 
 slow = pytest.mark.slow
 MIXED = {
@@ -101,9 +99,9 @@ async def test_a_compiled_group_from_its_start_to_the_death_of_torchrun(saved):
         follower = psutil.Process(chat.engine.ranks[1].pid)
         wait_for(lambda: follower.status() == psutil.STATUS_SLEEPING)  # It blocks, and does not spin.
 
-        members[0].kill()
+        members[1].kill()
         await chat.until(lambda: chat.engine.problem)
-        wait_for(lambda: all(has_ended(member.pid) for member in members))
+        wait_for(lambda: all(has_ended(member.pid) for member in members[1:]))
         assert len(chat.conversation.branch) == 6
 
 
@@ -112,7 +110,7 @@ async def test_the_chat_survives_a_frozen_rank_a_killed_one_and_a_plan_that_fail
     async with chatting(model=saved("llama"), tp=2, max_new_tokens=4) as chat:
         await chat.say("w9")
         await chat.until(lambda: len(chat.engine.ranks) == 2)
-        members, follower = process.family(), chat.engine.ranks[1].pid
+        members, follower = process.family()[1:], chat.engine.ranks[1].pid
         os.kill(follower, signal.SIGSTOP)
         await chat.until(lambda: chat.engine.trouble)
         assert chat.engine.trouble.startswith("Rank 1 is frozen")
@@ -138,16 +136,6 @@ def test_ranks_that_drift_apart_end_the_engine_with_that_as_the_cause(saved, mon
     failed = tpuchat("ask", "w9", "-m", saved("llama"), *flags, status=1)
     assert "ranks 0 and 1 sampled different tokens" in failed.stderr
     assert len(failed.stdout.split()) <= 3
-
-
-def test_a_long_compile_is_not_taken_for_a_frozen_rank():
-    def silent_for_ten_minutes(**state):
-        return diagnose([LastHeard(RankReading(rank=1, host="far", pid=1, **state), at=0)], now=600, stalled_for=600)[
-            0
-        ].state
-
-    assert silent_for_ten_minutes(state="compiling", compiling=True) == "compiling"
-    assert silent_for_ten_minutes(state="writing") == "frozen"
 
 
 @slow

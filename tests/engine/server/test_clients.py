@@ -16,7 +16,7 @@ from tpuchat.protocol.messages import Hello
 from tpuchat.store.history import History
 
 
-async def test_two_clients_try_starts_and_get_their_own_replies(warm):
+async def test_two_clients_take_turns_and_get_their_own_replies(warm):
     async with chatting(**warm, max_new_tokens=30) as one, chatting(**warm, max_new_tokens=30) as other:
         replies = await asyncio.gather(one.say("w9"), other.say("w10"))
     assert [reply.prompt_token_ids[1] for reply in replies] == [9, 10]

@@ -1,0 +1,88 @@
+"""Replacing one LoRA with another in the tensors that compiled programs already read, so that nothing compiles.
+
+This covers what peft's own hot swap does: a plain LoRA on the same layers or fewer, of the same rank or lower. peft
+pads the weights on the device, where a TPU would compile for each shape, and it makes the scale a tensor that a traced
+program would not take. Here the weights are padded on the host, and the scale is folded into B.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tpuchat.catalog.source import Source
+from tpuchat.errors import BadInput, summarize
+
+_NAME = "default"  # peft's name for a model's only adapter.
+_PREFIX = "base_model.model."
+_HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base weights as they load.
+
+
+class _Factors(NamedTuple):
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank], times the scale.
+
+
+def plain_scales(adapted: Any, saved_names: set[str]) -> dict[str, float] | None:
+    """The scale of each layer that a LoRA adapts, or None if the adapter does anything but add B·A to linear layers."""
+    from peft import LoraConfig
+    from peft.tuners.lora import Linear
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    config = adapted.peft_config[_NAME]
+    layers = {name: module for name, module in adapted.named_modules() if isinstance(module, BaseTunerLayer)}
+    is_plain = (
+        type(config) is LoraConfig
+        and config.init_lora_weights in _HARMLESS_INITS
+        and not config.layer_replication
+        and all(type(layer) is Linear and not layer.lora_variant for layer in layers.values())
+        and saved_names == {f"{name}.lora_{factor}.weight" for name in layers for factor in "AB"}
+    )
+    return {name.removeprefix(_PREFIX): layer.scaling[_NAME] for name, layer in layers.items()} if is_plain else None
+
+
+class LoraSlots:
+    """The LoRA layers of a loaded model. From now on they can hold other adapters, or none."""
+
+    def __init__(self, model: Any, adapter: Source, scales: dict[str, float]) -> None:
+        self._layers = {name: model.get_submodule(name) for name in scales}
+        for layer in self._layers.values():
+            layer.scaling[_NAME] = 1.0
+        self.swap_in(adapter, scales)
+
+    def swap_in(self, adapter: Source | None, scales: dict[str, float]) -> bool:
+        """Load an adapter, or with None take the effect away. Return False, and change nothing, if it does not fit."""
+        new = _read(adapter, scales) if adapter else {}
+        if not all(name in self._layers and len(a) <= self._layers[name].r[_NAME] for name, (a, _) in new.items()):
+            return False
+        for name, layer in self._layers.items():
+            slot_a, slot_b = layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight
+            a, b = new.get(name) or (torch.zeros(slot_a.shape), torch.zeros(slot_b.shape))
+            spare_rank = len(slot_a) - len(a)
+            slot_a.copy_(F.pad(a, (0, 0, 0, spare_rank)).to(slot_a.dtype))
+            slot_b.copy_(F.pad(b, (0, spare_rank)).to(slot_b.dtype))
+        return True
+
+    def remove_from(self, model: Any) -> None:
+        """Put the base layers back, which leaves the model as it was loaded."""
+        for name, layer in self._layers.items():
+            model.set_submodule(name, layer.get_base_layer())
+        vars(model).pop("peft_config", None)
+
+
+def _read(adapter: Source, scales: dict[str, float]) -> dict[str, _Factors]:
+    from peft import load_peft_weights
+
+    try:
+        saved = load_peft_weights(str(adapter.folder), device="cpu")
+        return {
+            name: _Factors(
+                saved[f"{_PREFIX}{name}.lora_A.weight"].to(torch.float32, copy=True),
+                saved[f"{_PREFIX}{name}.lora_B.weight"].float() * scale,
+            )
+            for name, scale in scales.items()
+        }
+    except Exception as error:
+        cause = f"The weights of {adapter.name} cannot be loaded: {summarize(error)}"
+        raise BadInput(cause, adapter.repair_hint(adapter.weight_files()[0])) from error

@@ -1,0 +1,56 @@
+"""The settings that a chat remembers, and how they are taken on again when it is continued."""
+
+from contextlib import suppress
+
+import msgspec
+
+from tpuchat.config.fields import FIELDS
+from tpuchat.config.settings import Settings, Values
+from tpuchat.errors import BadInput
+from tpuchat.protocol.options import EngineOptions, Sampling
+
+CONSENTS = ("trust_remote_code", "kernels")  # Permission to run code from the Hub is never remembered.
+_FOR_REPLIES = (*Sampling.__struct_fields__, "raw", "logprobs")
+_FOR_THE_ENGINE = tuple(name for name in EngineOptions.__struct_fields__ if name not in ("model", *CONSENTS))
+
+
+def to_remember(settings: Settings) -> Values:
+    """What was set by a flag or `/set`, or taken from a chat or an engine, as JSON. The config file is left out."""
+    values, given = settings.values, settings.inherited | settings.chosen
+    values["adapter"] = values["adapter"] or "off"
+    names = (name for name in (*_FOR_REPLIES, *_FOR_THE_ENGINE) if name in given and values[name] is not None)
+    remembered: Values = msgspec.json.decode(msgspec.json.encode({name: values[name] for name in names}))
+    return remembered
+
+
+def continuing(settings: Settings, model: str, remembered: Values) -> Settings:
+    """Put a chat's settings under those of this run. If this run names another model, the engine's are left out."""
+    settings = settings.inheriting({"model": model} if model else {})
+    names = _FOR_REPLIES + (_FOR_THE_ENGINE if settings.engine.model == model else ())
+    return settings.inheriting(_parsed(remembered, names))
+
+
+def switching(settings: Settings, model: str, remembered: Values) -> tuple[Settings, list[str]]:
+    """Replace the reply settings with a chat's, and return notices of the differences. Nothing is loaded unasked."""
+    switched = settings.changed(dict.fromkeys(_FOR_REPLIES)).inheriting(_parsed(remembered, _FOR_REPLIES))
+    its_own = continuing(settings.changed(dict.fromkeys(("model", *_FOR_THE_ENGINE))), model, remembered)
+    notices = []
+    if applied := _differences(settings, switched, _FOR_REPLIES):
+        notices.append(f"This chat's settings now apply: {applied}.")
+    if not_applied := _differences(settings, its_own, ("model", "adapter")):
+        notices.append(f"This chat was held with {not_applied}. It goes on with what is loaded now.")
+    return switched, notices
+
+
+def _parsed(remembered: Values, names: tuple[str, ...]) -> Values:
+    values = {}
+    for name in remembered.keys() & names:
+        with suppress(BadInput):  # A later version may have stored a value that this one does not know.
+            values[name] = FIELDS[name].parse(remembered[name])
+    return values
+
+
+def _differences(before: Settings, after: Settings, names: tuple[str, ...]) -> str:
+    old, new = before.values, after.values
+    differing = (name for name in names if old.get(name) != new.get(name))
+    return ", ".join(f"{name} {'unset' if new.get(name) is None else new[name]}" for name in differing)
