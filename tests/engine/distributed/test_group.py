@@ -29,7 +29,7 @@ MIXED = {
 
 
 def plant_in_rank_1(monkeypatch, fault):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/faulty_rank"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/faults"))
     monkeypatch.setenv("TPUCHAT_TEST_FAULT", fault)
 
 
