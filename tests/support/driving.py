@@ -18,6 +18,7 @@ from tpuchat.config.settings import Settings
 from tpuchat.engine.text.chat_template import common_prefix_len
 from tpuchat.errors import Failure
 from tpuchat.session.session import Observer, Session
+from tpuchat.store.history import History
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
@@ -53,6 +54,20 @@ def refusal(work, *arguments, **options):
     with pytest.raises(Failure) as caught:
         work(*arguments, **options)
     return str(caught.value)
+
+
+def plant(monkeypatch, fault):
+    """Give the engines that this test starts one of the faults in faults/sitecustomize.py."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/faults"))
+    monkeypatch.setenv("TPUCHAT_TEST_FAULT", fault)
+
+
+def saved_replies():
+    """The replies in the history, oldest first."""
+    history = History()
+    messages = [message for chat in history.chats() for message in history.messages(chat.id)]
+    messages.sort(key=lambda message: message.created_at)
+    return [history.reply(message.id) for message in messages if message.role == "assistant"]
 
 
 def play_models(folder, device, mode, cases, ranks=1):

@@ -21,8 +21,9 @@ class Hub(ThreadingHTTPServer):
         self.repos, self.gated, self.served = {}, set(), []  # served: (file, first byte, bytes).
         self.status = None  # With which to refuse everything.
         self.has_search = True
-        self.stall_after = None  # Bytes of a download after which it hangs.
-        self.closing = threading.Event()
+        self.stall_after = None  # Bytes of a download after which it hangs, until `resume` is set.
+        self.resume = threading.Event()
+        self.commits = {}  # By repo, its older commits and their files.
 
     def add(self, name, folder, **more_files):
         self.repos[name] = {path.name: path.read_bytes() for path in Path(folder).iterdir()} | more_files
@@ -35,7 +36,7 @@ class Hub(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *_):
-        self.closing.set()
+        self.resume.set()
         self.shutdown()
         self.server_close()
 
@@ -54,8 +55,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not route or route[1] not in hub.repos:
             return self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
         name, kind, revision, file = route.groups()
-        files = hub.repos[name]
-        if revision not in (None, "main", COMMIT):
+        commit = COMMIT if revision in (None, "main") else revision
+        if (files := hub.repos[name] if commit == COMMIT else hub.commits.get(name, {}).get(commit)) is None:
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         if kind == "tree":
             return self.answer(
@@ -63,12 +64,12 @@ class _Handler(BaseHTTPRequestHandler):
             )
         if kind != "resolve":
             siblings = [{"rfilename": path, "size": len(data)} for path, data in files.items()]
-            return self.answer(200, {"id": name, "sha": COMMIT, "siblings": siblings})
+            return self.answer(200, {"id": name, "sha": commit, "siblings": siblings})
         if name in hub.gated:
             return self.answer(403, headers={"X-Error-Code": "GatedRepo"})
         if unquote(file) not in files:
             return self.answer(404, headers={"X-Error-Code": "EntryNotFound"})
-        return self.send_file(unquote(file), files[unquote(file)])
+        return self.send_file(unquote(file), files[unquote(file)], commit)
 
     do_HEAD = do_GET
 
@@ -81,8 +82,8 @@ class _Handler(BaseHTTPRequestHandler):
         more = f'<{self.server.url}/api/models?search={text}&cursor={start + PAGE}>; rel="next"'
         self.answer(200, page, {"Link": more} if start + PAGE < len(found) else {})
 
-    def send_file(self, name, data):
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{etag(data)}"'}
+    def send_file(self, name, data, commit):
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{etag(data)}"'}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         first = int(wanted[1]) if wanted else 0
         part = data[first : int(wanted[2]) + 1 if wanted and wanted[2] else None]
@@ -102,7 +103,8 @@ class _Handler(BaseHTTPRequestHandler):
             stall = self.server.stall_after
             self.wfile.write(body[:stall])
             if stall and len(body) > stall:
-                self.server.closing.wait()
+                self.server.resume.wait()
+                self.wfile.write(body[stall:])
 
 
 def etag(data):

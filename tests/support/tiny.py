@@ -76,8 +76,8 @@ def config(kind, **changes):
     return AutoConfig.for_model(model_type, **{k: v for k, v in settings.items() if v is not None or k not in optional})
 
 
-def model(kind, **changes):
-    torch.manual_seed(0)
+def model(kind, seed=0, **changes):
+    torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config(kind, **changes)).eval().requires_grad_(False)
 
 
@@ -124,12 +124,13 @@ def assert_greedy(reply, folder, count=None):
     assert reply.token_ids == greedy(reference(folder)[0], reply.prompt_token_ids, count)
 
 
-def save_adapter(folder, base, seed=0):
+def save_adapter(folder, base, seed=0, **changes):
     """A LoRA that changes the model. Returns its folder and peft's own model."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(seed)
-    config = LoraConfig(r=4, target_modules=["q_proj", "v_proj", "o_proj"], init_lora_weights=False, lora_alpha=32)
+    usual = {"r": 4, "target_modules": ["q_proj", "v_proj", "o_proj"], "init_lora_weights": False, "lora_alpha": 32}
+    config = LoraConfig(**usual | changes)
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).eval()
     adapted.save_pretrained(folder)
     return str(folder), adapted

@@ -8,7 +8,8 @@ import tempfile
 
 import pytest
 
-from tests.support.driving import SMOL, TPUCHAT, flags_for, has_ended, tpuchat_json, wait_for
+from tests.support import tiny
+from tests.support.driving import SMOL, TPUCHAT, flags_for, has_ended, saved_replies, tpuchat_json, wait_for
 from tpuchat.client import process
 from tpuchat.store.history import History
 
@@ -63,7 +64,7 @@ def test_a_real_model_answers_and_quitting_frees_it(terminal):
     assert process.running_pid() is None
 
 
-@pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGHUP, signal.SIGTERM, signal.SIGKILL])
 def test_after_a_dropped_connection_continue_shows_the_reply_still_streaming(terminal, warm, ending):
     engine = tpuchat_json("engine", "status")["pids"]
     app = terminal.open("--keep", warm["model"], *flags_for({name: warm[name] for name in warm if name != "model"}))
@@ -78,7 +79,7 @@ def test_after_a_dropped_connection_continue_shows_the_reply_still_streaming(ter
 
     app = terminal.open("--continue")
     terminal.sees("Writing")
-    if ending == signal.SIGHUP:
+    if ending != signal.SIGKILL:
         terminal.sees("half a thought")
         terminal.type("C-u")
     terminal.type("Escape")
@@ -89,6 +90,30 @@ def test_after_a_dropped_connection_continue_shows_the_reply_still_streaming(ter
     terminal.type("/detach", "Enter")
     wait_for(lambda: has_ended(app))
     assert tpuchat_json("engine", "status")["pids"] == engine
+
+
+def test_a_queued_message_and_a_changed_setting_outlive_a_hangup(terminal, warm):
+    flags = flags_for({name: warm[name] for name in warm if name != "model"})
+    app = terminal.open("--keep", warm["model"], *flags, "--max-new-tokens=5")
+    terminal.sees("Idle")
+    [rank] = tpuchat_json("engine", "status")["pids"]
+    os.kill(rank, signal.SIGSTOP)  # So the second message is sure to be sent before the first is answered.
+    try:
+        terminal.type("w9", "Enter", "w10", "Enter", "/set temperature 0.9", "Enter")
+        terminal.sees("0.9")
+        os.kill(app, signal.SIGHUP)
+        wait_for(lambda: has_ended(app))
+    finally:
+        os.kill(rank, signal.SIGCONT)
+    wait_for(lambda: all(reply.finish_reason for reply in saved_replies()))
+    first, second = saved_replies()
+    tiny.assert_greedy(first, warm["model"])
+    tiny.assert_greedy(second, warm["model"])
+    assert second.prompt_token_ids[:9] == first.prompt_token_ids + first.token_ids
+
+    sampling = tpuchat_json("ask", "w11", "--continue", "--keep")["sampling"]
+    assert (sampling["temperature"], sampling["max_new_tokens"]) == (0.9, 5)
+    assert tpuchat_json("engine", "status")["pids"] == [rank]
 
 
 def test_the_prompt_is_written_in_the_users_editor(terminal, warm, monkeypatch):

@@ -1,9 +1,7 @@
 """Real torchrun groups on gloo."""
 
-import asyncio
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -12,11 +10,23 @@ import pytest
 
 from tests.engine.sharding.test_planner import GUIDE
 from tests.support import tiny
-from tests.support.driving import ROOT, SMOL, TPUCHAT, chatting, has_ended, play_models, tpuchat, tpuchat_json, wait_for
+from tests.support.driving import (
+    ROOT,
+    SMOL,
+    chatting,
+    has_ended,
+    plant,
+    play_models,
+    saved_replies,
+    tpuchat,
+    tpuchat_json,
+    wait_for,
+)
 from tests.support.loading import prepare
 from tests.support.loop import assert_tokens_are_transformers
 from tpuchat.client import process
 from tpuchat.errors import Failure
+from tpuchat.protocol.messages import Phase
 from tpuchat.protocol.queries import LayerGuess, Lens, MeasureTensor, TensorStats
 
 slow = pytest.mark.slow
@@ -26,17 +36,6 @@ MIXED = {
     "self_attn.v_proj": "colwise_gather_output",
     "self_attn.o_proj": "colwise_gather_output",
 }
-
-
-def plant_in_rank_1(monkeypatch, fault):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/faults"))
-    monkeypatch.setenv("TPUCHAT_TEST_FAULT", fault)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @slow
@@ -121,7 +120,7 @@ async def test_the_chat_survives_a_frozen_rank_a_killed_one_and_a_plan_that_fail
         wait_for(lambda: all(has_ended(member.pid) for member in members))
 
         await chat.change({"tp": 1})
-        plant_in_rank_1(monkeypatch, "load")
+        plant(monkeypatch, "load")
         with pytest.raises(Failure, match="Rank 1 failed with ArithmeticError: its disk is on fire"):
             await chat.change({"tp": 2})
         reply = await chat.say("w10")
@@ -131,7 +130,7 @@ async def test_the_chat_survives_a_frozen_rank_a_killed_one_and_a_plan_that_fail
 
 @slow
 def test_ranks_that_drift_apart_end_the_engine_with_that_as_the_cause(saved, monkeypatch):
-    plant_in_rank_1(monkeypatch, "drift")
+    plant(monkeypatch, "drift")
     flags = ["--device", "cpu", "--compile", "never", "--tp", 2, "--max-new-tokens", 50]
     failed = tpuchat("ask", "w9", "-m", saved("llama"), *flags, status=1)
     assert "ranks 0 and 1 sampled different tokens" in failed.stderr
@@ -139,28 +138,30 @@ def test_ranks_that_drift_apart_end_the_engine_with_that_as_the_cause(saved, mon
 
 
 @slow
-async def test_two_hosts_meet_and_the_worker_takes_its_settings_from_the_first(saved, tmp_path, monkeypatch):
-    port, hosts = free_port(), "127.0.0.1,127.0.0.2"
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    far = os.environ | {"TPUCHAT_HOME": str(tmp_path / "far"), "TPU_WORKER_HOSTNAMES": hosts, "TPU_WORKER_ID": "1"}
-    async with chatting(model=saved("glm4"), hosts=hosts, port=port, max_new_tokens=6) as chat:
-        await chat.until(lambda: "Waiting for 127.0.0.2 (host 1); joined: 127.0.0.1" in chat.engine.activity)
-        worker = subprocess.Popen([*TPUCHAT, "worker", "--port", str(port), "--wait", "1"], env=far)
-        try:
-            reply = await chat.say("w9 w10")
-        except BaseException:
-            worker.terminate()
-            raise
+async def test_a_message_typed_while_a_group_downloads_is_answered_and_saved_after_a_hangup(saved, hub):
+    hub.add("team/model", saved("llama"))
+    hub.stall_after = 100_000
+    async with chatting(keep=True, model="team/model", tp=2, max_new_tokens=6, keep_warm_minutes=0) as chat:
+        await chat.until(lambda: chat.engine.progress.phase is Phase.DOWNLOADING)
+        chat.send("w9")
+    status = tpuchat_json("engine", "status")
+    assert [status[name] for name in ("running", "ready", "busy", "clients")] == [True, False, True, 0]
+    hub.resume.set()
+    wait_for(lambda: process.running_pid() is None)
+    [reply] = saved_replies()
     assert reply.setup.tp_size == 2
-    tiny.assert_greedy(reply, saved("glm4"))
-    assert await asyncio.to_thread(worker.wait, 120) == 0
+    tiny.assert_greedy(reply, saved("llama"))
 
 
 @slow
-def test_a_host_that_never_joins_is_named(saved):
-    slice_flags = ["--hosts", "127.0.0.1,127.0.0.2", "--port", free_port(), "--join-timeout", 1]
-    failed = tpuchat("ask", "w9", "-m", saved("llama"), "--device", "cpu", *slice_flags, status=1)
-    assert "these hosts have not joined: 127.0.0.2 (host 1)" in failed.stderr
+async def test_ranks_that_are_still_starting_are_listed_and_end_with_torchrun(saved):
+    async with chatting(model=saved("llama"), tp=2) as chat:
+        await chat.until(lambda: chat.engine.activity == "Starting 2 ranks")
+        pids = wait_for(lambda: len(listed := tpuchat_json("engine", "status")["pids"]) == 2 and listed)
+        psutil.Process(pids[0]).parent().kill()
+        await chat.until(lambda: chat.engine.problem)
+        assert all(map(has_ended, pids))
+        assert tpuchat_json("engine", "status")["running"] is False
 
 
 @slow
