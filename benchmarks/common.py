@@ -1,7 +1,9 @@
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +23,18 @@ def fresh_home() -> Iterator[Path]:
         finally:
             os.environ.clear()
             os.environ.update(before)
+
+
+def seconds_to_first_output(*command: str) -> float:
+    with fresh_home():
+        started = time.perf_counter()
+        with subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as child:
+            assert child.stdout.read(1)
+            seconds = time.perf_counter() - started
+            child.stdout.read()
+        return seconds
 
 
 def report(measure: str, ours: Sequence[float], theirs: Sequence[float]) -> None:

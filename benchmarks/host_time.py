@@ -53,7 +53,7 @@ class Engine:
 
 
 def main(other_checkouts: list[str]) -> None:
-    os.environ.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     from tests.support import tiny
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:

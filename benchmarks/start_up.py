@@ -1,14 +1,12 @@
 """python -m benchmarks.start_up: the wait for the first token and for compiles, and peak memory, on a CPU."""
 
 import asyncio
-import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-from benchmarks.common import SMOL, TPUCHAT, fresh_home, report
+from benchmarks.common import SMOL, TPUCHAT, fresh_home, report, seconds_to_first_output
 from tpuchat.bench.timing import TimedEngine
 from tpuchat.client import process
 from tpuchat.protocol.options import EngineOptions
@@ -43,18 +41,6 @@ def script(source: str) -> str:
     return subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout
 
 
-def seconds_to_first_output(*command: str) -> float:
-    with fresh_home():
-        started = time.perf_counter()
-        with subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        ) as child:
-            assert child.stdout.read(1)
-            seconds = time.perf_counter() - started
-            child.stdout.read()
-        return seconds
-
-
 def peak_mebibytes(status: str) -> float:
     return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
 
@@ -67,7 +53,6 @@ async def compile_seconds_and_peak() -> tuple[float, float]:
 
 
 def main() -> None:
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # For both sides: a CPU install has no torch_tpu to import.
     ask = [*TPUCHAT, "ask", "Hi", "-m", SMOL, "--max-new-tokens", "1"]
     waits = [
         (seconds_to_first_output(*ask), seconds_to_first_output(sys.executable, "-c", FIRST_TOKEN)) for _ in range(5)

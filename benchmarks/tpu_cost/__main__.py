@@ -3,7 +3,6 @@
 It also estimates the recipe of transformers' TPU guide, which is generate() with a static cache.
 """
 
-import os
 import tempfile
 from pathlib import Path
 
@@ -42,7 +41,6 @@ def main(
     in_use = in_use or (min(1024, context),)
     if max(in_use) > context:
         raise click.BadParameter(f"It cannot be more than the context of {context}.", param_hint="--in-use")
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # Only the simulator's process needs torch_tpu.
     from benchmarks.tpu_cost import models
     from tpuchat.engine.backends.tpu.backend import TpuBackend
 
