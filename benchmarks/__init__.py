@@ -4,4 +4,5 @@ import os
 
 # Importing torch would load libtpu, which takes seconds and may ask the cloud metadata server. The simulator's
 # processes turn the loading back on.
-os.environ.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0", TPU_SKIP_MDS_QUERY="1")
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"

@@ -95,12 +95,12 @@ def test_after_a_dropped_connection_continue_shows_the_reply_still_streaming(ter
 def test_a_queued_message_and_a_changed_setting_outlive_a_hangup(terminal, warm):
     flags = flags_for({name: warm[name] for name in warm if name != "model"})
     app = terminal.open("--keep", warm["model"], *flags, "--max-new-tokens=5")
-    terminal.sees("Idle")
+    terminal.sees("● Ready")
     [rank] = tpuchat_json("engine", "status")["pids"]
     os.kill(rank, signal.SIGSTOP)  # So the second message is sure to be sent before the first is answered.
     try:
         terminal.type("w9", "Enter", "w10", "Enter", "/set temperature 0.9", "Enter")
-        terminal.sees("0.9")
+        terminal.sees("temperature is now 0.9")
         os.kill(app, signal.SIGHUP)
         wait_for(lambda: has_ended(app))
     finally:
