@@ -14,7 +14,7 @@ _OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "can't allocate memory"
 _LOST_RANK = ("connection closed", "connection reset", "broken pipe", "socket closed", "pair closure", "failed to recv")
 
 
-class ModelLost(Exception):
+class ModelUnusable(Exception):
     """The error that caused this one left the model unusable, so the ranks have to end."""
 
 
@@ -29,7 +29,7 @@ def is_lost_peer(error: BaseException) -> bool:
 
 def describe(error: BaseException, who: str) -> Problem:
     """Log the traceback, and return the problem to show. `who` names what failed."""
-    if isinstance(error, ModelLost) and error.__cause__:
+    if isinstance(error, ModelUnusable) and error.__cause__:
         error = error.__cause__
     log.error("%s failed", who, exc_info=error)
     if isinstance(error, Failure):
@@ -42,12 +42,12 @@ def describe(error: BaseException, who: str) -> Problem:
 
 
 @contextmanager
-def model_at_stake() -> Iterator[None]:
+def fatal_on_error() -> Iterator[None]:
     """Make any exception end the ranks, for work that cannot be left half done."""
     try:
         yield
     except Exception as error:
-        raise ModelLost from error
+        raise ModelUnusable from error
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def failing_alone(what: str) -> Iterator[None]:
     """Turn any exception into a Failure, which refuses one request and leaves the model loaded."""
     try:
         yield
-    except (Failure, ModelLost):
+    except (Failure, ModelUnusable):
         raise
     except Exception as error:
         raise Failure.of(describe(error, what)) from error

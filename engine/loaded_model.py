@@ -12,7 +12,7 @@ import torch
 import tpuchat
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.distributed.control_group import ControlGroup
-from tpuchat.engine.failures import failing_alone, model_at_stake
+from tpuchat.engine.failures import failing_alone, fatal_on_error
 from tpuchat.engine.loading import generation_defaults, weights
 from tpuchat.engine.loading.hot_swap import LoraSlots
 from tpuchat.engine.loading.load_plan import LoadPlan
@@ -84,7 +84,7 @@ class LoadedModel:
         self._emit(Progress(Phase.LOADING, "Changing the adapter"))
         loaded, scales = self.load_plan, wanted.lora_scales if wanted.adapter else {}
         was_swapped = self._lora_slots and scales is not None and self._lora_slots.swap_in(wanted.adapter, scales)
-        with model_at_stake():
+        with fatal_on_error():
             if was_swapped:
                 # A model with no adapter may have been planned in another dtype, but these are the weights that run.
                 self.load_plan = dataclasses.replace(wanted, alone=loaded.alone, sharded=loaded.sharded)

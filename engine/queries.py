@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from tpuchat.engine import compile_cache
-from tpuchat.engine.failures import failing_alone, model_at_stake
+from tpuchat.engine.failures import failing_alone, fatal_on_error
 from tpuchat.engine.front_link import FrontLink
 from tpuchat.engine.generation import watermark
 from tpuchat.engine.inspect import logit_lens, tensor_stats, tokens
@@ -105,6 +105,6 @@ class QueryHandler:
 
     def _run_on_every_rank(self, query: GroupQuery) -> Any:
         # After an error, the other ranks of a group may be waiting in a collective.
-        with model_at_stake() if self._model.group.size > 1 else nullcontext():
+        with fatal_on_error() if self._model.group.size > 1 else nullcontext():
             self._announce(query)
             return run_on_this_rank(self._model, query)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from tpuchat.catalog import stamps
+from tpuchat.catalog import fingerprints
 from tpuchat.catalog.source import Source
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.loading import adapters, hf_config, quantization
@@ -18,7 +18,7 @@ from tpuchat.engine.sharding.model_spec import ModelSpec, Weight
 from tpuchat.engine.sharding.planner import make_plan
 from tpuchat.errors import BadInput
 from tpuchat.protocol.options import EngineOptions
-from tpuchat.protocol.records import FileStamps, Hardware, Plan
+from tpuchat.protocol.records import Fingerprints, Hardware, Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class LoadPlan:
     source: Source
     adapter: Source | None
     lora_scales: dict[str, float] | None  # By layer. None unless the adapter is a LoRA that can be hot-swapped.
-    files: FileStamps  # Taken before they were read, so that a change during the load is noticed too.
+    files: Fingerprints  # Taken before they were read, so that a change during the load is noticed too.
     config: Any
     quantization: quantization.Quantized | None
     # The model on one rank and in a group, which differ where one rank keeps its weights in bfloat16. Both are built
@@ -82,7 +82,7 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
     """Find the model and read its config. No weights are downloaded."""
     backend = backend_for(hardware)
     source, adapter = adapters.locate_with_base(options.model or backend.default_model, options, adapter_commit)
-    files = stamps.take(one.name for one in (source, adapter) if one and one.commit is None)
+    files = fingerprints.take(one.name for one in (source, adapter) if one and one.commit is None)
     config = hf_config.read_config(source, options.trust_remote_code)
     quantized = quantization.examine(source, config, backend)
 

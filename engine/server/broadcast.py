@@ -18,7 +18,7 @@ class Broadcast:
         self._notices: deque[m.Notice] = deque(maxlen=NOTICES_KEPT)
         self._pids: list[int] = []
 
-    def emit(self, event: m.StateEvent) -> None:
+    def publish(self, event: m.StateEvent) -> None:
         if isinstance(event, m.Restarted):
             self._notices.clear()
         elif isinstance(event, m.Notice) and event not in self._notices:
@@ -26,9 +26,9 @@ class Broadcast:
         elif isinstance(event, m.Ready):
             self._pids = event.pids
         self.state.apply(event)
-        self.tell(event)
+        self.send_transient(event)
 
-    def tell(self, event: m.StateEvent) -> None:
+    def send_transient(self, event: m.StateEvent) -> None:
         """Send an event to the clients that are attached now, without keeping it for later ones."""
         for client in self.clients:
             if not (isinstance(event, m.Readings) and client.is_behind):

@@ -11,7 +11,7 @@ from tpuchat.engine.failures import describe
 from tpuchat.engine.server.broadcast import Broadcast
 from tpuchat.engine.server.connection import ClientConnection
 from tpuchat.engine.server.reply_stream import ReplyStream
-from tpuchat.engine.server.scheduler import Change, Question, Scheduler
+from tpuchat.engine.server.scheduler import LoadJob, QueryJob, Scheduler
 from tpuchat.protocol import messages as m
 from tpuchat.protocol import queries, wire
 from tpuchat.protocol.options import EngineOptions
@@ -55,7 +55,7 @@ class Front:
         self._scheduler.refuse_all(why)
         await self._supervisor.stop(why)
         await asyncio.gather(*(stream.wait_until_saved() for stream in self._replies.values()))
-        self._broadcast.emit(m.Failed(why))
+        self._broadcast.publish(m.Failed(why))
         await asyncio.gather(*(client.close() for client in self._clients))
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -104,7 +104,7 @@ class Front:
             case m.Cancel() if command.id in self._replies:
                 self._scheduler.cancel(self._replies[command.id])
             case m.Ask() if isinstance(command.query, queries.WAIT_THEIR_TURN):
-                self._scheduler.add(Question(client, command))
+                self._scheduler.add(QueryJob(client, command))
             case m.Ask():
                 self._start_task(self._answer_at_once(command, client))
             case m.Generate() | m.Follow():
@@ -128,11 +128,11 @@ class Front:
                 self._broadcast.replay_to(client)
                 client.answer(command.id)
                 return
-        self._scheduler.add(Change(client, command))
+        self._scheduler.add(LoadJob(client, command))
 
     def _accept_request(self, request: m.Generate, client: ClientConnection) -> None:
         earlier = {index: self._replies[id] for index, id in request.unfinished_turns.items() if id in self._replies}
-        for old in [id for id, stream in self._replies.items() if stream.is_final][:-_ENDED_REPLIES_KEPT]:
+        for old in [id for id, stream in self._replies.items() if stream.is_saved][:-_ENDED_REPLIES_KEPT]:
             del self._replies[old]
         self._replies[request.id] = stream = ReplyStream(request, earlier)
         stream.follow(client)  # This also tells the client that its request has been accepted.
@@ -144,8 +144,8 @@ class Front:
 
     def _leave(self, client: ClientConnection, keep: bool) -> None:
         """Let a client go. The last one to quit frees the chips, once the replies that it does not follow are done."""
-        frees_the_chips = not keep and self._clients <= {client}
-        if frees_the_chips:
+        should_exit = not keep and self._clients <= {client}
+        if should_exit:
             client.keep_warm_s = 0
             for stream in self._unfinished_replies():
                 if client in stream.followers:
@@ -154,7 +154,7 @@ class Front:
         if self._why_exit.done():
             client.send(m.Left("exiting"))
         else:
-            client.send(m.Left("finishing" if frees_the_chips else "staying"))
+            client.send(m.Left("finishing" if should_exit else "staying"))
 
     def _detach(self, client: ClientConnection) -> None:
         for stream in self._unfinished_replies():
@@ -221,9 +221,9 @@ class Front:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             if self._clients:
-                changed = self._supervisor.changed_files(await self._supervisor.stamp_files())
+                changed = self._supervisor.changed_files(await self._supervisor.fingerprint_files())
                 if self._supervisor.is_ready and changed != self._broadcast.state.changed_files:
-                    self._broadcast.emit(m.FilesChanged(changed))
+                    self._broadcast.publish(m.FilesChanged(changed))
 
 
 def _in_use(options: EngineOptions | None) -> Problem:

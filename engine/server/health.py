@@ -13,7 +13,7 @@ from tpuchat.protocol.records import RankReading
 
 SILENT_SECONDS = 10
 STALLED_SECONDS = 60
-HOPELESS_SECONDS = 600
+GIVE_UP_SECONDS = 600
 _IDLE_CPU_SECONDS = 0.05  # The CPU time that an idle process may use in one tick.
 _ACTIVE_SECONDS = 4
 
@@ -51,14 +51,14 @@ class Health:
     def __init__(self, watch_cpu: Callable[[int], Callable[[], bool]] = CpuActivity) -> None:
         self._watch_cpu = watch_cpu
         self._ranks: dict[int, _Rank] = {}
-        self._stalled_s = self._hopeless_s = 0
+        self._stalled_s = self._idle_trouble_s = 0
 
     @property
-    def is_hopeless(self) -> bool:
+    def should_give_up(self) -> bool:
         """Whether a rank has been in trouble for so long, with nothing computing, that waiting is of no use."""
-        return self._hopeless_s > HOPELESS_SECONDS
+        return self._idle_trouble_s > GIVE_UP_SECONDS
 
-    def hear(self, readings: list[RankReading]) -> None:
+    def record_heartbeats(self, readings: list[RankReading]) -> None:
         """Take in one heartbeat of rank 0. The others speak through it, so they can only miss one that it sends."""
         for rank in self._ranks.values():
             rank.silent_s += 1
@@ -86,8 +86,8 @@ class Health:
         readings, any_busy = [], False
         for rank in ranks:
             reading, is_stalled = rank.reading, self._stalled_s > STALLED_SECONDS
-            in_doubt = rank.silent_s > SILENT_SECONDS - _ACTIVE_SECONDS - 1 or is_stalled
-            is_busy = in_doubt and (rank.uses_cpu() if rank.uses_cpu else reading.compiling)
+            should_sample_cpu = rank.silent_s > SILENT_SECONDS - _ACTIVE_SECONDS - 1 or is_stalled
+            is_busy = should_sample_cpu and (rank.uses_cpu() if rank.uses_cpu else reading.compiling)
             if rank.silent_s > SILENT_SECONDS and not is_busy:
                 reading = replace(reading, state="frozen", trouble=f"has been silent for {rank.silent_s} s")
             elif is_stalled and reading.steps == fewest_steps:
@@ -95,5 +95,5 @@ class Health:
             readings.append(reading)
             any_busy |= is_busy
         in_trouble = any(reading.trouble for reading in readings)
-        self._hopeless_s = self._hopeless_s + 1 if in_trouble and not any_busy else 0
+        self._idle_trouble_s = self._idle_trouble_s + 1 if in_trouble and not any_busy else 0
         return readings

@@ -15,7 +15,7 @@ from tpuchat.protocol.records import Problem, Reply
 from tpuchat.store.history import History
 
 _SAVE_SECONDS = 0.5
-_MAX_SHARE_SAVING = 1 / 500  # Of the time. A longer reply costs more to save, so it is saved less often.
+_MAX_SAVE_TIME_FRACTION = 1 / 500  # Of the time. A longer reply costs more to save, so it is saved less often.
 
 
 class ReplyStream:
@@ -30,16 +30,16 @@ class ReplyStream:
         self.goes_to_history = request.history is not None
         self._request, self._earlier = request, earlier
         self._missed_tokens: set[ClientConnection] = set()
-        self._ending, self._saved = asyncio.Event(), asyncio.Event()
+        self._ended, self._saved = asyncio.Event(), asyncio.Event()
         self._refusal: Problem | None = None
         self._saved_tokens = 0
 
     @property
     def ended(self) -> bool:
-        return self._ending.is_set()
+        return self._ended.is_set()
 
     @property
-    def is_final(self) -> bool:
+    def is_saved(self) -> bool:
         """Whether the reply has ended and has been saved."""
         return self._saved.is_set()
 
@@ -52,12 +52,12 @@ class ReplyStream:
         turns = list(self._request.turns)
         for index, stream in self._earlier.items():
             turns[index] = replace(turns[index], content=stream.reply.text)
-        spoken = [turn for turn in turns if turn.content or turn.role != "assistant"]
-        return replace(self._request, turns=spoken, unfinished_turns={})
+        non_empty = [turn for turn in turns if turn.content or turn.role != "assistant"]
+        return replace(self._request, turns=non_empty, unfinished_turns={})
 
     def follow(self, client: ClientConnection) -> None:
         self.followers.add(client)
-        client.send(self._last_event() if self.is_final else self._snapshot_so_far())
+        client.send(self._last_event() if self.is_saved else self._snapshot_so_far())
 
     def unfollow(self, client: ClientConnection) -> None:
         self.followers.discard(client)
@@ -75,7 +75,7 @@ class ReplyStream:
         else:
             self.reply = record.reply
             if self.reply.finish_reason:
-                self._ending.set()
+                self._ended.set()
             else:
                 self._forward(record)
 
@@ -86,19 +86,19 @@ class ReplyStream:
             if problem and not self.cancelled:
                 self._refusal = problem
                 self.reply.notices.append(problem.cause)
-            self._ending.set()
+            self._ended.set()
 
     async def save_until_ended(self) -> None:
         """Save the reply as it grows. Clients hear of its end only once that is in the history."""
         interval = _SAVE_SECONDS
         while not self.ended:
             try:
-                await asyncio.wait_for(self._ending.wait(), interval)
+                await asyncio.wait_for(self._ended.wait(), interval)
             except TimeoutError:
                 if len(self.reply.token_ids) > self._saved_tokens:
                     started = time.process_time()
                     await self._save()
-                    interval = max(_SAVE_SECONDS, (time.process_time() - started) / _MAX_SHARE_SAVING)
+                    interval = max(_SAVE_SECONDS, (time.process_time() - started) / _MAX_SAVE_TIME_FRACTION)
         if problem := await self._save():
             self.reply.notices.append(f"This reply was not saved. {problem.cause} {problem.fix}")
         self._saved.set()
@@ -131,17 +131,17 @@ class ReplyStream:
         if self._request.history is None:
             return None
         path, reply = Path(os.fsdecode(self._request.history)), self.reply
-        unchanging = replace(
+        snapshot = replace(
             reply, token_ids=reply.token_ids[:], token_seconds=reply.token_seconds[:], logprobs=reply.logprobs[:]
         )
 
         def write() -> None:
             with closing(History(path)) as history:
-                history.save_reply(self.id, unchanging)
+                history.save_reply(self.id, snapshot)
 
         try:
             await asyncio.to_thread(write)
         except Exception as error:
             return describe(error, "Saving a reply")
-        self._saved_tokens = len(unchanging.token_ids)
+        self._saved_tokens = len(snapshot.token_ids)
         return None

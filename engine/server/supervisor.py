@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tpuchat import paths
-from tpuchat.catalog import stamps
+from tpuchat.catalog import fingerprints
 from tpuchat.engine.server.broadcast import Broadcast
 from tpuchat.engine.server.health import Health
 from tpuchat.engine.server.ranks import Ranks
@@ -17,7 +17,7 @@ from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.queries import Reconfigure
-from tpuchat.protocol.records import FileStamps, Problem
+from tpuchat.protocol.records import Fingerprints, Problem
 
 log = logging.getLogger(__name__)
 Response = m.Answer | m.ReplyEvent
@@ -34,7 +34,7 @@ class Supervisor:
         self._ranks: Ranks | None = None
         self._running: asyncio.Task[Problem] | None = None
         self._health = Health()
-        self._files: FileStamps = {}
+        self._files: Fingerprints = {}
         self._waiting: dict[str, Callable[[Response], None]] = {}  # By the id of the request.
 
     @property
@@ -59,10 +59,10 @@ class Supervisor:
 
     async def start(self, launch: m.Launch) -> None:
         """End the ranks that there are, and start new ones without waiting for them to load."""
-        await self.stop(Problem("It was restarted."))
+        await self.stop(Problem("A client restarted it."))
         log.info("Starting the ranks for %s", launch.options.model or "the default model")
         self.launch, self.device, self.was_ready, self._files, self._health = launch, None, False, {}, Health()
-        self._broadcast.emit(m.Restarted())
+        self._broadcast.publish(m.Restarted())
         self._ranks = Ranks(launch, self._on_event)
         self._running = asyncio.create_task(self._ranks.run())
         self._running.add_done_callback(self._on_end)
@@ -119,19 +119,19 @@ class Supervisor:
             self.launch = launch
         return applied
 
-    async def stamp_files(self) -> FileStamps:
+    async def fingerprint_files(self) -> Fingerprints:
         """Stamp the local files that the ranks loaded, in another thread, since they may be on a slow network disk."""
-        return await asyncio.to_thread(stamps.take, list(self._files)) if self._files else {}
+        return await asyncio.to_thread(fingerprints.take, list(self._files)) if self._files else {}
 
-    def changed_files(self, now: FileStamps) -> list[str]:
+    def changed_files(self, now: Fingerprints) -> list[str]:
         return [path for path, stamp in self._files.items() if now.get(path, stamp) != stamp]
 
     def tick(self) -> None:
         """Send the ranks' readings, which also tell clients that the front is alive. Call this every second."""
         state = self._broadcast.state
         readings = self._health.tick(state.progress.phase, state.compiling is not None) if self.is_running else []
-        self._broadcast.emit(m.Readings(readings))
-        if self.is_running and self._health.is_hopeless:
+        self._broadcast.publish(m.Readings(readings))
+        if self.is_running and self._health.should_give_up:
             self.interrupt(Problem(f"{state.trouble}, so the engine was ended.", f"The log is {paths.log_file()}"))
 
     async def _exchange(
@@ -152,13 +152,13 @@ class Supervisor:
             if handle := self._waiting.get(event.id):
                 handle(event)
         elif isinstance(event, m.Heartbeats):
-            self._health.hear(event.readings)
+            self._health.record_heartbeats(event.readings)
         elif isinstance(event, m.Planned):
             assert self.launch
             self.launch = replace(self.launch, options=replace(self.launch.options, model=event.model))
             self.device, self._files = event.device, event.files
         else:
-            self._broadcast.emit(event)
+            self._broadcast.publish(event)
             if isinstance(event, m.Ready):
                 self.was_ready = True
                 self._on_change()

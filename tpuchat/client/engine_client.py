@@ -23,7 +23,7 @@ from tpuchat.protocol.queries import Query
 _Answer = TypeVar("_Answer")
 TICK_SECONDS = 1.0
 # The front sends readings every second. After this many ticks with none, it is shown as frozen, and then given up on.
-SILENT_TICKS, HOPELESS_TICKS = 10, 120
+SILENT_TICKS, GIVE_UP_TICKS = 10, 120
 _LEAVE_SECONDS = 5
 
 
@@ -41,9 +41,9 @@ class EngineClient:
         """`on_event` gets None when the state has changed without an event, as when the connection is lost."""
         self.state = EngineState()
         self.is_attached = False
-        self.is_gone = False  # Whether the engine has exited or been ended, and so will save no more replies.
-        self.blocked = False  # Whether there is an engine in the way that only `force` may replace.
-        self.left: m.Left | None = None  # What the engine said when this client left.
+        self.engine_has_exited = False  # Whether the engine has exited or been ended, and so will save no more replies.
+        self.needs_force = False  # Whether there is an engine in the way that only `force` may replace.
+        self.leave_response: m.Left | None = None  # What the engine said when this client left.
         self._on_event = on_event
         self._connection: Connection | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -59,7 +59,7 @@ class EngineClient:
         `force` first stops any running engine, even one that another client is using.
         """
         await self._release()
-        self.state, self.is_gone, self.blocked, self.left = EngineState(), force, False, None
+        self.state, self.engine_has_exited, self.needs_force, self.leave_response = EngineState(), force, False, None
         self._task = asyncio.create_task(self._run(m.Attach(_new_id(), _launch(options), keep_warm_s), force))
         self._notify(None)
 
@@ -85,9 +85,11 @@ class EngineClient:
             connection.send(m.Leave(keep))
             await asyncio.wait([self._task], timeout=_LEAVE_SECONDS)
         await self._release()
-        if self.left and self.left.engine == "exiting":
+        if self.leave_response and self.leave_response.engine == "exiting":
             await process.kill(await process.wait_until_gone(processes))
-        elif not self.left and (connection or was_starting):  # It is frozen, or has not opened its socket yet.
+        elif not self.leave_response and (
+            connection or was_starting
+        ):  # It is frozen, or has not opened its socket yet.
             await process.kill(processes)
 
     def request(self, command: m.Generate | m.Follow) -> None:
@@ -136,14 +138,14 @@ class EngineClient:
                 await process.stop()
             deadline = time.monotonic() + process.EXIT_SECONDS + HANDSHAKE_SECONDS
             # An engine that is exiting just as we attach closes the connection with no answer, so start another.
-            while not (self.is_attached or self.state.problem or self.left):
+            while not (self.is_attached or self.state.problem or self.leave_response):
                 await self._listen(await self._connect(deadline), attach)
-            self.is_gone = not self.left
-            if not (self.left or self.state.problem):
+            self.engine_has_exited = not self.leave_response
+            if not (self.leave_response or self.state.problem):
                 self.state.apply(m.Failed(exits.explain("The engine", await self._exit_status())))
         except Exception as error:
             self.state.apply(m.Failed(logs.client_problem(error)))
-            self.blocked = isinstance(error, InUse | Unusable)
+            self.needs_force = isinstance(error, InUse | Unusable)
         self._disconnect()
         try:
             self._notify(None)
@@ -181,7 +183,7 @@ class EngineClient:
         while event := await connection.receive():
             self._silent_ticks = 0
             if isinstance(event, m.Left):
-                self.left = event
+                self.leave_response = event
                 return
             if isinstance(event, m.Answer | m.Refused) and event.id == attach.id:
                 self._on_attach_response(event)
@@ -198,15 +200,15 @@ class EngineClient:
         if isinstance(response, m.Refused):
             problem = response.problem
             raise InUse(problem.cause, problem.fix) if response.in_use else Failure.of(problem)
-        self.is_attached, self.is_gone = True, False
+        self.is_attached, self.engine_has_exited = True, False
         for reply_id in list(self._unsent):
             self.request(self._unsent.pop(reply_id))
         self._notify(None)
 
     def _note_silence(self) -> None:
         self._silent_ticks += 1
-        if self._silent_ticks > HOPELESS_TICKS:
-            raise Unusable(f"The engine has been silent for {HOPELESS_TICKS} s.")
+        if self._silent_ticks > GIVE_UP_TICKS:
+            raise Unusable(f"The engine has been silent for {GIVE_UP_TICKS} s.")
         if self._silent_ticks > SILENT_TICKS:
             self.state.silent_s = self._silent_ticks
             self._notify(None)

@@ -9,9 +9,9 @@ from tpuchat.config.settings import Settings, Values
 from tpuchat.errors import BadInput
 from tpuchat.protocol.options import EngineOptions, Sampling
 
-CONSENTS = ("trust_remote_code", "kernels")  # Permission to run code from the Hub is never remembered.
+CODE_PERMISSIONS = ("trust_remote_code", "kernels")  # Permission to run code from the Hub is never remembered.
 _FOR_REPLIES = (*Sampling.__struct_fields__, "raw", "logprobs")
-_FOR_THE_ENGINE = tuple(name for name in EngineOptions.__struct_fields__ if name not in ("model", *CONSENTS))
+_FOR_THE_ENGINE = tuple(name for name in EngineOptions.__struct_fields__ if name not in ("model", *CODE_PERMISSIONS))
 
 
 def to_remember(settings: Settings) -> Values:
@@ -23,17 +23,17 @@ def to_remember(settings: Settings) -> Values:
     return remembered
 
 
-def continuing(settings: Settings, model: str, remembered: Values) -> Settings:
+def for_continued_chat(settings: Settings, model: str, remembered: Values) -> Settings:
     """Put a chat's settings under those of this run. If this run names another model, the engine's are left out."""
     settings = settings.inheriting({"model": model} if model else {})
     names = _FOR_REPLIES + (_FOR_THE_ENGINE if settings.engine.model == model else ())
     return settings.inheriting(_parsed(remembered, names))
 
 
-def switching(settings: Settings, model: str, remembered: Values) -> tuple[Settings, list[str]]:
+def for_opened_chat(settings: Settings, model: str, remembered: Values) -> tuple[Settings, list[str]]:
     """Replace the reply settings with a chat's, and return notices of the differences. Nothing is loaded unasked."""
     switched = settings.changed(dict.fromkeys(_FOR_REPLIES)).inheriting(_parsed(remembered, _FOR_REPLIES))
-    its_own = continuing(settings.changed(dict.fromkeys(("model", *_FOR_THE_ENGINE))), model, remembered)
+    its_own = for_continued_chat(settings.changed(dict.fromkeys(("model", *_FOR_THE_ENGINE))), model, remembered)
     notices = []
     if applied := _differences(settings, switched, _FOR_REPLIES):
         notices.append(f"This chat's settings now apply: {applied}.")

@@ -11,7 +11,7 @@ from tpuchat.protocol.queries import Query
 from tpuchat.protocol.records import (
     NO_START,
     Compile,
-    FileStamps,
+    Fingerprints,
     Loaded,
     Problem,
     RankReading,
@@ -238,7 +238,7 @@ class Planned(Tagged):
 
     model: str
     device: str
-    files: FileStamps
+    files: Fingerprints
 
 
 class Heartbeats(Tagged):

@@ -9,7 +9,7 @@ from tpuchat.protocol.options import EngineOptions, Sampling
 
 Role = Literal["system", "user", "assistant"]
 FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
-FileStamps = dict[str, str]  # Each local folder or GGUF file of a model, and a digest that changes when its files do.
+Fingerprints = dict[str, str]  # Each local folder or GGUF file of a model, and a digest that changes when its files do.
 
 
 class Problem(Struct, frozen=True):

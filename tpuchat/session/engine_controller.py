@@ -38,18 +38,18 @@ class EngineController:
         self._keep_warm = keep_warm
         self._on_notice = on_notice
         self._on_change = on_change
-        self._chat_set_the_engine = False
+        self._chat_has_saved_settings = False
         self._changing_engine = asyncio.Lock()
 
     def continue_with(self, chat: Chat) -> None:
         """Before the start, take on a saved chat's model and settings. Those given in this run still outrank them."""
-        self.settings = chat_settings.continuing(self.settings, chat.model, chat.settings or {})
-        self._chat_set_the_engine = chat.settings is not None
+        self.settings = chat_settings.for_continued_chat(self.settings, chat.model, chat.settings or {})
+        self._chat_has_saved_settings = chat.settings is not None
 
     def switch_to(self, chat: Chat) -> None:
         """Take on the reply settings of a chat that is opened later on, and say what has changed and what has not."""
         if chat.settings is not None:
-            self.settings, notices = chat_settings.switching(self.settings, chat.model, chat.settings)
+            self.settings, notices = chat_settings.for_opened_chat(self.settings, chat.model, chat.settings)
             for notice in notices:
                 self._on_notice(notice)
 
@@ -61,8 +61,8 @@ class EngineController:
         """
         running = None if "model" in self.settings.chosen else await _running_options()
         if running and running.model and chat_model in ("", running.model):
-            if self._chat_set_the_engine:
-                consents = {name: getattr(running, name) for name in chat_settings.CONSENTS}
+            if self._chat_has_saved_settings:
+                consents = {name: getattr(running, name) for name in chat_settings.CODE_PERMISSIONS}
                 running = replace(self.settings.engine, **consents)
             self.settings = self.settings.adopting(running)
         await self._client.start(self.settings.engine, self._keep_warm_s)
@@ -73,7 +73,7 @@ class EngineController:
         if client.is_attached and not client.state.silent_s:
             await client.load(self.settings.engine, restart=True)
         else:
-            await client.start(self.settings.engine, self._keep_warm_s, force=client.blocked or client.is_attached)
+            await client.start(self.settings.engine, self._keep_warm_s, force=client.needs_force or client.is_attached)
 
     async def reload(self) -> None:
         """Load the model's files again if they have changed, without waiting for the next message to do that."""

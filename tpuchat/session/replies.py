@@ -105,13 +105,13 @@ class ReplyQueue:
         for pending in list(self._pending.values()):
             if self._client.is_unsent(pending.message.id):
                 continue
-            if not self._take_saved_ending(pending) and self._client.is_gone:
+            if not self._load_finished_reply(pending) and self._client.engine_has_exited:
                 pending.reply.notices.append("The engine ended during this reply.")
                 self._save_as_stopped(pending)
             self._end(pending, why if pending.reply.finish_reason in (None, "cancelled") else None)
 
     def _on_refusal(self, pending: PendingReply, problem: Problem) -> None:
-        if self._take_saved_ending(pending):
+        if self._load_finished_reply(pending):
             is_whole = pending.reply.finish_reason != "cancelled"
             self._end(pending, None if is_whole or isinstance(pending.command, m.Follow) else problem)
         elif isinstance(pending.command, m.Follow):  # Its own client may still send it, so it stays unfinished.
@@ -121,7 +121,7 @@ class ReplyQueue:
             self._save_as_stopped(pending)
             self._end(pending, problem)
 
-    def _take_saved_ending(self, pending: PendingReply) -> bool:
+    def _load_finished_reply(self, pending: PendingReply) -> bool:
         """Use the reply that the engine saved, if that is finished. This client may have missed some of it."""
         saved = pending.conversation.saved_reply(pending.message)
         if not (saved and saved.finish_reason):

@@ -116,7 +116,7 @@ class Session:
             self.controller.record_loaded(event.loaded)
             if (pending := self.replies.current) and isinstance(pending.command, m.Generate):
                 self._on_settings_changed({})  # The message was sent before the engine's defaults were known.
-        elif event is None and not (self.client.is_attached or self.client.left):
+        elif event is None and not (self.client.is_attached or self.client.leave_response):
             self.replies.connection_lost(self.engine.problem)
         self.observer.engine_changed(event)
 

@@ -104,7 +104,7 @@ class ChatScreen(Screen[None]):
         self._banner.set_class(not (trouble or engine.changed_files), "hidden")
         self._banner.set_class(not trouble, "warning")
         if trouble:
-            blocked = self.session.client.blocked
+            blocked = self.session.client.needs_force
             restart_hint = "Ctrl+R ends that engine and starts yours" if blocked else "Ctrl+R restarts the engine"
             keys = plain(f"{restart_hint} · F3 models · F8 doctor · F9 log", "bold")
             self._banner.update(stack([plain(f"✗ {trouble}", "$text-error"), keys]))

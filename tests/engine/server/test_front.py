@@ -12,7 +12,7 @@ from tests.support import scripted
 from tests.support.driving import has_ended
 from tests.support.scripted import Peer, records, until
 from tpuchat import paths
-from tpuchat.catalog import stamps
+from tpuchat.catalog import fingerprints
 from tpuchat.engine.server import broadcast, front, scheduler
 from tpuchat.protocol import messages as m
 from tpuchat.protocol import queries, wire
@@ -293,7 +293,7 @@ async def test_a_history_that_cannot_be_written_is_named_in_the_reply(engine, tm
 
 async def test_files_that_change_are_loaded_before_the_next_reply_and_a_trainers_log_does_not_count(engine, tmp_path):
     (weights := tmp_path / "model.safetensors").write_text("old")
-    client, rank = await engine.attach(), await engine.become_rank_zero(stamps.take([str(tmp_path)]))
+    client, rank = await engine.attach(), await engine.become_rank_zero(fingerprints.take([str(tmp_path)]))
     (tmp_path / "trainer_state.json").write_text("{}")
     await accepted(client, request())
     await answer(rank, "a")
@@ -307,5 +307,5 @@ async def test_files_that_change_are_loaded_before_the_next_reply_and_a_trainers
     assert question.query == queries.Reconfigure(OPTIONS)
     rank.send(m.Answer(question.id, msgspec.Raw(msgspec.msgpack.encode(False))))
     assert "have changed, so they are being loaded again" in (await client.expect(m.Notice)).text
-    rank = await engine.become_rank_zero(stamps.take([str(tmp_path)]), replacing=rank.pid)
+    rank = await engine.become_rank_zero(fingerprints.take([str(tmp_path)]), replacing=rank.pid)
     assert (await rank.expect(m.Generate)).id == wanted.id

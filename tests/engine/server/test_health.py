@@ -15,14 +15,14 @@ def beat(*steps, **fields):
 
 
 def watching(uses_cpu):
-    (watcher := health.Health(watch_cpu=lambda _: lambda: uses_cpu)).hear(beat(0, 0))
+    (watcher := health.Health(watch_cpu=lambda _: lambda: uses_cpu)).record_heartbeats(beat(0, 0))
     return watcher
 
 
 def states_after(watcher, seconds, phase=Phase.IDLE, compiling=False, hearing=lambda _: None):
     for second in range(seconds):
         if readings := hearing(second):
-            watcher.hear(readings)
+            watcher.record_heartbeats(readings)
         result = watcher.tick(phase, compiling)
     return [reading.state for reading in result]
 
@@ -30,7 +30,7 @@ def states_after(watcher, seconds, phase=Phase.IDLE, compiling=False, hearing=la
 def test_a_compile_that_holds_the_gil_for_an_hour_is_neither_frozen_nor_stalled():
     watcher = watching(uses_cpu=True)
     assert states_after(watcher, 3600, Phase.PREFILL, compiling=True) == ["compiling", "busy"]
-    assert not watcher.is_hopeless
+    assert not watcher.should_give_up
 
 
 def test_a_silent_rank_zero_that_uses_no_cpu_is_frozen_and_the_ranks_that_speak_through_it_are_not_blamed():
@@ -59,6 +59,6 @@ def test_a_slow_reply_is_not_stalled_while_its_steps_end():
 def test_a_stall_is_given_up_on_only_if_nothing_computes(uses_cpu):
     watcher = watching(uses_cpu)
     states_after(
-        watcher, health.STALLED_SECONDS + health.HOPELESS_SECONDS + 1, Phase.PREFILL, hearing=lambda _: beat(0, 0)
+        watcher, health.STALLED_SECONDS + health.GIVE_UP_SECONDS + 1, Phase.PREFILL, hearing=lambda _: beat(0, 0)
     )
-    assert watcher.is_hopeless is not uses_cpu
+    assert watcher.should_give_up is not uses_cpu

@@ -7,7 +7,7 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from tpuchat.protocol.records import FileStamps
+from tpuchat.protocol.records import Fingerprints
 
 # What a model is loaded from. A trainer's logs and optimizer state often change in the same folder, and do not count.
 _MODEL_FILES = (
@@ -31,7 +31,7 @@ _MODEL_FILES = (
 )
 
 
-def take(paths: Iterable[str]) -> FileStamps:
+def take(paths: Iterable[str]) -> Fingerprints:
     """Stamp each of these folders or GGUF files as it is now."""
     return {path: _digest(Path(path)) for path in paths}
 
