@@ -13,8 +13,7 @@ import tpuchat
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import failing_alone, fatal_on_error
-from tpuchat.engine.loading import generation_defaults, weights
-from tpuchat.engine.loading.hot_swap import LoraSlots
+from tpuchat.engine.loading import generation_defaults, hot_swap, weights
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.warmup import Warmup
@@ -51,7 +50,7 @@ class LoadedModel:
         self.load_plan, self.backend, self.group = load_plan, backend, group
         self.compiles = CompileLog(emit, backend, group.rank)
         self._emit, self._memory = emit, memory
-        self._lora_slots: LoraSlots | None = None
+        self._lora_slots: hot_swap.LoraSlots | None = None
         torch.set_grad_enabled(False)  # For the life of the process, since a change of grad mode would recompile.
         weights.download(load_plan, emit)
         tokenizer = weights.load_tokenizer(load_plan)
@@ -82,18 +81,21 @@ class LoadedModel:
             tokenizer = weights.load_tokenizer(wanted)
             vocabulary = self._vocabulary_of(tokenizer)
         self._emit(Progress(Phase.LOADING, "Changing the adapter"))
-        loaded, scales = self.load_plan, wanted.lora_scales if wanted.adapter else {}
-        was_swapped = self._lora_slots and scales is not None and self._lora_slots.swap_in(wanted.adapter, scales)
+        loaded, slots, scales = self.load_plan, self._lora_slots, wanted.lora_scales
+        factors = hot_swap.read(wanted.adapter, scales) if slots and wanted.adapter and scales else {}
+        is_plain_or_off = bool(factors) or not wanted.adapter
         with fatal_on_error():
-            if was_swapped:
-                # A model with no adapter may have been planned in another dtype, but these are the weights that run.
+            if slots and is_plain_or_off and slots.can_hold(factors):
+                slots.copy_in(factors)
+                # Keep the loaded specs. With no adapter the plan may choose bfloat16, but the weights have not changed.
                 self.load_plan = dataclasses.replace(wanted, alone=loaded.alone, sharded=loaded.sharded)
                 self.vocabulary = vocabulary
                 self.warmup.check_new_weights()
                 self.description = self._describe(wanted.options)
             else:
-                either_is_widened = loaded.spec.widened or wanted.spec.widened
-                base = self._release(keep_base=loaded.plan.dtype == wanted.plan.dtype and not either_is_widened)
+                same_dtype = loaded.plan.dtype == wanted.plan.dtype
+                can_reuse_base = same_dtype and not (loaded.spec.widened or wanted.spec.widened)
+                base = self._release(keep_base=can_reuse_base)
                 self.load_plan = wanted
                 self._load(tokenizer, base)
                 self.warm_up(wanted.options)
@@ -103,7 +105,7 @@ class LoadedModel:
         self.module = weights.load_model(plan, self.backend, emit, base)
         # A group has merged its adapter, and a quantized model has other kinds of layer.
         if plan.adapter and plan.lora_scales and self.group.size == 1 and not plan.quantization:
-            self._lora_slots = LoraSlots(self.module, plan.adapter, plan.lora_scales)
+            self._lora_slots = hot_swap.LoraSlots(self.module, plan.adapter, plan.lora_scales)
         self._memory.weight_bytes = sum(local(weight).nbytes for weight in self.module.parameters())
         self.vocabulary = self._vocabulary_of(tokenizer)
         self._sampling, notices = generation_defaults.sampling(self.module)

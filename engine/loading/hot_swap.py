@@ -1,8 +1,8 @@
-"""Replacing one LoRA with another in the tensors that compiled programs already read, so that nothing compiles.
+"""Swaps one LoRA for another by copying into the existing tensors, so that nothing compiles again.
 
-This covers what peft's own hot swap does: a plain LoRA on the same layers or fewer, of the same rank or lower. peft
-pads the weights on the device, where a TPU would compile for each shape, and it makes the scale a tensor that a traced
-program would not take. Here the weights are padded on the host, and the scale is folded into B.
+The new LoRA must adapt the same layers or fewer, at the same rank or lower. peft's own hot swap is not used: it pads on
+the device, which compiles on a TPU, and it stores the scale as a tensor, which a traced program would not take. Here
+the weights are padded on the host, and the scale is folded into B.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ _PREFIX = "base_model.model."
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base weights as they load.
 
 
-class _Factors(NamedTuple):
+class Factors(NamedTuple):
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank], times the scale.
 
@@ -43,26 +43,25 @@ def plain_scales(adapted: Any, saved_names: set[str]) -> dict[str, float] | None
 
 
 class LoraSlots:
-    """The LoRA layers of a loaded model. From now on they can hold other adapters, or none."""
+    """The LoRA layers of a loaded model, reused as buffers for other adapters."""
 
     def __init__(self, model: Any, adapter: Source, scales: dict[str, float]) -> None:
         self._layers = {name: model.get_submodule(name) for name in scales}
         for layer in self._layers.values():
             layer.scaling[_NAME] = 1.0
-        self.swap_in(adapter, scales)
+        self.copy_in(read(adapter, scales))
 
-    def swap_in(self, adapter: Source | None, scales: dict[str, float]) -> bool:
-        """Load an adapter, or with None take the effect away. Return False, and change nothing, if it does not fit."""
-        new = _read(adapter, scales) if adapter else {}
-        if not all(name in self._layers and len(a) <= self._layers[name].r[_NAME] for name, (a, _) in new.items()):
-            return False
+    def can_hold(self, new: dict[str, Factors]) -> bool:
+        return all(name in self._layers and len(a) <= self._layers[name].r[_NAME] for name, (a, _) in new.items())
+
+    def copy_in(self, new: dict[str, Factors]) -> None:
+        """Copy an adapter into the layers, and zero those that it does not adapt."""
         for name, layer in self._layers.items():
             slot_a, slot_b = layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight
             a, b = new.get(name) or (torch.zeros(slot_a.shape), torch.zeros(slot_b.shape))
             spare_rank = len(slot_a) - len(a)
             slot_a.copy_(F.pad(a, (0, 0, 0, spare_rank)).to(slot_a.dtype))
             slot_b.copy_(F.pad(b, (0, spare_rank)).to(slot_b.dtype))
-        return True
 
     def remove_from(self, model: Any) -> None:
         """Put the base layers back, which leaves the model as it was loaded."""
@@ -71,13 +70,13 @@ class LoraSlots:
         vars(model).pop("peft_config", None)
 
 
-def _read(adapter: Source, scales: dict[str, float]) -> dict[str, _Factors]:
+def read(adapter: Source, scales: dict[str, float]) -> dict[str, Factors]:
     from peft import load_peft_weights
 
     try:
         saved = load_peft_weights(str(adapter.folder), device="cpu")
         return {
-            name: _Factors(
+            name: Factors(
                 saved[f"{_PREFIX}{name}.lora_A.weight"].to(torch.float32, copy=True),
                 saved[f"{_PREFIX}{name}.lora_B.weight"].float() * scale,
             )
