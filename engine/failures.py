@@ -15,7 +15,7 @@ _LOST_RANK = ("connection closed", "connection reset", "broken pipe", "socket cl
 
 
 class ModelUnusable(Exception):
-    """The error that caused this one left the model unusable, so the ranks have to end."""
+    """Wraps an error that left the model unusable, so the ranks must exit."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -89,9 +89,9 @@ class QueryHandler:
             return False
         model.change_adapter(wanted)
         compile_cache.record_contents()
-        for notice in wanted.adapter_notices():
-            self._emit(Notice(notice))
         self._front.send(Planned(options.model or wanted.source.name, wanted.hardware.device, wanted.files))
+        for notice in wanted.adapter_notices():
+            self._emit(Notice(notice, about_adapter=True))
         self._emit(Ready(model.description, model.pids))
         return True
 

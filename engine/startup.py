@@ -33,6 +33,8 @@ def launch(options: EngineOptions, front: FrontLink) -> Problem:
     front.send(Planned(model, hardware.device, prepared.files))
     for notice in _notices(prepared):
         front.send(Notice(notice))
+    for notice in prepared.adapter_notices():
+        front.send(Notice(notice, about_adapter=True))
     if prepared.plan.tp_size == 1:
         run_driver(front, options, lambda: prepared, backend, ControlGroup())
 
@@ -60,4 +62,3 @@ def _notices(prepared: load_plan.LoadPlan) -> Iterator[str]:
         yield f"The {quantized.scheme} weights are expanded to {plan.dtype} as they load, so they save no memory."
     elif quantized and not quantized.compiles:
         yield f"transformers cannot compile {quantized.scheme} layers, so the model runs eagerly."
-    yield from prepared.adapter_notices()

@@ -8,7 +8,6 @@ import os
 import threading
 import time
 from datetime import timedelta
-from typing import Any
 
 import msgspec
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
@@ -97,7 +96,7 @@ class WorkerRendezvous:
     """A worker host's side. Its methods raise DistError once the first host is gone."""
 
     def __init__(self, first_host: str, port: int, index: int) -> None:
-        self._store: Any = TCPStore(first_host, port, timeout=_TIMEOUT)
+        self._store = TCPStore(first_host, port, timeout=_TIMEOUT)
         if (theirs := self._store.get(_VERSION_KEY).decode()) != wire.VERSION:
             cause = f"{first_host} runs tpuchat {theirs}, and this is {wire.VERSION}."
             raise Failure(cause, "Install the same on all.")

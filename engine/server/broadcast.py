@@ -19,6 +19,7 @@ class Broadcast:
         self._pids: list[int] = []
 
     def publish(self, event: m.StateEvent) -> None:
+        """Update the state, and send the event to every client."""
         if isinstance(event, m.Restarted):
             self._notices.clear()
         elif isinstance(event, m.Notice) and event not in self._notices:
@@ -33,6 +34,9 @@ class Broadcast:
         for client in self.clients:
             if not (isinstance(event, m.Readings) and client.is_behind):
                 client.send(event)
+
+    def forget_adapter_notices(self) -> None:
+        self._notices = deque((notice for notice in self._notices if not notice.about_adapter), NOTICES_KEPT)
 
     def replay_to(self, client: ClientConnection) -> None:
         state = self.state

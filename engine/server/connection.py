@@ -40,8 +40,8 @@ class ClientConnection:
         """Confirm a request that has no result."""
         self.send(Answer(request_id, msgspec.Raw(msgspec.msgpack.encode(None))))
 
-    def refuse(self, request_id: str, problem: Problem) -> None:
-        self.send(Refused(request_id, problem))
+    def refuse(self, request_id: str, problem: Problem, in_use: bool = False) -> None:
+        self.send(Refused(request_id, problem, in_use))
 
     async def close(self) -> None:
         """Close the connection once everything has been sent, waiting at most one second for that."""

@@ -11,10 +11,9 @@ from tpuchat.engine.failures import describe
 from tpuchat.engine.server.broadcast import Broadcast
 from tpuchat.engine.server.connection import ClientConnection
 from tpuchat.engine.server.reply_stream import ReplyStream
-from tpuchat.engine.server.scheduler import LoadJob, QueryJob, Scheduler
+from tpuchat.engine.server.scheduler import InUse, LoadJob, QueryJob, Scheduler
 from tpuchat.protocol import messages as m
 from tpuchat.protocol import queries, wire
-from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Problem
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ _ENDED_REPLIES_KEPT = 16
 
 
 class Front:
-    """It is there before the ranks start and after they crash, and nothing that they do can keep it from answering."""
+    """The server that clients connect to. It starts before the ranks, outlives them, and never blocks on them."""
 
     def __init__(self) -> None:
         self._broadcast = Broadcast()
@@ -92,7 +91,7 @@ class Front:
     def _handle(self, command: m.Command, client: ClientConnection) -> None:
         match command:
             case m.Attach() | m.Load():
-                self._change(command, client)
+                self._attach_or_load(command, client)
             case m.Leave():
                 self._leave(client, command.keep)
             case m.Shutdown():
@@ -101,6 +100,8 @@ class Front:
                 self._accept_request(command, client)
             case m.Follow() if command.id in self._replies:
                 self._replies[command.id].follow(client)
+            case m.Unfollow() if command.id in self._replies:
+                self._replies[command.id].unfollow(client)
             case m.Cancel() if command.id in self._replies:
                 self._scheduler.cancel(self._replies[command.id])
             case m.Ask() if isinstance(command.query, queries.WAIT_THEIR_TURN):
@@ -110,16 +111,17 @@ class Front:
             case m.Generate() | m.Follow():
                 client.refuse(command.id, Problem("The engine that was writing this reply has ended."))
 
-    def _change(self, command: m.Attach | m.Load, client: ClientConnection) -> None:
+    def _attach_or_load(self, command: m.Attach | m.Load, client: ClientConnection) -> None:
         """Attach a client or queue its change, unless that would take the engine from under another client."""
         wanted, state = self._scheduler.wanted_options, self._broadcast.state
         same_options = command.launch.options == wanted
         restarts_a_healthy_engine = isinstance(command, m.Load) and command.restart and not state.trouble
-        if (restarts_a_healthy_engine or not same_options) and self._is_used_by_others(client):
+        would_disrupt = restarts_a_healthy_engine or not same_options
+        if would_disrupt and self._is_used_by_others(client):
             if not state.problem:
-                client.send(m.Refused(command.id, _in_use(wanted), in_use=True))
+                client.refuse(command.id, InUse(wanted).problem, in_use=True)
                 return
-            if not same_options:
+            if not same_options:  # An engine that has failed may be taken over.
                 self._dismiss_others(client)
         self._clients.add(client)
         if isinstance(command, m.Attach):
@@ -143,7 +145,10 @@ class Front:
         client.send(await self._supervisor.ask(question))
 
     def _leave(self, client: ClientConnection, keep: bool) -> None:
-        """Let a client go. The last one to quit frees the chips, once the replies that it does not follow are done."""
+        """Detach a client. If it is the last and does not keep the engine, cancel the replies that it follows.
+
+        The engine then exits, once any other replies have finished.
+        """
         should_exit = not keep and self._clients <= {client}
         if should_exit:
             client.keep_warm_s = 0
@@ -224,9 +229,3 @@ class Front:
                 changed = self._supervisor.changed_files(await self._supervisor.fingerprint_files())
                 if self._supervisor.is_ready and changed != self._broadcast.state.changed_files:
                     self._broadcast.publish(m.FilesChanged(changed))
-
-
-def _in_use(options: EngineOptions | None) -> Problem:
-    model = (options and options.model) or "the default model"
-    cause = f"The engine is in use by another client, with {model}."
-    return Problem(cause, "Give the same options to share it, or end it with `tpuchat engine stop`.")

@@ -16,10 +16,12 @@ STALLED_SECONDS = 60
 GIVE_UP_SECONDS = 600
 _IDLE_CPU_SECONDS = 0.05  # The CPU time that an idle process may use in one tick.
 _ACTIVE_SECONDS = 4
+# CpuActivity needs a few ticks before it can report idleness, so sampling starts before a rank counts as silent.
+_START_SAMPLING_SECONDS = SILENT_SECONDS - _ACTIVE_SECONDS - 1
 
 
 class CpuActivity:
-    """Watches the CPU time of a process and its children, such as a compiler. Call it once in each tick."""
+    """Watches the CPU time of a process and its children, such as a compiler. Each call counts as one tick."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -59,7 +61,10 @@ class Health:
         return self._idle_trouble_s > GIVE_UP_SECONDS
 
     def record_heartbeats(self, readings: list[RankReading]) -> None:
-        """Take in one heartbeat of rank 0. The others speak through it, so they can only miss one that it sends."""
+        """Record one heartbeat from rank 0.
+
+        Other ranks report through it, so their silence is counted in its heartbeats. Its own is counted in `tick`.
+        """
         for rank in self._ranks.values():
             rank.silent_s += 1
         for reading in readings:
@@ -86,7 +91,7 @@ class Health:
         readings, any_busy = [], False
         for rank in ranks:
             reading, is_stalled = rank.reading, self._stalled_s > STALLED_SECONDS
-            should_sample_cpu = rank.silent_s > SILENT_SECONDS - _ACTIVE_SECONDS - 1 or is_stalled
+            should_sample_cpu = rank.silent_s > _START_SAMPLING_SECONDS or is_stalled
             is_busy = should_sample_cpu and (rank.uses_cpu() if rank.uses_cpu else reading.compiling)
             if rank.silent_s > SILENT_SECONDS and not is_busy:
                 reading = replace(reading, state="frozen", trouble=f"has been silent for {rank.silent_s} s")

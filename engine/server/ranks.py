@@ -24,7 +24,7 @@ _EXIT_SECONDS = 10
 
 
 class Ranks:
-    """The launcher and all that it starts. With one rank, the launcher is that rank, and otherwise it is torchrun."""
+    """The launcher process and its descendants. It runs the model itself for one rank, and torchrun for several."""
 
     def __init__(self, launch: m.Launch, on_event: Callable[[m.RankEvent], None]) -> None:
         self._launch, self._on_event = launch, on_event
@@ -41,7 +41,7 @@ class Ranks:
 
     @property
     def pids(self) -> list[int]:
-        """The ranks' pids, in order. Until they are ready, those that this host has started, or else the launcher's."""
+        """The ranks' pids, in rank order. Before they are ready: the local ranks started so far, or the launcher."""
         if self._pids or self._launcher is None:
             return self._pids
         by_rank = {}
@@ -114,7 +114,7 @@ class Ranks:
 
 
 class _Connection(asyncio.Protocol):
-    """The socket from the launcher or from rank 0. Every token passes here, which a stream would make slower."""
+    """The socket from the launcher or rank 0. It is a Protocol because asyncio's streams add delay to each token."""
 
     def __init__(self, handle: Callable[[m.RankEvent | Exception, asyncio.WriteTransport], None]) -> None:
         self._handle, self._parser = handle, wire.Parser(wire.RANK_EVENTS)

@@ -15,7 +15,7 @@ from tpuchat.protocol.records import Problem, Reply
 from tpuchat.store.history import History
 
 _SAVE_SECONDS = 0.5
-_MAX_SAVE_TIME_FRACTION = 1 / 500  # Of the time. A longer reply costs more to save, so it is saved less often.
+_MAX_SAVE_TIME_FRACTION = 1 / 500  # Saving may take this much of the time, so a long reply is saved less often.
 
 
 class ReplyStream:
@@ -33,6 +33,7 @@ class ReplyStream:
         self._ended, self._saved = asyncio.Event(), asyncio.Event()
         self._refusal: Problem | None = None
         self._saved_tokens = 0
+        self._last_save_cpu_s = 0.0
 
     @property
     def ended(self) -> bool:
@@ -90,15 +91,13 @@ class ReplyStream:
 
     async def save_until_ended(self) -> None:
         """Save the reply as it grows. Clients hear of its end only once that is in the history."""
-        interval = _SAVE_SECONDS
         while not self.ended:
+            interval = max(_SAVE_SECONDS, self._last_save_cpu_s / _MAX_SAVE_TIME_FRACTION)
             try:
                 await asyncio.wait_for(self._ended.wait(), interval)
             except TimeoutError:
                 if len(self.reply.token_ids) > self._saved_tokens:
-                    started = time.process_time()
                     await self._save()
-                    interval = max(_SAVE_SECONDS, (time.process_time() - started) / _MAX_SAVE_TIME_FRACTION)
         if problem := await self._save():
             self.reply.notices.append(f"This reply was not saved. {problem.cause} {problem.fix}")
         self._saved.set()
@@ -113,7 +112,7 @@ class ReplyStream:
         return Refused(self.id, self._refusal) if self._refusal else Snapshot(self.id, self.reply)
 
     def _forward(self, record: Snapshot | Token) -> None:
-        """Pass a record on. A client that is behind gets none, and one snapshot for them all when it has caught up."""
+        """Forward a record. A client that is behind is skipped, and gets one snapshot once it has caught up."""
         for client in self.followers:
             if client.is_behind:
                 self._missed_tokens.add(client)
@@ -136,8 +135,10 @@ class ReplyStream:
         )
 
         def write() -> None:
+            started = time.thread_time()
             with closing(History(path)) as history:
                 history.save_reply(self.id, snapshot)
+            self._last_save_cpu_s = time.thread_time() - started
 
         try:
             await asyncio.to_thread(write)

@@ -120,11 +120,11 @@ class Supervisor:
         return applied
 
     async def fingerprint_files(self) -> Fingerprints:
-        """Stamp the local files that the ranks loaded, in another thread, since they may be on a slow network disk."""
+        """Fingerprint the local files that the ranks loaded. This uses a thread, since a network disk may be slow."""
         return await asyncio.to_thread(fingerprints.take, list(self._files)) if self._files else {}
 
     def changed_files(self, now: Fingerprints) -> list[str]:
-        return [path for path, stamp in self._files.items() if now.get(path, stamp) != stamp]
+        return [path for path, loaded in self._files.items() if now.get(path, loaded) != loaded]
 
     def tick(self) -> None:
         """Send the ranks' readings, which also tell clients that the front is alive. Call this every second."""
@@ -157,6 +157,7 @@ class Supervisor:
             assert self.launch
             self.launch = replace(self.launch, options=replace(self.launch.options, model=event.model))
             self.device, self._files = event.device, event.files
+            self._broadcast.forget_adapter_notices()
         else:
             self._broadcast.publish(event)
             if isinstance(event, m.Ready):

@@ -1,21 +1,24 @@
 """The real client and session, against a scripted front."""
 
 import asyncio
+import subprocess
 
 import msgspec
+import psutil
 import pytest
 
 from tests.support import scripted
 from tests.support.driving import chatter, tpuchat
 from tests.support.scripted import Peer, records, until
 from tpuchat import paths
-from tpuchat.client import engine_client
+from tpuchat.client import engine_client, process
 from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol import queries, wire
 from tpuchat.protocol.records import Problem
-from tpuchat.store.history import History
+from tpuchat.store.history import Chat, History
 
+FRONT_PID = 0
 IDLE = m.Status(
     options=None, running=False, ready=False, busy=False, clients=0, device=None, pids=[], activity="", problem=None
 )
@@ -23,15 +26,16 @@ IDLE = m.Status(
 
 class Listener:
     def __init__(self):
+        self.status = IDLE
         self._connections = asyncio.Queue()
 
     def on_connection(self, reader, writer):
-        self._connections.put_nowait(Peer(reader, writer, wire.COMMANDS))
+        (front := Peer(reader, writer, wire.COMMANDS)).send(m.Hello(wire.VERSION, FRONT_PID), self.status)
+        self._connections.put_nowait(front)
 
     async def accept(self):
         """Return the front's end of the next connection, and the Attach that came over it."""
         front = await asyncio.wait_for(self._connections.get(), 30)
-        front.send(m.Hello(wire.VERSION, 0), IDLE)
         return front, await front.expect(m.Attach)
 
     async def attach(self):
@@ -103,6 +107,39 @@ async def test_a_reply_that_the_front_finished_before_it_died_is_taken_from_the_
     front.hang_up()
     await chat.until(lambda: chat.engine.problem)
     assert (message.content, History().reply(message.id), chat.observer.refusals) == ("abc", end.reply, [])
+
+
+async def test_a_client_leaves_its_reply_to_a_front_that_closes_the_connection_and_lives(listener, chat, monkeypatch):
+    front, message = await listener.attach(), chat.send("Hello")
+    front.send(*records((await front.expect(m.Generate)).id, "abc")[:3])
+    monkeypatch.setattr(process, "running_pid", lambda: FRONT_PID)
+    front.hang_up()
+    await chat.until(lambda: chat.engine.problem)
+    assert History().reply(message.id).finish_reason is None
+
+
+async def test_a_client_that_is_refused_as_it_quits_does_not_kill_the_engine(listener, chat, monkeypatch):
+    monkeypatch.setattr(engine_client, "_LEAVE_SECONDS", 30)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as others_engine:
+        family = [psutil.Process(others_engine.pid)]
+        monkeypatch.setattr(process, "family", lambda: family)
+        front, attach = await listener.accept()
+        closing = asyncio.create_task(chat.close(keep=False))
+        await front.expect(m.Leave)
+        front.send(m.Refused(attach.id, Problem("It is in use."), in_use=True))
+        await closing
+        assert others_engine.poll() is None
+
+
+@pytest.mark.parametrize(("revision", "trusted"), [("v1", True), ("v2", False)])
+async def test_a_continued_chat_may_run_hub_code_only_in_the_engine_that_already_does(listener, revision, trusted):
+    running = chatter(model="team/model", revision="v1", trust_remote_code=True).settings.engine
+    listener.status = msgspec.structs.replace(IDLE, options=running, running=True)
+    (session := chatter()).controller.continue_with(Chat(model="team/model", settings={"revision": revision}))
+    await session.controller.start("team/model")
+    options = session.settings.engine
+    await session.client.close(keep=True)
+    assert (options.revision, options.trust_remote_code) == (revision, trusted)
 
 
 async def test_a_question_fails_when_the_front_dies(listener, chat):

@@ -58,8 +58,9 @@ async def test_another_model_does_not_inherit_the_engine_settings_of_a_chat():
 
 
 async def test_a_chat_keeps_no_secret_and_no_permission_to_run_code():
-    paths.config_file().write_text("watermark_keys = [918273]")
-    await saved_chat(model="team/model", trust_remote_code=True, kernels=True, watermark="green")
+    await saved_chat(
+        model="team/model", trust_remote_code=True, kernels=True, watermark="green", watermark_keys=[918273]
+    )
     assert (continued().engine.trust_remote_code, continued().engine.kernels) == (False, False)
     [(stored,)] = History().rows("SELECT settings FROM chats")
     assert ("green" in stored, "918273" in stored) == (True, False)

@@ -32,7 +32,7 @@ _MODEL_FILES = (
 
 
 def take(paths: Iterable[str]) -> Fingerprints:
-    """Stamp each of these folders or GGUF files as it is now."""
+    """For each of these folders or GGUF files, hash the name, size, mtime and ctime of each model file."""
     return {path: _digest(Path(path)) for path in paths}
 
 

@@ -42,5 +42,5 @@ def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> 
     if app.keep:
         note("The engine is still running. `tpuchat --continue` goes back; `tpuchat engine stop` frees the chips.")
     elif session.client.leave_response and session.client.leave_response.engine == "finishing":
-        note("The engine is answering a message of a client that has gone, and will then free the chips.")
+        note("The engine is finishing a reply for a client that disconnected. It will then free the chips.")
     return 0

@@ -23,8 +23,9 @@ class Unusable(Failure):
 
 @dataclass
 class Connection:
-    """An open connection. `status` is what the engine reported during the handshake."""
+    """An open connection. `pid` and `status` are what the front reported during the handshake."""
 
+    pid: int
     status: Status
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter
@@ -55,8 +56,9 @@ async def connect(timeout_s: float = HANDSHAKE_SECONDS) -> Connection | None:
             hello = await wire.read(reader, wire.EVENTS)
             if isinstance(hello, Hello) and hello.version != wire.VERSION:
                 raise Unusable(f"The running engine is version {hello.version}, and this is {wire.VERSION}.")
-            if isinstance(status := await wire.read(reader, wire.EVENTS), Status):
-                connection = Connection(status, reader, writer)
+            status = await wire.read(reader, wire.EVENTS)
+            if isinstance(hello, Hello) and isinstance(status, Status):
+                connection = Connection(hello.pid, status, reader, writer)
     except TimeoutError:
         raise Unusable(f"The running engine has not answered for {timeout_s:g} s.") from None
     except msgspec.DecodeError:

@@ -59,7 +59,8 @@ class EngineClient:
         `force` first stops any running engine, even one that another client is using.
         """
         await self._release()
-        self.state, self.engine_has_exited, self.needs_force, self.leave_response = EngineState(), force, False, None
+        self.state, self.needs_force, self.leave_response = EngineState(), False, None
+        self.engine_has_exited = force  # It is about to be stopped, so this client must save what it does not.
         self._task = asyncio.create_task(self._run(m.Attach(_new_id(), _launch(options), keep_warm_s), force))
         self._notify(None)
 
@@ -79,17 +80,16 @@ class EngineClient:
 
     async def close(self, keep: bool) -> None:
         """Disconnect. Unless `keep` is set or the engine has other work, it has exited on return."""
-        connection, was_starting = self._connection, self._process and self._task and not self._task.done()
         processes = [] if keep else process.family()
-        if connection and self._task:
-            connection.send(m.Leave(keep))
+        if self._connection and self._task:
+            self._connection.send(m.Leave(keep))
             await asyncio.wait([self._task], timeout=_LEAVE_SECONDS)
+        # The front is frozen, or this client has started it and it has not opened its socket yet.
+        is_unreachable = self._task and not self._task.done() and (self._connection or self._process)
         await self._release()
         if self.leave_response and self.leave_response.engine == "exiting":
             await process.kill(await process.wait_until_gone(processes))
-        elif not self.leave_response and (
-            connection or was_starting
-        ):  # It is frozen, or has not opened its socket yet.
+        elif is_unreachable:
             await process.kill(processes)
 
     def request(self, command: m.Generate | m.Follow) -> None:
@@ -105,6 +105,12 @@ class EngineClient:
     def withdraw(self, reply_id: str) -> None:
         """Drop a request if it has not been sent."""
         self._unsent.pop(reply_id, None)
+
+    def unfollow(self, reply_id: str) -> None:
+        """Stop hearing of a reply, and leave it to go on."""
+        self.withdraw(reply_id)
+        if self._connection:
+            self._connection.send(m.Unfollow(reply_id))
 
     def cancel(self, reply_id: str) -> None:
         """Ask the engine to end a reply. It confirms that with the reply's last event."""
@@ -139,8 +145,9 @@ class EngineClient:
             deadline = time.monotonic() + process.EXIT_SECONDS + HANDSHAKE_SECONDS
             # An engine that is exiting just as we attach closes the connection with no answer, so start another.
             while not (self.is_attached or self.state.problem or self.leave_response):
-                await self._listen(await self._connect(deadline), attach)
-            self.engine_has_exited = not self.leave_response
+                await self._listen(connection := await self._connect(deadline), attach)
+            self._disconnect()
+            self.engine_has_exited = not self.leave_response and await _exits_soon(connection.pid)
             if not (self.leave_response or self.state.problem):
                 self.state.apply(m.Failed(exits.explain("The engine", await self._exit_status())))
         except Exception as error:
@@ -238,6 +245,14 @@ class EngineClient:
         for waiting in self._open.values():
             if not waiting.done():
                 waiting.set_exception(Failure("The engine disconnected before it answered."))
+
+
+async def _exits_soon(front_pid: int) -> bool:
+    """Whether a front that has closed a connection is exiting. If not, it is still saving the replies."""
+    deadline = time.monotonic() + _LEAVE_SECONDS
+    while (is_running := process.running_pid() == front_pid) and time.monotonic() < deadline:
+        await asyncio.sleep(process.POLL_SECONDS)
+    return not is_running
 
 
 def _launch(options: EngineOptions) -> m.Launch:

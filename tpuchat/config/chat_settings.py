@@ -24,7 +24,7 @@ def to_remember(settings: Settings) -> Values:
 
 
 def for_continued_chat(settings: Settings, model: str, remembered: Values) -> Settings:
-    """Put a chat's settings under those of this run. If this run names another model, the engine's are left out."""
+    """Apply a chat's settings, which this run's outrank. If this run names another model, skip the engine settings."""
     settings = settings.inheriting({"model": model} if model else {})
     names = _FOR_REPLIES + (_FOR_THE_ENGINE if settings.engine.model == model else ())
     return settings.inheriting(_parsed(remembered, names))
@@ -38,7 +38,7 @@ def for_opened_chat(settings: Settings, model: str, remembered: Values) -> tuple
     if applied := _differences(settings, switched, _FOR_REPLIES):
         notices.append(f"This chat's settings now apply: {applied}.")
     if not_applied := _differences(settings, its_own, ("model", "adapter")):
-        notices.append(f"This chat was held with {not_applied}. It goes on with what is loaded now.")
+        notices.append(f"This chat used {not_applied}. New replies will use the model that is loaded now.")
     return switched, notices
 
 

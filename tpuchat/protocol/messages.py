@@ -50,7 +50,7 @@ class Attach(Tagged):
 
 
 class Load(Tagged):
-    """Change the engine's options, once the requests sent before this one are done. Answered or refused by id."""
+    """Change the engine's options. Ready ranks first finish the requests before it. Answered or refused by id."""
 
     id: str
     launch: Launch
@@ -89,6 +89,12 @@ class Cancel(Tagged):
 
 class Follow(Tagged):
     """Replay a reply so far and stream the rest."""
+
+    id: str
+
+
+class Unfollow(Tagged):
+    """Stop streaming a reply to this client, and let it go on."""
 
     id: str
 
@@ -139,6 +145,7 @@ class Progress(Tagged):
 
 class Notice(Tagged):
     text: str
+    about_adapter: bool = False  # If so, it holds only until the adapter is changed.
 
 
 class Ready(Tagged):
@@ -247,7 +254,7 @@ class Heartbeats(Tagged):
     readings: list[RankReading]
 
 
-Command = Hello | Attach | Load | Leave | Shutdown | Generate | Cancel | Follow | Ask
+Command = Hello | Attach | Load | Leave | Shutdown | Generate | Cancel | Follow | Unfollow | Ask
 ReplyEvent = Snapshot | Token | Refused
 StateEvent = Progress | Notice | Ready | Compiling | Compiled | WarmUp | Readings | Restarted | Failed | FilesChanged
 Event = Hello | Status | Left | Answer | ReplyEvent | StateEvent

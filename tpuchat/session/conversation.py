@@ -95,7 +95,7 @@ class Conversation:
         return None
 
     def save_reply(self, message: Message, reply: Reply) -> None:
-        """Write a reply that no engine is going to."""
+        """Save a reply that the engine will never save."""
         self.set_reply(message, reply)
         with self._reporting_history_errors():
             self._history.save_reply(message.id, reply)

@@ -61,10 +61,11 @@ class EngineController:
         """
         running = None if "model" in self.settings.chosen else await _running_options()
         if running and running.model and chat_model in ("", running.model):
-            if self._chat_has_saved_settings:
-                consents = {name: getattr(running, name) for name in chat_settings.CODE_PERMISSIONS}
-                running = replace(self.settings.engine, **consents)
-            self.settings = self.settings.adopting(running)
+            # A chat's settings win. It never stores permission to run Hub code, so that is taken from the running
+            # engine, but only if that very engine is then reused.
+            permissions = {name: getattr(running, name) for name in chat_settings.CODE_PERMISSIONS}
+            if not self._chat_has_saved_settings or replace(self.settings.engine, **permissions) == running:
+                self.settings = self.settings.adopting(running)
         await self._client.start(self.settings.engine, self._keep_warm_s)
 
     async def restart(self) -> None:

@@ -30,7 +30,7 @@ class ReplyQueue:
     The engine queues the requests and saves the replies. This saves one only if no engine is left to do that.
     """
 
-    def __init__(self, client: EngineClient, on_end: Callable[[PendingReply, Problem | None], None]) -> None:
+    def __init__(self, client: EngineClient, on_end: Callable[[PendingReply], None]) -> None:
         self._client = client
         self._on_end = on_end
         self._pending: dict[str, PendingReply] = {}  # By the id of the message, oldest first.
@@ -70,7 +70,7 @@ class ReplyQueue:
         """Cancel the replies that this client requested. Only stop following the rest, which may be another's."""
         for pending in list(self._pending.values()):
             if isinstance(pending.command, m.Follow):
-                self._client.withdraw(pending.message.id)
+                self._client.unfollow(pending.message.id)
                 del self._pending[pending.message.id]
         self.cancel()
 
@@ -138,4 +138,4 @@ class ReplyQueue:
         del self._pending[pending.message.id]
         pending.refusal = refusal
         pending.ended.set()
-        self._on_end(pending, refusal)
+        self._on_end(pending)

@@ -4,7 +4,6 @@ from tpuchat.client.engine_client import EngineClient
 from tpuchat.client.engine_state import EngineState
 from tpuchat.config.settings import Settings, Values
 from tpuchat.protocol import messages as m
-from tpuchat.protocol.records import Problem
 from tpuchat.session.conversation import Conversation
 from tpuchat.session.downloads import Downloads
 from tpuchat.session.engine_controller import EngineController
@@ -120,9 +119,9 @@ class Session:
             self.replies.connection_lost(self.engine.problem)
         self.observer.engine_changed(event)
 
-    def _on_reply_end(self, pending: PendingReply, refusal: Problem | None) -> None:
-        self.tree.finish_reply(pending, refusal)
-        self.observer.reply_ended(pending.message, pending.reply, refusal)
+    def _on_reply_end(self, pending: PendingReply) -> None:
+        self.tree.finish_reply(pending, pending.refusal)
+        self.observer.reply_ended(pending.message, pending.reply, pending.refusal)
 
     def _on_settings_changed(self, values: Values) -> None:
         if "system" in values:

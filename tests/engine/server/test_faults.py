@@ -22,7 +22,6 @@ from tests.support.driving import (
     tpuchat_json,
     wait_for,
 )
-from tpuchat import logs, paths
 from tpuchat.client import process
 from tpuchat.engine.server import health
 
@@ -152,20 +151,3 @@ def test_the_ranks_die_with_the_front(saved):
     os.kill(front, signal.SIGKILL)
     wait_for(lambda: has_ended(rank))
     assert tpuchat_json("engine", "status")["running"] is False
-
-
-def test_a_traceback_stays_in_the_log_when_other_commands_run(saved):
-    problem = logs.client_problem(ArithmeticError("its disk is on fire"))
-    assert str(paths.client_log_file()) in problem.fix
-    tpuchat("plan", saved("llama"), "--device=cpu")
-    assert "its disk is on fire" in paths.client_log_file().read_text()
-
-
-def test_a_large_log_is_moved_aside_and_only_the_last_one_is_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "MAX_BYTES", 1)
-    for letter in b"abcde":
-        logs.append(tmp_path / "engine.log", bytes([letter]))
-    assert {path.name: path.read_text() for path in tmp_path.glob("engine*")} == {
-        "engine.log": "e",
-        "engine.log.1": "cd",
-    }

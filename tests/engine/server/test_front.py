@@ -13,7 +13,7 @@ from tests.support.driving import has_ended
 from tests.support.scripted import Peer, records, until
 from tpuchat import paths
 from tpuchat.catalog import fingerprints
-from tpuchat.engine.server import broadcast, front, scheduler
+from tpuchat.engine.server import broadcast, front, reloading, scheduler
 from tpuchat.protocol import messages as m
 from tpuchat.protocol import queries, wire
 from tpuchat.protocol.options import EngineOptions
@@ -67,7 +67,7 @@ class Engine:
 @pytest.fixture
 async def engine(tmp_path, monkeypatch):
     monkeypatch.setattr(front, "TICK_SECONDS", 0.02)
-    monkeypatch.setattr(scheduler, "SETTLE_SECONDS", 0.02)
+    monkeypatch.setattr(reloading, "SETTLE_SECONDS", 0.02)
     (python := tmp_path / "python").write_text("#!/bin/sh\nexec sleep 600\n")
     python.chmod(0o700)
     yield (started := Engine(python))
@@ -222,7 +222,7 @@ async def test_a_client_leaves_at_once_during_a_compile_and_the_engine_lives_for
     leaving.send(m.Leave(keep=False))
     assert (await leaving.expect(m.Left)).engine == "staying"
     status = await engine.status()
-    assert (status.running, status.problem, status.activity.startswith("Compiling decode")) == (True, None, True)
+    assert (status.running, status.activity.startswith("Compiling decode")) == (True, True)
     await accepted(staying, request())
     await answer(rank, "a")
     await staying.expect(m.Token)
@@ -262,6 +262,42 @@ async def test_the_queue_and_what_a_new_client_is_told_are_bounded(engine):
     client.send(*requests)
     refusal = await client.expect(m.Refused)
     assert (refusal.id, "64 requests waiting" in refusal.problem.cause) == (requests[-1].id, True)
+
+
+async def test_a_full_queue_does_not_keep_a_client_from_restarting_the_ranks(engine):
+    client, rank = await engine.attach(), await engine.become_rank_zero()
+    client.send(*(m.Generate(secrets.token_hex(8), [], 0) for _ in range(scheduler.MAX_JOBS)))
+    client.send(m.Load("restart", engine.launch(), restart=True))
+    assert isinstance(await client.expect(m.Answer | m.Refused, lambda response: response.id == "restart"), m.Answer)
+    assert has_ended(rank.pid)
+
+
+async def test_a_client_that_came_to_share_a_change_is_refused_if_that_change_is(engine):
+    client, rank = await engine.attach(), await engine.become_rank_zero()
+    client.send(m.Load("load", engine.launch(OTHER_OPTIONS)))
+    query = await rank.expect(m.Ask)
+    (late := await engine.connect()).send(m.Attach("attach", engine.launch(OTHER_OPTIONS), 0))
+    await engine.status(lambda status: status.clients == 2)
+    rank.send(m.Refused(query.id, Problem("It does not fit.")))
+    assert (await late.expect(m.Answer | m.Refused)).in_use
+    assert (await engine.status()).pids == [rank.pid]
+
+
+async def test_a_client_that_quits_does_not_cancel_a_reply_that_it_has_stopped_following(engine):
+    gone, _, quitting = await engine.attach(), await engine.become_rank_zero(), await engine.attach()
+    [wanted] = await accepted(gone, request())
+    gone.hang_up()
+    await engine.status(lambda status: status.clients == 1)
+    quitting.send(m.Follow(wanted.id), m.Unfollow(wanted.id), m.Leave(keep=False))
+    assert (await quitting.expect(m.Left)).engine == "finishing"
+
+
+async def test_a_new_client_is_not_told_about_an_adapter_that_has_been_replaced(engine):
+    client, rank = await engine.attach(), await engine.become_rank_zero()
+    rank.send(m.Notice("Old", about_adapter=True), m.Notice("Using a CPU"))
+    rank.send(m.Planned(OPTIONS.model, "cpu", {}), m.Notice("New", about_adapter=True))
+    await client.expect(m.Notice, lambda notice: notice.text == "New")
+    assert [notice.text for notice in (await engine.attach()).all_heard(m.Notice)] == ["Using a CPU", "New"]
 
 
 async def test_bytes_that_are_no_message_cost_only_their_sender_its_connection(engine):
