@@ -34,7 +34,7 @@ def explain(who: str, status: int | None) -> Problem:
     """Explain an exit status, which is None if it is unknown. `who` names the process."""
     where = f"The log is {paths.log_file()}"
     if status == -signal.SIGKILL:
-        fix = "The kernel does that when memory runs out: try a smaller model or --context."
+        fix = "If nobody killed it, the host ran out of memory: try a smaller model or --context."
         return Problem(f"{who} was killed (SIGKILL).", f"{fix} {where}")
     if status is None:
         return Problem(f"{who} exited without giving a reason.", where)

@@ -85,7 +85,7 @@ def socket_file() -> Path:
 
 
 def exit_reason_file() -> Path:
-    """The file in which a rank records why it is exiting. Most ranks have no other way to say so."""
+    """The file in which a rank records why it is exiting. The front leaves it there after a crash."""
     return run_folder() / "exit-reason.json"
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Coroutine
 from typing import Any
 
-from tpuchat import paths
+from tpuchat import exits, paths
 from tpuchat.engine.failures import describe
 from tpuchat.engine.server.broadcast import Broadcast
 from tpuchat.engine.server.connection import ClientConnection
@@ -52,7 +52,11 @@ class Front:
         for task in loops:
             task.cancel()
         self._scheduler.refuse_all(why)
+        crash = self._supervisor.why_ended
         await self._supervisor.stop(why)
+        exits.forget_reason()  # A rank may have blamed another one that was being stopped.
+        if crash:
+            exits.write_reason(crash)  # `engine status` reports it until the next start.
         await asyncio.gather(*(stream.wait_until_saved() for stream in self._replies.values()))
         self._broadcast.publish(m.Failed(why))
         await asyncio.gather(*(client.close() for client in self._clients))

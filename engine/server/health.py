@@ -56,6 +56,10 @@ class Health:
         self._stalled_s = self._idle_trouble_s = 0
 
     @property
+    def has_heartbeats(self) -> bool:
+        return bool(self._ranks)
+
+    @property
     def should_give_up(self) -> bool:
         """Whether a rank has been in trouble for so long, with nothing computing, that waiting is of no use."""
         return self._idle_trouble_s > GIVE_UP_SECONDS
@@ -76,11 +80,24 @@ class Health:
                 is_local = reading.host == socket.gethostname()
                 self._ranks[reading.rank] = _Rank(reading, self._watch_cpu(reading.pid) if is_local else None)
 
+    def tick_while_starting(self, pids: list[int]) -> list[RankReading]:
+        """Let a second pass before the first heartbeat, and return a reading for each rank that is frozen.
+
+        Silence means nothing yet, since a rank may be waiting for the Hub or for other hosts. A stopped process does.
+        """
+        stopped = {rank: pid for rank, pid in enumerate(pids) if _is_stopped(pid)}
+        self._idle_trouble_s = self._idle_trouble_s + 1 if stopped else 0
+        if self._idle_trouble_s <= SILENT_SECONDS:
+            return []
+        trouble = f"has been stopped by a signal for {self._idle_trouble_s} s"
+        return [
+            RankReading(rank=rank, host=socket.gethostname(), pid=pid, state="frozen", trouble=trouble)
+            for rank, pid in stopped.items()
+        ]
+
     def tick(self, phase: Phase, compiling: bool) -> list[RankReading]:
         """Let a second pass, and return every rank's reading. `phase` and `compiling` are rank 0's."""
         ranks = [rank for _, rank in sorted(self._ranks.items())]
-        if not ranks:
-            return []
         ranks[0].silent_s += 1
         if compiling:  # A compile may hold the GIL, and so keep rank 0 from saying this itself.
             ranks[0].reading = replace(ranks[0].reading, state="compiling", compiling=True)
@@ -102,3 +119,9 @@ class Health:
         in_trouble = any(reading.trouble for reading in readings)
         self._idle_trouble_s = self._idle_trouble_s + 1 if in_trouble and not any_busy else 0
         return readings
+
+
+def _is_stopped(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False

@@ -129,7 +129,10 @@ class Supervisor:
     def tick(self) -> None:
         """Send the ranks' readings, which also tell clients that the front is alive. Call this every second."""
         state = self._broadcast.state
-        readings = self._health.tick(state.progress.phase, state.compiling is not None) if self.is_running else []
+        if self.is_running and self._health.has_heartbeats:
+            readings = self._health.tick(state.progress.phase, state.compiling is not None)
+        else:
+            readings = self._health.tick_while_starting(self.pids)
         self._broadcast.publish(m.Readings(readings))
         if self.is_running and self._health.should_give_up:
             self.interrupt(Problem(f"{state.trouble}, so the engine was ended.", f"The log is {paths.log_file()}"))

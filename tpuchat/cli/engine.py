@@ -4,6 +4,7 @@ import asyncio
 
 import click
 
+from tpuchat import exits
 from tpuchat.cli import output
 from tpuchat.client import process
 from tpuchat.client.connection import Unusable, connect
@@ -22,9 +23,9 @@ def status(as_json: bool) -> None:
     if as_json:
         output.print_json(fields)
     elif fields["running"]:
-        output.print_table((name, value) for name, value in fields.items() if value is not None)
+        output.print_table((name, _as_text(value)) for name, value in fields.items() if value is not None)
     elif fields["problem"]:
-        output.report(f"No engine is running. {fields['problem']}")
+        output.report(f"No engine is running. The last one failed: {fields['problem']}")
     else:
         output.report("No engine is running.")
 
@@ -38,6 +39,12 @@ def stop(as_json: bool) -> None:
         output.print_json({"stopped": stopped})
     else:
         output.report("The engine has stopped." if stopped else "No engine is running.")
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 async def _status() -> dict[str, object]:
@@ -55,7 +62,8 @@ async def _status() -> dict[str, object]:
     except Unusable as error:
         return fields | {"running": True, "problem": error.problem.cause}
     if connection is None:
-        return fields
+        crash = None if fields["running"] else exits.read_reason()
+        return fields | {"problem": crash.cause if crash else None}
     connection.close()
     reported = connection.status
     fields |= {"running": reported.running, "pids": reported.pids, "busy": reported.busy, "clients": reported.clients}

@@ -151,3 +151,15 @@ def test_the_ranks_die_with_the_front(saved):
     os.kill(front, signal.SIGKILL)
     wait_for(lambda: has_ended(rank))
     assert tpuchat_json("engine", "status")["running"] is False
+
+
+@slow
+def test_ctrl_c_twice_ends_a_frozen_engine_even_with_keep(saved):
+    ask = ["ask", "w9", "-m", saved("llama"), *ON_CPU, "--keep", "--max-new-tokens=1"]
+    tpuchat(*ask)
+    [rank] = tpuchat_json("engine", "status")["pids"]
+    os.kill(rank, signal.SIGSTOP)
+    with subprocess.Popen([*TPUCHAT, *ask], stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as asking:
+        assert any("Ctrl+C twice" in line for line in asking.stderr)
+        wait_for(lambda: asking.send_signal(signal.SIGINT) or asking.poll() is not None)
+    wait_for(lambda: has_ended(rank))

@@ -9,9 +9,9 @@ import msgspec
 import pytest
 
 from tests.support import scripted
-from tests.support.driving import has_ended
+from tests.support.driving import has_ended, tpuchat_json
 from tests.support.scripted import Peer, records, until
-from tpuchat import paths
+from tpuchat import exits, paths
 from tpuchat.catalog import fingerprints
 from tpuchat.engine.server import broadcast, front, reloading, scheduler
 from tpuchat.protocol import messages as m
@@ -116,6 +116,25 @@ async def test_status_tells_the_truth_from_before_the_load_until_after_a_crash(e
 
     client.hang_up()
     await asyncio.wait_for(engine.running, 30)
+    assert tpuchat_json("engine", "status")["problem"] == crashed.problem.cause
+
+
+async def test_an_engine_that_was_stopped_leaves_no_problem_to_report(engine):
+    client, _ = await engine.attach(), await engine.become_rank_zero()
+    exits.write_reason(Problem("Rank 1 lost rank 0."))
+    client.send(m.Shutdown())
+    await asyncio.wait_for(engine.running, 30)
+    assert tpuchat_json("engine", "status")["problem"] is None
+
+
+async def test_a_rank_that_is_stopped_before_its_first_heartbeat_is_frozen_until_it_goes_on(engine):
+    client = await engine.attach()
+    [pid] = (await engine.status(lambda status: status.pids)).pids
+    os.kill(pid, signal.SIGSTOP)
+    assert (await engine.status(lambda status: status.problem)).problem.cause.startswith("Rank 0 is frozen")
+    os.kill(pid, signal.SIGCONT)
+    await client.expect(m.Readings, lambda readings: readings.ranks)
+    await client.expect(m.Readings, lambda readings: not readings.ranks)
 
 
 async def test_messages_sent_while_the_model_loads_are_answered_and_saved_after_a_hangup(engine):
