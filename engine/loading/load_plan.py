@@ -58,7 +58,7 @@ class LoadPlan:
             return
         declared, base = adapters.declared_base(self.adapter), self.source.name
         if declared and Path(declared).name != Path(base).name:
-            yield f"The adapter was trained on {declared}. Its shapes fit {base}, but its effect may not."
+            yield f"The adapter was trained on {declared}. It loads on {base}, but may not work as intended."
         if self.plan.tp_size > 1 and self.plan.dtype != "float32":
             yield f"The adapter is merged before sharding, and {self.plan.dtype} rounds its smallest changes away."
 

@@ -58,6 +58,8 @@ def require_loadable(load_plan: LoadPlan) -> None:
         raise BadInput(f"--kernels needs {' and '.join(missing)}.", install_hint(backend.hub_kernel_extra))
     source = load_plan.source
     source.weight_files()
+    if source.commit is None:
+        fetch_weights(source, lambda *_: None)  # For a local folder this only checks that the files are whole.
     if not source.gguf and not any(map(source.has, _TOKENIZER_FILES)):  # transformers would make an empty one.
         fix = "Save the tokenizer into the model's folder with save_pretrained."
         raise BadInput(f"{source.name} has no tokenizer files.", fix)

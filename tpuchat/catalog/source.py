@@ -89,6 +89,8 @@ class Source:
         """Return advice for the user on how to repair a damaged file."""
         if self.commit:
             return f"Fetch it again: hf download {self.repo} {name} --force-download"
+        if name.endswith((".safetensors", ".bin", ".gguf")):
+            return f"If {self.folder / name} is still being written, wait for that. Otherwise save or copy it again."
         return f"Correct {self.folder / name}, or copy it again."
 
 
@@ -133,7 +135,7 @@ def _as_gguf(source: Source, name: str | None) -> Source:
 
 def _in_folder(folder: Path) -> Source:
     if not folder.is_dir():
-        fix = "Give the folder that save_pretrained wrote, or a Hub id such as Qwen/Qwen3-0.6B."
+        fix = "Give the folder that save_pretrained wrote, or a Hub id in the form org/name."
         raise BadInput(f"{folder} is not a folder." if folder.exists() else f"There is no folder {folder}.", fix)
     return Source(str(folder), folder)
 

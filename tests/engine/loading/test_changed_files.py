@@ -56,8 +56,9 @@ def test_a_checkpoint_saved_into_the_folder_of_a_warm_engine_answers_the_next_re
 
     weights, pids = Path(folder, "model.safetensors"), rank_pids()
     whole = weights.read_bytes()
-    weights.write_bytes(whole[:1000])  # As a save that ran out of disk leaves it.
-    assert "model.safetensors" in tpuchat(*ask, status=2).stderr
+    weights.write_bytes(whole[:-1000])  # As a save that ran out of disk leaves it.
+    assert "is cut short" in tpuchat(*ask, status=2).stderr
+    assert rank_pids() == pids
     weights.write_bytes(whole)
     assert tpuchat_json(*ask)["token_ids"] == second["token_ids"]
     assert rank_pids() != pids
