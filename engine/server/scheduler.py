@@ -44,7 +44,7 @@ class InUse(Failure):
 
     def __init__(self, held: EngineOptions | None) -> None:
         model = (held and held.model) or "the default model"
-        fix = "Give the same options to share it, or end it with `tpuchat engine stop`."
+        fix = "To share it, give no model and no engine options. `tpuchat engine stop` ends it."
         super().__init__(f"The engine is in use by another client, with {model}.", fix)
 
 

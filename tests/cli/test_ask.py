@@ -227,3 +227,15 @@ async def test_nan_refuses_the_reply_and_leaves_the_engine_to_inspect(tmp_path):
         await chat.say("w66")
         assert "not a number" in chat.observer.refusals[0].cause
         assert (await chat.client.ask(MeasureTensor("model.embed_tokens.weight"), TensorStats)).nans == 48
+
+
+@pytest.mark.parametrize("flag", ["--model", "--adapter"])
+def test_a_mistyped_path_costs_neither_the_warm_engine_nor_the_chat_to_continue(ask, warm, flag, tmp_path):
+    first, pids = ask("w9"), tpuchat_json("engine", "status")["pids"]
+    for chat in ([], ["--continue"]):
+        assert "There is no folder" in tpuchat("ask", "w8", *chat, flag, str(tmp_path / "typo"), status=2).stderr
+    following = tpuchat_json("ask", "w7", "--continue", "--keep")
+    assert (following["chat_id"], following["model"], following["adapter"]) == (first["chat_id"], first["model"], None)
+    shown = tpuchat("history", "show", first["chat_id"]).stdout
+    assert shown.count("## User") == 2
+    assert tpuchat_json("engine", "status")["pids"] == pids

@@ -74,7 +74,7 @@ class Printer(Observer):
             await self._ended.wait()
         finally:
             self.session.observer = Observer()
-            await self.session.close(keep)
+            await self.session.close(keep and not (self.interrupted and self.session.engine.trouble))
             output.progress("")
         if self._printed and not isinstance(self._outcome, OSError):
             output.result("")
@@ -89,6 +89,7 @@ class Printer(Observer):
     def engine_changed(self, event: m.StateEvent | None) -> None:
         engine = self.session.engine
         if engine.problem:
+            self.session.replies.drop_unsent(engine.problem)
             self._end(Failure.of(engine.problem))
         elif engine.trouble:
             self.notice(engine.trouble.partition(":")[0] + ". Ctrl+C twice ends the engine.")

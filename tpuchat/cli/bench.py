@@ -23,7 +23,7 @@ _BAR_CELLS = 24
 @output.json_flag
 @flags.for_settings(*flags.ENGINE, *flags.SLICE)
 def command(prompt_tokens: int, new_tokens: int, rounds: int, as_json: bool, **given: Any) -> None:
-    """Time this machine's prefill and decode, beside plain transformers."""
+    """Time prefill and decode, beside plain transformers."""
     options = flags.to_settings(given).engine
     options = replace(options, compile="always") if options.compile == "auto" else options
     result = asyncio.run(compare_with_transformers(options, prompt_tokens, new_tokens, rounds, _show_progress))

@@ -6,7 +6,8 @@ import secrets
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import closing
 from typing import TypeVar
 
 import msgspec
@@ -21,6 +22,7 @@ from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.queries import Query
 
 _Answer = TypeVar("_Answer")
+ReplacementCheck = Callable[[EngineOptions], Awaitable[None]]
 TICK_SECONDS = 1.0
 # The front sends readings every second. After this many ticks with none, it is shown as frozen, and then given up on.
 SILENT_TICKS, GIVE_UP_TICKS = 10, 120
@@ -53,15 +55,18 @@ class EngineClient:
         self._silent_ticks = 0
         self._changed = asyncio.Event()
 
-    async def start(self, options: EngineOptions, keep_warm_s: float, force: bool = False) -> None:
+    async def start(
+        self, options: EngineOptions, keep_warm_s: float, force: bool = False, check: ReplacementCheck | None = None
+    ) -> None:
         """Begin to start or attach to an engine, and return without waiting for it.
 
-        `force` first stops any running engine, even one that another client is using.
+        `force` first stops any running engine, even one that another client is using. If an engine is running,
+        `check` is called with its options first, and may raise Failure to leave it as it is.
         """
         await self._release()
         self.state, self.needs_force, self.leave_response = EngineState(), False, None
         self.engine_has_exited = force  # It is about to be stopped, so this client must save what it does not.
-        self._task = asyncio.create_task(self._run(m.Attach(_new_id(), _launch(options), keep_warm_s), force))
+        self._task = asyncio.create_task(self._run(m.Attach(_new_id(), _launch(options), keep_warm_s), force, check))
         self._notify(None)
 
     async def load(self, options: EngineOptions, restart: bool = False) -> None:
@@ -137,7 +142,7 @@ class EngineClient:
             raise Failure.of(response.problem)
         return response
 
-    async def _run(self, attach: m.Attach, force: bool) -> None:
+    async def _run(self, attach: m.Attach, force: bool, check: ReplacementCheck | None) -> None:
         """Attach, and handle events until the engine is gone. Then record why in `state.problem`."""
         try:
             if force:
@@ -145,7 +150,10 @@ class EngineClient:
             deadline = time.monotonic() + process.EXIT_SECONDS + HANDSHAKE_SECONDS
             # An engine that is exiting just as we attach closes the connection with no answer, so start another.
             while not (self.is_attached or self.state.problem or self.leave_response):
-                await self._listen(connection := await self._connect(deadline), attach)
+                with closing(connection := await self._connect(deadline)):
+                    if check and connection.status.running and connection.status.options:
+                        await check(connection.status.options)
+                    await self._listen(connection, attach)
             self._disconnect()
             self.engine_has_exited = not self.leave_response and await _exits_soon(connection.pid)
             if not (self.leave_response or self.state.problem):
@@ -184,7 +192,6 @@ class EngineClient:
             reading.result()
         finally:
             reading.cancel()
-            connection.close()
 
     async def _read_events(self, connection: Connection, attach: m.Attach) -> None:
         while event := await connection.receive():

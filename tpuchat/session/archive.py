@@ -76,7 +76,7 @@ def to_markdown(conversation: Conversation) -> str:
             parts.append(f"<details><summary>Reasoning</summary>\n\n{_closed(reply.reasoning)}\n\n</details>")
         parts.append(_closed(message.content))
         if reply and reply.finish_reason in (None, "cancelled"):
-            parts.append("*(stopped)*")
+            parts += ["*(stopped)*", *map(_closed, reply.notices)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -27,7 +27,7 @@ class Conversation:
         self._messages: dict[str, Message] = {}
         self._children: defaultdict[str | None, list[Message]] = defaultdict(list)
         self._replies: dict[str, Reply | None] = {}
-        self._previous_leaf: dict[str, str | None] = {}  # The leaf that was shown before each new message.
+        self._chat_before: dict[str, Chat] = {}  # The chat as it was before each new message.
         self._unsaved_messages: list[Message] = []
         for message in history.messages(chat.id):
             self._link(message)
@@ -77,7 +77,7 @@ class Conversation:
         message = Message(role, content, parent_id)
         self._link(message)
         self._unsaved_messages.append(message)
-        self._previous_leaf[message.id] = self.chat.leaf_id
+        self._chat_before[message.id] = copy.copy(self.chat)
         self.chat.leaf_id, self.chat.updated_at = message.id, time.time()
         if role == "user" and not self.chat.title:
             self.chat.title = one_line(content, TITLE_LENGTH)
@@ -118,10 +118,16 @@ class Conversation:
             self.save()
 
     def withdraw(self, refused: Message) -> None:
-        """Take a refused reply off the shown branch, along with its prompt if that was sent with it."""
-        leaf_id = self._previous_leaf.get(refused.id, refused.parent_id)
+        """Take a refused reply off the shown branch, along with its prompt if that was sent with it.
+
+        The chat also goes back to its earlier model and settings, since the new ones may be the cause.
+        """
+        leaf_id = refused.parent_id
+        if before := self._chat_before.get(refused.id):
+            leaf_id, self.chat.model, self.chat.settings = before.leaf_id, before.model, before.settings
         if leaf_id and leaf_id == refused.parent_id:
-            leaf_id = self._previous_leaf.get(leaf_id, self[leaf_id].parent_id)
+            before_prompt = self._chat_before.get(leaf_id)
+            leaf_id = before_prompt.leaf_id if before_prompt else self[leaf_id].parent_id
         self.chat.leaf_id = leaf_id
         self.save()
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -66,7 +67,8 @@ class EngineController:
             permissions = {name: getattr(running, name) for name in chat_settings.CODE_PERMISSIONS}
             if not self._chat_has_saved_settings or replace(self.settings.engine, **permissions) == running:
                 self.settings = self.settings.adopting(running)
-        await self._client.start(self.settings.engine, self._keep_warm_s)
+        wanted = self.settings.engine
+        await self._client.start(wanted, self._keep_warm_s, check=partial(_check_names, wanted))
 
     async def restart(self) -> None:
         """Start the engine again, ending one that is in the way. Replies that have not begun go to the new ranks."""
@@ -122,9 +124,9 @@ class EngineController:
 
     async def _load(self, wanted: EngineOptions) -> None:
         """A loaded engine checks new options before it unloads anything. For one that is loading, catch a typo here."""
-        client, current = self._client, self.settings.engine
-        if wanted.model and wanted.model != current.model and not client.state.loaded:
-            await asyncio.to_thread(locate, wanted.model, wanted.revision)
+        client = self._client
+        if not client.state.loaded:
+            await _check_names(wanted, self.settings.engine)
         if not client.is_attached:
             await client.start(wanted, self._keep_warm_s)
             return
@@ -135,6 +137,14 @@ class EngineController:
     @property
     def _keep_warm_s(self) -> float:
         return 60 * self.settings.preferences.keep_warm_minutes if self._keep_warm else 0
+
+
+async def _check_names(wanted: EngineOptions, current: EngineOptions) -> None:
+    """Raise Failure if a newly named model or adapter cannot be found, so that a typo does not end the engine."""
+    if wanted.model and (wanted.model, wanted.revision) != (current.model, current.revision):
+        await asyncio.to_thread(locate, wanted.model, wanted.revision)
+    if wanted.adapter and wanted.adapter != current.adapter:
+        await asyncio.to_thread(locate, wanted.adapter)
 
 
 async def _running_options() -> EngineOptions | None:

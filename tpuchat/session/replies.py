@@ -74,14 +74,14 @@ class ReplyQueue:
                 del self._pending[pending.message.id]
         self.cancel()
 
-    def drop_unsent(self) -> None:
-        """End the replies that no engine has been asked for."""
+    def drop_unsent(self, refusal: Problem | None = None) -> None:
+        """End the replies that no engine has been asked for, as stopped or with a `refusal`."""
         for pending in list(self._pending.values()):
             if self._client.is_unsent(pending.message.id):
                 self._client.withdraw(pending.message.id)
                 if isinstance(pending.command, m.Generate):
                     self._save_as_stopped(pending)
-                self._end(pending)
+                self._end(pending, refusal if isinstance(pending.command, m.Generate) else None)
 
     def handle(self, event: m.ReplyEvent) -> PendingReply | None:
         """Apply an event from the engine to its reply, and return that reply if it is still pending."""

@@ -48,10 +48,8 @@ class SavedChats:
 
     def continue_latest(self) -> None:
         """Open the most recently used chat, with its model and settings, except for those given in this run."""
-        chats = self.history.chats(limit=1)
-        if not chats:
+        if not (latest := self.history.latest_chat()):
             raise self._startup_error or BadInput("There is no saved chat to continue.", "Leave out --continue.")
-        [latest] = chats
         self._controller.continue_with(latest)
         self.current = self._load(latest)
         latest.system = self._controller.settings.chosen.get("system", latest.system)

@@ -115,8 +115,8 @@ class TreeEditor:
             raise BadInput("There is no message to reply to.", "Send one first.")
         conversation, settings = self._conversation, self._get_settings().changed(overrides or {})
         preferences = settings.preferences
-        self._chats.record_settings()
         message = conversation.add("assistant", "", parent_id)
+        self._chats.record_settings()
         # A reply has logprobs for every token or for none, including the tokens that it starts with.
         logprobs = preferences.logprobs if len(start.ids) == len(start.logprobs) else None
         command = m.Generate(

@@ -122,6 +122,11 @@ class History:
         query = f"SELECT {_CHAT_COLUMNS} FROM chats ORDER BY updated_at DESC LIMIT ?"
         return [_chat(row) for row in self.rows(query, limit)]
 
+    def latest_chat(self) -> Chat | None:
+        """Return the most recently used chat, passing over those whose only prompt was refused."""
+        rows = self.rows(f"SELECT {_CHAT_COLUMNS} FROM chats WHERE leaf_id NOT NULL ORDER BY updated_at DESC LIMIT 1")
+        return _chat(rows[0]) if rows else None
+
     def chat(self, id_or_prefix: str) -> Chat:
         """Return the chat whose id starts with this text. Raise BadInput unless there is exactly one."""
         # char(1114111) is the highest code point, so this range is a prefix match that can use the index.
