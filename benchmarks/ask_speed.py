@@ -57,7 +57,7 @@ async def main(model: str) -> None:
         Baseline.running(engine.loaded.setup, "benchmarks.llama_cpp_baseline") as llama_cpp,
     ):
         # Find a prompt after which the model writes all the tokens, so that the count is known without --json.
-        trial, _ = await engine.run(PROMPT_TOKENS, NEW_TOKENS, at_least=NEW_TOKENS)
+        trial, _ = await engine.run(PROMPT_TOKENS, NEW_TOKENS, at_least=NEW_TOKENS, attempts=100)
         prompt = tokenizer.decode(trial.ids)
         await llama_cpp.run(trial)
         quiet, theirs = [], []

@@ -23,7 +23,6 @@ from tpuchat.protocol.records import Loaded, Reply, Setup, Speed, Trial, Turn
 
 # In random order, so that neither the cache nor drafting can help.
 _WORDS = "river stone market window answer garden letter morning engine circle winter paper doctor music forest".split()  # noqa: SIM905
-_ATTEMPTS = 8
 
 
 class TimedEngine:
@@ -58,9 +57,11 @@ class TimedEngine:
             return end.reply
         raise Failure.of(end.problem if end else self.client.state.problem)  # type: ignore[arg-type]
 
-    async def run(self, prompt_tokens: int, new_tokens: int, at_least: int | None = None) -> tuple[Trial, Speed]:
+    async def run(
+        self, prompt_tokens: int, new_tokens: int, at_least: int | None = None, attempts: int = 8
+    ) -> tuple[Trial, Speed]:
         """Time a reply to a new prompt. If it ends before `at_least` tokens, by default half, try another prompt."""
-        for _ in range(_ATTEMPTS):
+        for _ in range(attempts):
             words = " ".join(random.choices(_WORDS, k=prompt_tokens))
             pieces = await self.client.ask(Tokenize(words), list[Piece])
             turns = [Turn("user", "".join(piece.text for piece in pieces[:prompt_tokens]))]
