@@ -231,7 +231,7 @@ async def test_nan_refuses_the_reply_and_leaves_the_engine_to_inspect(tmp_path):
 
 @pytest.mark.parametrize("flag", ["--model", "--adapter"])
 def test_a_mistyped_path_costs_neither_the_warm_engine_nor_the_chat_to_continue(ask, warm, flag, tmp_path):
-    first, pids = ask("w9"), tpuchat_json("engine", "status")["pids"]
+    first, pids = ask("w9", "--max-new-tokens", 2), tpuchat_json("engine", "status")["pids"]
     for chat in ([], ["--continue"]):
         assert "There is no folder" in tpuchat("ask", "w8", *chat, flag, str(tmp_path / "typo"), status=2).stderr
     following = tpuchat_json("ask", "w7", "--continue", "--keep")
