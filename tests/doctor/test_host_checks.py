@@ -8,6 +8,7 @@ import pytest
 
 from tests.config.test_config import however_saved
 from tests.support.driving import refusal, tpuchat, tpuchat_json, wait_for
+from tests.tpu_sim import HAS_LIBTPU
 from tpuchat import chips, doctor, paths
 from tpuchat.doctor import envfile, host, software, variables
 from tpuchat.engine import compile_cache
@@ -62,6 +63,8 @@ def test_a_troubled_host_gets_a_fix_for_each_finding_and_is_left_unchanged(tmp_p
     report = doctor.examine(root=root, environ=os.environ | {"CXX": "no-such-compiler"})
     assert (report.device, report.chips) == (None, 0)
     found = {one.subject: one for one in reversed(report.findings) if one.level != "ok"}
+    if not HAS_LIBTPU:
+        del found["versions"]  # The doctor rightly reports that libtpu is missing from this machine.
     assert found.keys() - {"disk"} == {
         "chips",
         "permissions",

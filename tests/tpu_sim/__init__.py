@@ -11,6 +11,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 WHEELS_EXIST = sys.platform == "linux" and platform.machine() == "x86_64"
+HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
 
 
 def _package_folder(name):

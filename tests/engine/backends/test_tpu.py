@@ -12,6 +12,7 @@ from tests.support import backends, tiny
 from tests.support.driving import ROOT, chatting, play_models, tpuchat, tpuchat_json
 from tests.support.loop import Loop, assert_tokens_are_transformers
 from tests.support.tiny import assert_greedy
+from tests.tpu_sim import HAS_LIBTPU
 from tpuchat import chips
 from tpuchat.protocol.queries import LayerGuess, Lens, MeasureTensor, TensorStats
 
@@ -204,7 +205,9 @@ async def test_an_adapter_a_watermark_and_beams_on_one_chip(tpu, saved, tmp_path
 
 
 def test_the_doctor_counts_the_chips_without_starting_the_runtime(tpu, hub):
-    report = tpuchat_json("doctor", env={"TPU_SIM_REFUSE": "A claim would fail."})
+    report = tpuchat_json("doctor", env={"TPU_SIM_REFUSE": "A claim would fail."}, status=0 if HAS_LIBTPU else 1)
+    errors = [one["message"] for one in report["findings"] if one["level"] == "error"]
+    assert errors == ([] if HAS_LIBTPU else ["torch_tpu needs libtpu>=0.0.50, and it is not installed."])
     assert (report["device"], report["chips"]) == ("tpu", 4)
     assert tpu.take_counts() == {}
 

@@ -10,8 +10,9 @@ from benchmarks.tpu_cost import models, programs, schedule
 from benchmarks.tpu_cost.op_cost import CHIPS
 from benchmarks.tpu_cost.programs import Request
 from tests.support.driving import ROOT, tpuchat_json
+from tests.tpu_sim import HAS_LIBTPU
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_LIBTPU, reason="libtpu is not installed")]
 FIXTURES = ROOT / "tests/fixtures"
 
 
