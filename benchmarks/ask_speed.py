@@ -4,6 +4,7 @@ The clock is outside tpuchat: it runs from the first to the last text that `tpuc
 """
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -21,8 +22,19 @@ PROMPT_TOKENS, NEW_TOKENS = 256, 200
 FLAGS = ["--device=cpu", "--compile=always", "--keep", "--raw", "--temperature=0", "--drafting=off"]
 
 
+def ask_command(model: str, prompt: str, tokens: int) -> list[str]:
+    return [*TPUCHAT, "ask", prompt, "-m", model, *FLAGS, f"--max-new-tokens={tokens}"]
+
+
+def assert_ask_writes_every_token(model: str, prompt: str) -> None:
+    """A reply that ended early would make the timed ones look faster than they are."""
+    command = [*ask_command(model, prompt, NEW_TOKENS), "--json"]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    assert len(json.loads(done.stdout)["token_ids"]) == NEW_TOKENS
+
+
 async def tokens_per_second_through_ask(model: str, prompt: str, tokens: int) -> float:
-    command = [*TPUCHAT, "ask", prompt, "-m", model, *FLAGS, f"--max-new-tokens={tokens}"]
+    command = ask_command(model, prompt, tokens)
     ask = await asyncio.create_subprocess_exec(
         *command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     )
@@ -59,6 +71,7 @@ async def main(model: str) -> None:
         # Find a prompt after which the model writes all the tokens, so that the count is known without --json.
         trial, _ = await engine.run(PROMPT_TOKENS, NEW_TOKENS, at_least=NEW_TOKENS, attempts=100)
         prompt = tokenizer.decode(trial.ids)
+        await asyncio.to_thread(assert_ask_writes_every_token, model, prompt)
         await llama_cpp.run(trial)
         quiet, theirs = [], []
         for _ in range(15):
