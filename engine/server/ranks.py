@@ -31,6 +31,7 @@ class Ranks:
         self._launcher: subprocess.Popen[bytes] | None = None
         self._rank_zero: asyncio.WriteTransport | None = None
         self._pids: list[int] = []
+        self._seen: set[psutil.Process] = set()  # Once the launcher is dead, its descendants can no longer be found.
         self._output = _Output()
         self._reported: Problem | None = None
         self._why_ended: asyncio.Future[Problem] = asyncio.get_running_loop().create_future()
@@ -45,7 +46,7 @@ class Ranks:
         if self._pids or self._launcher is None:
             return self._pids
         by_rank = {}
-        for child in _descendants(self._launcher):
+        for child in self._find_descendants():
             with suppress(psutil.Error):
                 if child.ppid() == self._launcher.pid and child.cmdline()[-1:] == [lifetime.ENTRY_MODULE]:
                     by_rank[int(child.environ()["RANK"])] = child.pid
@@ -95,12 +96,21 @@ class Ranks:
         )
 
     async def _kill(self, launcher: subprocess.Popen[bytes]) -> None:
-        descendants = _descendants(launcher)
+        self._find_descendants()
         with suppress(ProcessLookupError):
             os.killpg(launcher.pid, signal.SIGKILL)  # This reaches a compiler whose parent has already died.
-        await process.kill(descendants)
-        # Every one of them inherited the pipe, so it closes when the last is gone, even one that we could not find.
+        await process.kill(list(self._seen))
+        # Every descendant inherited the pipe, so it stays open until even those that we never saw have begun to exit.
         await asyncio.wait([self._output.closed], timeout=_EXIT_SECONDS)
+
+    def _find_descendants(self) -> list[psutil.Process]:
+        """Return the launcher's descendants, and remember them for `_kill`."""
+        found = []
+        with suppress(psutil.NoSuchProcess):
+            if self._launcher and self._launcher.returncode is None:
+                found = psutil.Process(self._launcher.pid).children(recursive=True)
+        self._seen.update(found)
+        return found
 
     def _handle(self, event: m.RankEvent | Exception, transport: asyncio.WriteTransport) -> None:
         if isinstance(event, Exception):
@@ -110,6 +120,7 @@ class Ranks:
         elif not self._why_ended.done():
             if isinstance(event, m.Ready):
                 self._rank_zero, self._pids = transport, event.pids
+                self._find_descendants()
             self._on_event(event)
 
 
@@ -147,10 +158,3 @@ class _Output(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set_result(None)
-
-
-def _descendants(launcher: subprocess.Popen[bytes]) -> list[psutil.Process]:
-    with suppress(psutil.NoSuchProcess):
-        if launcher.returncode is None:
-            return psutil.Process(launcher.pid).children(recursive=True)
-    return []

@@ -154,9 +154,11 @@ async def test_a_message_typed_while_a_group_downloads_is_answered_and_saved_aft
 
 
 @slow
-async def test_ranks_that_are_still_starting_are_listed_and_end_with_torchrun(saved):
+async def test_ranks_that_are_still_starting_are_listed_and_end_with_torchrun(saved, home, monkeypatch):
+    plant(monkeypatch, "linger")
     async with chatting(model=saved("llama"), tp=2) as chat:
         await chat.until(lambda: chat.engine.activity == "Starting 2 ranks")
+        wait_for((home / "lingering").exists)
         pids = wait_for(lambda: len(listed := tpuchat_json("engine", "status")["pids"]) == 2 and listed)
         psutil.Process(pids[0]).parent().kill()
         await chat.until(lambda: chat.engine.problem)

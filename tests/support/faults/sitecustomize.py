@@ -43,7 +43,13 @@ def plant_in_prefill(fault):
     ModelRunner.prefill = faulty
 
 
-if os.environ.get("RANK") == "1" and FAULT == "load":
+if os.environ.get("RANK") == "1" and FAULT == "linger":  # As an exiting process does, it has closed its output.
+    os.close(1)
+    os.close(2)
+    Path(os.environ["TPUCHAT_HOME"], "lingering").touch()
+    signal.alarm(120)  # If the engine fails to end it, it must still not outlive the tests.
+    signal.pause()
+elif os.environ.get("RANK") == "1" and FAULT == "load":
     from tpuchat.engine.loading import weights
 
     weights.load_model = fail
