@@ -22,14 +22,14 @@ from tpuchat.engine.runtime import static_decoder
 from tpuchat.errors import Failure
 from tpuchat.protocol.messages import Ask, Emit, Generate, Phase, Progress, Ready, Refused, Snapshot, Token
 
-_IDLE_SECONDS = 0.3  # A script's next request comes sooner than this, and should not find a compile in its way.
+_IDLE_SECONDS = 0.3  # A script's next request comes sooner than this, and should not find a trace in its way.
 
 
-class CompileNext(Struct, tag=True):
-    """Compile the next shape of the warm-up."""
+class AdvanceWarmup(Struct, tag=True):
+    """Do the next piece of the warm-up."""
 
 
-Job = PreparedRequest | CompileNext | GroupQuery  # What rank 0 tells the other ranks to do.
+Job = PreparedRequest | AdvanceWarmup | GroupQuery  # What rank 0 tells the other ranks to do.
 
 
 class Generation:
@@ -74,13 +74,7 @@ class EngineCore:
         queries.answer_in_background()
         while True:
             self._emit(Progress(Phase.IDLE))
-            try:
-                job = front.jobs.get(timeout=_IDLE_SECONDS if self._model.warmup.pending else None)
-            except queue.Empty:
-                self._announce(CompileNext())
-                self._model.warmup.compile_next()
-                compile_cache.record_contents()
-                continue
+            job = self._warm_up_until_a_job(front)
             if isinstance(job, Ask):
                 queries.answer(job)
             else:
@@ -95,8 +89,8 @@ class EngineCore:
                 job.request.logprobs = None  # Only rank 0's records are read.
                 with suppress(Failure):  # Rank 0 meets the same one, and tells the client.
                     self.generate(job, deliver=lambda _: None)
-            elif isinstance(job, CompileNext):
-                self._model.warmup.compile_next()
+            elif isinstance(job, AdvanceWarmup):
+                self._model.warmup.advance()
             else:
                 run_on_this_rank(self._model, job)
 
@@ -125,6 +119,17 @@ class EngineCore:
         with failing_alone("Ending the reply"):
             deliver(sequence.final_snapshot(model.compiles.since(sent_at), model.compiles.seconds_since(sent_at)))
 
+    def _warm_up_until_a_job(self, front: FrontLink) -> Generate | Ask:
+        warmup = self._model.warmup
+        while shapes_left := len(warmup.pending):
+            with suppress(queue.Empty):
+                return front.jobs.get(timeout=_IDLE_SECONDS)
+            self._announce(AdvanceWarmup())
+            warmup.advance()
+            if len(warmup.pending) < shapes_left:
+                compile_cache.record_contents()
+        return front.jobs.get()
+
     @contextmanager
     def _surviving_model_faults(self) -> Iterator[None]:
         """On one rank, an error in the forward pass costs only that reply and the cache.
@@ -144,9 +149,9 @@ class EngineCore:
     @contextmanager
     def _decoder(self, sequence: Sequence, uses_beams: bool) -> Iterator[Launches]:
         """Choose what launches the steps of a reply, and watch it for compiles."""
-        model, runner = self._model, self._model.warmup.runner
-        if runner and not uses_beams:
-            with model.compiles.none_expected("reply"), static_decoder.decode(runner, sequence) as launches:
+        model = self._model
+        if model.warmup.runner and not uses_beams:
+            with model.compiles.none_expected("reply"), static_decoder.decode(model.warmup, sequence) as launches:
                 yield launches
             return
         if uses_beams and model.backend.compiles_eager_ops:
@@ -156,7 +161,7 @@ class EngineCore:
             sequence.reply.notices.append(notice)
         decode, what = (beam_search.decode, "beam search") if uses_beams else (hf_generate.decode, "generate()")
         with (
-            model.compiles.expected("eager", what, "generate() meets a new shape at each token", eager=True),
+            model.compiles.expected("eager", what, "generate() meets a new shape at each token"),
             closing(decode(model.module, sequence)) as launches,
         ):
             yield launches

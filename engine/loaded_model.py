@@ -120,6 +120,7 @@ class LoadedModel:
         """Free the programs, the cache and the adapter. Return the base model if it is wanted and still as loaded."""
         base_is_untouched = self._lora_slots or not self.load_plan.adapter
         base = self.module if keep_base and base_is_untouched and not self.load_plan.options.kernels else None
+        self.warmup.stop()
         self.backend.restore_model(self.module)
         if self._lora_slots:
             self._lora_slots.remove_from(self.module)

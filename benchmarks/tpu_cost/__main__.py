@@ -59,7 +59,7 @@ def main(
     # Each program, with the numbers of tokens in use for which it would run.
     served: dict[Request, list[int]] = {}
     for tokens in in_use:
-        span = min(span for span in TpuBackend().decode_spans(context) if span >= tokens)
+        span = min(span for span in TpuBackend().spans(context) if span >= tokens)
         served.setdefault(Request(model, context, span), []).append(tokens)
     if guide:
         served[Request(model, context, context, path="guide")] = list(in_use)

@@ -43,9 +43,9 @@ def build_tpuchat(request: Request, model: Any, example: Any, backend: TpuBacken
     runner = ModelRunner(model, cache, backend, request.context, model.config.get_text_config().vocab_size)
     shape = Shape("decode" if request.tokens == 1 else "prefill", request.tokens, request.span)
     if request.path == "fast":
-        runner.builder.fast_program(shape, ControlGroup())
+        runner.builder.compile_fast(shape, ControlGroup()).finish()
     else:
-        runner.builder.plain_program(shape)()
+        runner.builder.compile_plain(shape).finish()()
 
 
 def build_static_generate(request: Request, model: Any, example: Any, backend: TpuBackend) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from tpuchat.engine.backends.step import Program, StepSpec
+from tpuchat.engine.backends.step import Compilation, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.errors import Failure, summarize
 from tpuchat.protocol.options import EngineOptions
@@ -38,7 +38,7 @@ class Backend:
     compiles_eager_ops = False  # Whether even an eager operation is compiled for each new shape.
     samples_on_device = True  # If so, a step needs nothing from the host, and is launched before the last is read.
     prefill_chunks: tuple[int, ...] = ()  # The sizes to compile. With none, prefill runs eagerly at its exact size.
-    draft_tokens = 0  # How many tokens prompt lookup may guess in one step.
+    draft_tokens = 7  # How many tokens prompt lookup may guess in one step.
 
     def __init__(self) -> None:
         self.device = torch.device("meta")  # Until `claim` is called.
@@ -56,13 +56,17 @@ class Backend:
         """How many copies of the KV cache are in memory during a step."""
         return 1
 
-    def decode_spans(self, context: int) -> list[int]:
-        """The spans to compile decoding for, so that a step's cost follows the tokens in use. The context is first."""
-        spans, span = [context], _SHORTEST_SPAN
+    def spans(self, context: int) -> list[int]:
+        """The spans to compile for, in ascending order, so that a step's cost follows the tokens in use."""
+        spans, span = [], _SHORTEST_SPAN
         while 2 * span <= context:
             spans.append(span)
             span *= 4
-        return spans
+        return [*spans, context]
+
+    def draft_tokens_for(self, model: Any) -> int:
+        """Checking a draft pays because its tokens share one read of the weights. Those of experts are not shared."""
+        return 0 if any("experts" in name.split(".") for name, _ in model.named_modules()) else self.draft_tokens
 
     # Starting
 
@@ -118,12 +122,12 @@ class Backend:
     def compile(self, function: _Function, **options: Any) -> _Function:
         return cast(_Function, torch.compile(function, backend=self.compiler, fullgraph=True, dynamic=False, **options))
 
-    def compile_plain_step(self, step: StepSpec) -> Program:
-        """Compile a step with torch.compile alone."""
-        return self.compile(step.run)
+    def compile_plain_step(self, step: StepSpec) -> Compilation:
+        """Begin to compile a step with torch.compile alone."""
+        return Compilation(lambda: self.compile(step.run))
 
-    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Program:
-        """Compile a step with every optimization that this backend has."""
+    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Compilation:
+        """Begin to compile a step with every optimization that this backend has."""
         raise NotImplementedError
 
     def wait_for_cache_writes(self) -> None:

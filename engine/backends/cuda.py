@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.grouped_attention import GroupedAttention
-from tpuchat.engine.backends.step import Program, StepSpec
+from tpuchat.engine.backends.step import Compilation, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 
 
@@ -40,11 +40,11 @@ class CudaBackend(Backend):
 
         return wait
 
-    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Program:
+    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Compilation:
         compiled, attention = self.compile(step.run, mode="reduce-overhead"), GroupedAttention(step.model)
 
         def run() -> tuple[Tensor, ...]:
             with attention.installed():
                 return compiled()
 
-        return run
+        return Compilation(lambda: run)

@@ -1,7 +1,7 @@
-"""Attention for one new token, which reads each cached key and value once.
+"""Attention for one new token or a few, which reads each cached key and value once.
 
 Under torch.compile, transformers repeats the keys and values for every query head, and a TPU's flash attention pads
-the one query to 128 rows. Here the query heads that share a KV head become the rows of one plain matmul instead.
+the queries to 128 rows. Here the query heads that share a KV head become the rows of one plain matmul instead.
 """
 
 import inspect
@@ -19,22 +19,26 @@ from tpuchat.engine.backends.overriding import overridden
 _APPLIED = {"scaling", "softcap", "s_aux"}
 _IRRELEVANT = {"dropout", "is_causal", "output_attentions", "position_ids", "sliding_window", "use_cache"}
 _MASKED_SCORE = -1e30
+_MOST_TOKENS = 8
 
 
 def grouped_attention(
-    query: Tensor,  # [batch, heads, 1, key size]
+    query: Tensor,  # [batch, heads, tokens, key size]
     key: Tensor,  # [batch, kv_heads, span, key size]
     value: Tensor,  # [batch, kv_heads, span, value size]
-    mask: Tensor,  # [batch, 1, 1, span], either True where visible or a bias to add.
+    mask: Tensor,  # [batch, 1, tokens, span], either True where visible or a bias to add.
     scaling: float,
     softcap: float | None = None,
     sinks: Tensor | None = None,  # [heads], a score for each head that takes part in the softmax but has no value.
 ) -> Tensor:
-    """Return the attention's output as [batch, 1, heads, value size]."""
-    batch, heads, _, key_size = query.shape
-    kv_heads = key.shape[1]
-    grouped_query = query.reshape(batch, kv_heads, heads // kv_heads, key_size)
-    scores = (grouped_query @ key.transpose(2, 3)).float() * scaling  # [batch, kv_heads, group, span]
+    """Return the attention's output as [batch, tokens, heads, value size]."""
+    batch, heads, tokens, key_size = query.shape
+    kv_heads, group = key.shape[1], heads // key.shape[1]
+    if tokens > 1:  # The rows of the matmul run through the tokens of one head, then those of the next.
+        mask = mask.repeat(1, 1, group, 1)
+        sinks = None if sinks is None else sinks.reshape(-1, 1).expand(-1, tokens)
+    grouped_query = query.reshape(batch, kv_heads, group * tokens, key_size)
+    scores = (grouped_query @ key.transpose(2, 3)).float() * scaling  # [batch, kv_heads, group * tokens, span]
     if softcap is not None:
         scores = (scores / softcap).tanh() * softcap
     scores = torch.where(mask, scores, _MASKED_SCORE) if mask.dtype == torch.bool else scores + mask
@@ -46,7 +50,7 @@ def grouped_attention(
     if sinks is not None:
         total = total + (sinks.float().reshape(1, kv_heads, -1, 1) - highest).exp()
     mixed = (weights.to(value.dtype) @ value) / total
-    return mixed.to(value.dtype).reshape(batch, 1, heads, -1)
+    return mixed.to(value.dtype).reshape(batch, heads, tokens, -1).transpose(1, 2).contiguous()
 
 
 class GroupedAttention:
@@ -65,8 +69,9 @@ class GroupedAttention:
     ) -> Any:
         assert self._own
         given = {name for name, option in options.items() if option is not None}
-        has_shared_mask = isinstance(attention_mask, Tensor) and attention_mask.shape[1:] == (1, 1, key.shape[2])
-        if query.shape[2] > 1 or not has_shared_mask or given - _APPLIED - _IRRELEVANT:
+        tokens, span = query.shape[2], key.shape[2]
+        has_shared_mask = isinstance(attention_mask, Tensor) and attention_mask.shape[1:] == (1, tokens, span)
+        if tokens > _MOST_TOKENS or not has_shared_mask or given - _APPLIED - _IRRELEVANT:
             return self._own(module, query, key, value, attention_mask, **options)
         scaling = options.get("scaling") or query.shape[-1] ** -0.5
         softcap, sinks = options.get("softcap"), options.get("s_aux")

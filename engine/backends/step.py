@@ -39,5 +39,16 @@ class StepSpec:
     scratch: list[Tensor]  # Tensors that it fills before it reads them, and that mean nothing afterwards.
 
 
+class Compilation(NamedTuple):
+    """A step on its way to becoming a program, in three stages. The engine serves replies during the second.
+
+    A backend that cannot compile in the background gives only `finish`, and its program compiles when it first runs.
+    """
+
+    finish: Callable[[], Program]  # Last, this gives the program.
+    trace: Program | None = None  # First, this is launched once like a step.
+    compile: Callable[[], None] | None = None  # Second, another thread calls this. It must not launch anything.
+
+
 class ProgramRejected(Exception):
     """A program could not be built or gave wrong results. In a group, every rank raises this at the same point."""

@@ -41,7 +41,7 @@ class RankStatus:
         if isinstance(event, Progress):
             self._activity = event.activity
         elif isinstance(event, Compiling | Compiled):
-            self._compiling = isinstance(event, Compiling)
+            self._compiling = isinstance(event, Compiling) and not event.background
 
     def read(self) -> RankReading:
         used, total = self._backend.memory()

@@ -1,6 +1,7 @@
 """Sampling on the device, so that a step can feed its token to the next one without the host."""
 
 import random
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,13 +23,16 @@ class DeviceSampler:
     def start(self, settings: Sampling, prompt: list[int], max_tokens: int) -> None:
         """Upload a reply's settings, and the random numbers for all of its tokens."""
         draws, first = random.Random(settings.seed), len(prompt) - 1
-        uniforms, seen = torch.zeros(self.uniforms.shape), torch.zeros(self.seen.shape, dtype=torch.bool)
+        uniforms = torch.zeros(self.uniforms.shape)
         if settings.temperature:
             uniforms[first : first + max_tokens] = torch.tensor([draws.random() for _ in range(max_tokens)])
-        ids = torch.tensor(prompt)
-        seen[ids[ids < len(seen)]] = True  # Some models can read tokens that they cannot write.
         self.params.copy_(SamplingParams.pack(settings))
         self.uniforms.copy_(uniforms)
+        self.set_seen(prompt)
+
+    def set_seen(self, ids: list[int]) -> None:
+        seen, tokens = torch.zeros(self.seen.shape, dtype=torch.bool), torch.tensor(ids)
+        seen[tokens[tokens < len(seen)]] = True  # Some models can read tokens that they cannot write.
         self.seen.copy_(seen)
 
     def sample(self, logits: Tensor, position: Tensor, by_sorting: bool) -> tuple[Tensor, Tensor]:
@@ -36,8 +40,27 @@ class DeviceSampler:
 
         Both methods give the same token. Sorting is the plain one, and takes a TPU several times as long.
         """
-        params, uniform = SamplingParams.unpack(self.params), self.uniforms.gather(0, position[None])[0]
-        scores = torch.where(self.seen, sampling.penalize(logits, params.repetition_penalty), logits)
+        uniform = self.uniforms.gather(0, position[None])[0]
+        token, summary = self._choose(logits, self.seen, uniform, by_sorting)
+        self.seen.copy_(self.seen | self._one_hot(token))
+        return token, summary
+
+    def sample_draft(self, logits: Tensor, ids: Tensor, position: Tensor, by_sorting: bool) -> Tensor:
+        """Sample after each of `ids` as if those up to it were the reply's. Returns a summary for each.
+
+        logits: [tokens, vocabulary]. ids: [tokens], of which the first is at `position`. `seen` is left as it was.
+        """
+        uniforms = self.uniforms.gather(0, position + torch.arange(len(ids), device=ids.device))
+        seen = [self.seen]
+        for drafted in ids[1:].split(1):
+            seen.append(seen[-1] | self._one_hot(drafted))
+        choose_each = torch.vmap(partial(self._choose, by_sorting=by_sorting))
+        summaries: Tensor = choose_each(logits, torch.stack(seen), uniforms)[1]
+        return summaries
+
+    def _choose(self, logits: Tensor, seen: Tensor, uniform: Tensor, by_sorting: bool) -> tuple[Tensor, Tensor]:
+        params = SamplingParams.unpack(self.params)
+        scores = torch.where(seen, sampling.penalize(logits, params.repetition_penalty), logits)
         logprobs, count = sampling.log_softmax(logits), min(MAX_ALTERNATIVES, len(logits))
         if by_sorting:
             token = _sample_by_sorting(scores, params, uniform)
@@ -45,9 +68,10 @@ class DeviceSampler:
         else:
             token = threshold_search.sample(scores, params, uniform)
             top_logprobs, top_ids = threshold_search.top_k(logprobs, count)
-        every_id = torch.arange(len(logits), dtype=torch.int32, device=logits.device)
-        self.seen.copy_(self.seen | (every_id == token.int()))
         return token, sampling.pack_summary(logprobs, token, top_logprobs, top_ids)
+
+    def _one_hot(self, token: Tensor) -> Tensor:
+        return torch.arange(len(self.seen), dtype=torch.int32, device=token.device) == token.int()
 
 
 def _sample_by_sorting(scores: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def logits_by_layer(model: Any, ids: list[int], backend: Backend, context: int, 
         return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
 
     with ExitStack() as stack:
-        stack.enter_context(compiles.expected("lens", f"{length} tokens", "The logit lens", eager=True))
+        stack.enter_context(compiles.expected("lens", f"{length} tokens", "The logit lens"))
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(collect))
         padded = torch.tensor([ids + [0] * (length - len(ids))]).to(model.device)

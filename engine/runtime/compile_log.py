@@ -4,7 +4,10 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from tpuchat.engine.backends.base import Backend
 from tpuchat.errors import summarize
@@ -23,7 +26,16 @@ class Counts(NamedTuple):
     programs_cached: int
 
     def since(self, earlier: "Counts") -> "Counts":
-        return Counts(*(now - then for now, then in zip(self, earlier, strict=True)))
+        # An XLA program looks cached until its compile ends, so that count can fall.
+        return Counts(*(max(now - then, 0) for now, then in zip(self, earlier, strict=True)))
+
+
+@dataclass
+class OpenCompile:
+    """A compile that has been announced and has not ended."""
+
+    event: Compiling
+    before: Counts
 
 
 def _dynamo_counters() -> Any:
@@ -47,6 +59,8 @@ class CompileLog:
         self._backend = backend
         self._rank = rank
         self._finished: deque[tuple[float, Compile]] = deque(maxlen=_COMPILES_KEPT)
+        self._open: list[OpenCompile] = []  # Others may begin and end while one runs in the background.
+        self._explained = Counts(0, 0, 0, 0)  # What `none_expected` need not report.
 
     def since(self, moment: float) -> list[Compile]:
         return [compile for finished_at, compile in self._finished if finished_at >= moment]
@@ -55,31 +69,46 @@ class CompileLog:
         """The time spent compiling since `moment`. A compile that was already under way counts only from then."""
         return round(sum(min(one.seconds, max(ended - moment, 0)) for ended, one in self._finished), 3)
 
-    @contextmanager
-    def expected(self, kind: str, shape: str, reason: str, eager: bool = False) -> Iterator[None]:
-        """Report work that is meant to compile as one event, however many programs it takes.
+    def begin(self, kind: str, shape: str, reason: str) -> OpenCompile:
+        """Announce work that is meant to compile. It is one event, however many programs it takes."""
+        compile = OpenCompile(Compiling(kind, shape, reason, time.time()), self._counts())
+        self._open.append(compile)
+        self._emit(compile.event)
+        return compile
 
-        Work that is `eager` is reported only on a device that compiles eager operations.
-        """
-        if eager and not self._backend.compiles_eager_ops:
+    def set_background(self, compile: OpenCompile, background: bool) -> None:
+        """Tell clients whether replies go on during this compile."""
+        compile.event = replace(compile.event, background=background)
+        self._emit(compile.event)
+
+    def end(self, compile: OpenCompile, idle_s: float = 0.0) -> None:
+        """Report a compile as finished. For `idle_s` of its time, it was only waiting for the engine to come back."""
+        self._open.remove(compile)
+        self._explained = self._counts()  # This waits for the device, so the clock is read after it.
+        event, new = compile.event, self._explained.since(compile.before)
+        self._record(event.kind, event.shape, event.reason, time.time() - event.started_at - idle_s, new)
+
+    @contextmanager
+    def expected(self, kind: str, shape: str, reason: str) -> Iterator[None]:
+        """Report eager work as a compile, on a device that compiles eager operations."""
+        if not self._backend.compiles_eager_ops:
             yield
             return
-        before, started = self._counts(), time.perf_counter()
-        self._emit(Compiling(kind, shape, reason, time.time()))
+        compile = self.begin(kind, shape, reason)
         try:
             yield
         finally:
-            new = self._counts().since(before)  # This waits for the device, so the clock is read after it.
-            self._record(kind, shape, reason, time.perf_counter() - started, new)
+            self.end(compile)
 
     @contextmanager
     def none_expected(self, doing: str) -> Iterator[None]:
         """Watch work that must not compile. If it does, report that as an unexpected compile."""
-        before, seconds_before = self._counts(), sum(self._backend.program_compile_seconds())
+        self._explained, seconds_before = self._counts(), sum(self._backend.program_compile_seconds())
         try:
             yield
         finally:
-            new = self._counts().since(before)
+            now = self._counts()
+            new, self._explained = now.since(self._explained), now
             if new.graphs:
                 seconds, guard = _last_graph()
                 reason = f"A guard failed: {summarize(Exception(guard))}" if guard else "A new graph was traced"
@@ -109,6 +138,8 @@ class CompileLog:
         )
         self._finished.append((time.time(), compile))
         self._emit(Compiled(compile))
+        if self._open:  # Clients take Compiled to mean that nothing is compiling.
+            self._emit(self._open[-1].event)
 
     def _counts(self) -> Counts:
         counters, xla = _dynamo_counters(), self._backend.program_compile_seconds()

@@ -1,6 +1,6 @@
 """Feeding tokens to the model and its cache, one step at a time, in shapes from a short list."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,9 +23,11 @@ class Decoded(NamedTuple):
     summary: Tensor | None = None  # Of the token that the device sampled, if it samples.
 
 
-def prefill_chunks(backend: Backend, context: int) -> list[int]:
-    """The sizes that prefill is compiled for. At most half of the context, which leaves room to check them."""
-    return sorted({min(chunk, context // 2) for chunk in backend.prefill_chunks})
+class Verified(NamedTuple):
+    """The result of a step that checks a draft, with one entry for each token that it was fed."""
+
+    logits: tuple[Tensor, ...]
+    summaries: Tensor | None = None  # [tokens, summary size], if the device samples.
 
 
 class ModelRunner:
@@ -40,22 +42,16 @@ class ModelRunner:
         self.programs: dict[Shape, Program] = {}
         self.sampler = DeviceSampler(backend, vocabulary, context) if backend.samples_on_device else None
         self.builder = StepBuilder(model, cache, backend, self.sampler)
+        # A wrong guess has to be taken back, and recurrent state cannot be.
+        self.draft_tokens = 0 if cache.is_recurrent else backend.draft_tokens_for(model)
 
-    def essential_shapes(self) -> list[Shape]:
-        """The shapes to compile before the first reply. Where eager work needs no compile, there are none."""
+    @property
+    def reach(self) -> int:
+        """The longest chat, in tokens, that the runner can serve without a compile."""
         if not self.backend.compiles_eager_ops:
-            return []
-        smallest_chunk = min(prefill_chunks(self.backend, self.context))
-        return [Shape("prefill", smallest_chunk, self.context), Shape("decode", 1, self.context)]
-
-    def optional_shapes(self) -> list[Shape]:
-        """The shapes that only make replies faster, with the most useful first."""
-        backend, context = self.backend, self.context
-        shapes = [Shape("decode", 1, span) for span in backend.decode_spans(context)]
-        shapes += [Shape("prefill", chunk, context) for chunk in prefill_chunks(backend, context)]
-        if backend.draft_tokens and not self.cache.is_recurrent:  # A wrong guess has to be taken back.
-            shapes.append(Shape("verify", 1 + backend.draft_tokens, context))
-        return [shape for shape in shapes if shape not in self.essential_shapes()]
+            return self.context
+        longest = {shape.kind: shape.span for shape in sorted(self.programs, key=lambda shape: shape.span)}
+        return min(longest.get("prefill", 0), longest.get("decode", 0))
 
     def prefill(self, ids: list[int], checkpoint_at: int = 0) -> Iterator[Tensor]:
         """Feed the rest of `ids`, whose start the cache holds, and save the recurrent state after `checkpoint_at`.
@@ -66,9 +62,8 @@ class ModelRunner:
         while (done := len(cache.tokens)) < len(ids):
             end = checkpoint_at if cache.is_recurrent and done < checkpoint_at else len(ids)
             shape = self._prefill_shape(end - done)
-            # Padding must not run past the end of the cache, so the last chunk may start early and repeat some tokens.
-            start = min(done, self.context - shape.tokens)
-            cache.rewind(start)
+            cache.rewind(self._start_of_chunk(shape.tokens))
+            start = len(cache.tokens)
             outputs = self.launch(shape, ids[start : min(end, start + shape.tokens)])
             if len(cache.tokens) == checkpoint_at:
                 cache.checkpoint()
@@ -82,10 +77,14 @@ class ModelRunner:
         """Feed the token that the last step sampled on the device. The host need not know it, and uploads nothing."""
         return Decoded(*self._run(self._decode_shape(), [UNKNOWN_TOKEN]))
 
+    def verify(self, shape: Shape, ids: list[int]) -> Verified:
+        """Feed a token and the draft that follows it."""
+        outputs = self.launch(shape, ids)
+        return Verified(outputs[: len(ids)], *outputs[shape.tokens :])
+
     def verify_shape(self) -> Shape | None:
-        """The shape that checks a draft, if it has been compiled and the cache has room for it."""
-        room = self.context - len(self.cache.tokens)
-        return next((shape for shape in self.programs if shape.kind == "verify" and shape.tokens <= room), None)
+        """The shape that checks a draft, if one has been compiled whose span has room for it."""
+        return min(self._compiled("verify", lambda shape: len(self.cache.tokens) + shape.tokens), default=None)
 
     def launch(self, shape: Shape, ids: list[int], program: Program | None = None) -> tuple[Tensor, ...]:
         """Upload `ids`, padded to the shape, and launch one step on them. A `program` replaces the shape's own."""
@@ -105,7 +104,8 @@ class ModelRunner:
             with cache.set_aside() as chat_tokens:
                 yield
                 cache.rewind(0)
-                for _ in self.prefill(chat_tokens):
+                # A chunk that stopped short would write its padding over the chat's later tokens.
+                for _ in self.prefill(chat_tokens if self.backend.prefill_chunks else chat_tokens[:positions]):
                     if len(cache.tokens) >= positions:
                         break
         except Exception:
@@ -113,7 +113,7 @@ class ModelRunner:
             raise
 
     def _run(self, shape: Shape, ids: list[int], program: Program | None = None) -> tuple[Tensor, ...]:
-        if self.builder.samples_in(shape):
+        if self.builder.feeds_itself(shape):
             self.cache.before_last_step.length = len(self.cache.tokens)
         self.cache.tokens += ids
         program = program or self.programs.get(shape) or self.builder.eager_program(shape)
@@ -125,14 +125,22 @@ class ModelRunner:
         if not self.backend.prefill_chunks:
             tokens = min(remaining, _EAGER_CHUNK)
             return Shape("prefill", tokens, len(self.cache.tokens) + tokens)
-        chunks = sorted(shape for shape in self.programs if shape.kind == "prefill")
-        if self.cache.is_recurrent:  # Padding would enter the state, so take the largest chunk that can be filled.
-            return next((shape for shape in reversed(chunks) if shape.tokens <= remaining), self._decode_shape())
-        # Take the smallest chunk that finishes in two launches, since a larger one would be mostly padding.
-        return next((shape for shape in chunks if 2 * shape.tokens >= remaining), chunks[-1])
+        # In this order, the first shape with a given number of tokens has the shortest span.
+        chunks = sorted(self._compiled("prefill", lambda shape: self._start_of_chunk(shape.tokens) + shape.tokens))
+        if self.cache.is_recurrent:  # Padding would enter the state, so take only a chunk that can be filled.
+            chunks = [shape for shape in chunks if shape.tokens <= remaining]
+        else:  # Take the smallest chunk that finishes in two launches, since a larger one would be mostly padding.
+            chunks = [shape for shape in chunks if 2 * shape.tokens >= remaining][:1] or chunks
+        return max(chunks, key=lambda shape: shape.tokens, default=self._decode_shape())
+
+    def _start_of_chunk(self, tokens: int) -> int:
+        """Padding must not run past the longest span, so the last chunk may start early and repeat some tokens."""
+        return min(len(self.cache.tokens), self.reach - tokens)
 
     def _decode_shape(self) -> Shape:
         """The compiled shape with the shortest span that covers the cache, or else an eager one that just fits."""
         needed = len(self.cache.tokens) + 1
-        fitting = (shape for shape in self.programs if shape.kind == "decode" and shape.span >= needed)
-        return min(fitting, default=Shape("decode", 1, needed))
+        return min(self._compiled("decode", lambda _: needed), default=Shape("decode", 1, needed))
+
+    def _compiled(self, kind: str, span_needed: Callable[[Shape], int]) -> list[Shape]:
+        return [shape for shape in self.programs if shape.kind == kind and shape.span >= span_needed(shape)]

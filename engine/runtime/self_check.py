@@ -12,7 +12,8 @@ from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.step import Program, Shape
 from tpuchat.engine.generation.host_sampler import HostSampler
 from tpuchat.engine.generation.sampling import Sample, unpack_summary
-from tpuchat.engine.runtime.model_runner import ModelRunner, prefill_chunks
+from tpuchat.engine.runtime.model_runner import ModelRunner
+from tpuchat.engine.runtime.shapes import prefill_chunks
 from tpuchat.protocol.options import MAX_ALTERNATIVES, Sampling
 
 _CHECKED_TOKENS = 6  # After a prompt, the logits of this many tokens are compared.
@@ -45,7 +46,8 @@ class SelfCheck:
 
     def positions_written(self, shapes: list[Shape]) -> int:
         """How many positions at the start of the cache a check of these shapes writes over."""
-        return self._prompt_tokens_for(shapes) + _CHECKED_TOKENS
+        padded_draft = max((shape.tokens for shape in shapes if shape.kind == "verify"), default=0)
+        return self._prompt_tokens_for(shapes) + max(_CHECKED_TOKENS, padded_draft)
 
     def find_fault(self, runner: ModelRunner, new: dict[Shape, Program]) -> str | None:
         """Say what goes wrong when the runner uses the `new` programs, or return None. The cache must be empty."""
@@ -79,13 +81,12 @@ class SelfCheck:
             self_fed.append(logits.cpu().clone())
             summaries.append(summary.cpu().clone())
         tokens = [int(summary[0].nan_to_num()) % self._vocabulary for summary in summaries]
-        host_fed = _logits(runner, prompt, [first, *tokens[:-1]])
+        fed = [first, *tokens[:-1]]
+        host_fed = _logits(runner, prompt, fed)
+        draft_agrees = _draft_is_sampled_as_on_the_host(runner, prompt, fed)
 
-        host_sampler = HostSampler(_SAMPLING, [*prompt, first], MAX_ALTERNATIVES)
-        for logits, summary in zip(self_fed, summaries, strict=True):
-            is_finite = summary.isfinite().all() and not logits.isnan().any()
-            if not (is_finite and _is_same(unpack_summary(summary, MAX_ALTERNATIVES), host_sampler.sample(logits))):
-                return "the device and the host sampled differently from the same logits"
+        if not (draft_agrees and _host_agrees(prompt, fed, self_fed, summaries)):
+            return "the device and the host sampled differently from the same logits"
         if not _relative_error(torch.stack(self_fed), host_fed) <= self._tolerance:
             return "a step did not hand its token and position on to the next one"
         return None
@@ -121,9 +122,33 @@ def _logits(runner: ModelRunner, prompt: list[int], checked: list[int]) -> Tenso
     rows: list[Tensor] = []
     if shape := runner.verify_shape():  # It takes the first half, and the rest then depend on what it has written.
         drafted = checked[: len(checked) // 2]
-        rows += [row.cpu().clone() for row in runner.launch(shape, drafted)[: len(drafted)]]
+        rows += [row.cpu().clone() for row in runner.verify(shape, drafted).logits]
     rows += [runner.decode(token).logits.cpu().clone() for token in checked[len(rows) :]]
     return torch.stack(rows)
+
+
+def _draft_is_sampled_as_on_the_host(runner: ModelRunner, prompt: list[int], fed: list[int]) -> bool:
+    _prefill(runner, prompt)
+    if not (runner.sampler and (shape := runner.verify_shape())):
+        return True
+    runner.sampler.set_seen([*prompt, fed[0]])
+    logits, summaries = runner.verify(shape, fed)
+    assert summaries is not None
+    return _host_agrees(prompt, fed, [row.cpu() for row in logits], list(summaries.cpu()[: len(fed)]))
+
+
+def _host_agrees(prompt: list[int], fed: list[int], logits: list[Tensor], summaries: list[Tensor]) -> bool:
+    """Whether the host samples what the device did, from the same logits after each of the tokens `fed`."""
+    host_sampler = HostSampler(_SAMPLING, [*prompt, fed[0]], MAX_ALTERNATIVES)
+    for row, summary, next_fed in zip(logits, summaries, [*fed[1:], None], strict=True):
+        if row.isnan().any() or not summary.isfinite().all():
+            return False
+        sample = host_sampler.sample(row)
+        if not _is_same(unpack_summary(summary, MAX_ALTERNATIVES), sample):
+            return False
+        if sample.token != next_fed:  # From here on, the two have seen different tokens.
+            break
+    return True
 
 
 def _is_same(one: Sample, other: Sample) -> bool:

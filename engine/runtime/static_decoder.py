@@ -4,32 +4,60 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import torch
 from torch import Tensor
 
-from tpuchat.engine.generation.device_sampler import DeviceSampler
-from tpuchat.engine.generation.host_sampler import HostSampler
+from tpuchat.engine.backends.step import Shape
 from tpuchat.engine.generation.outputs import LaunchedStep, Launches, PromptRead, finished_step
 from tpuchat.engine.generation.prompt_lookup import PromptLookup
 from tpuchat.engine.generation.sampling import Sample, unpack_summary
 from tpuchat.engine.generation.sequence import Sequence
 from tpuchat.engine.runtime.model_runner import ModelRunner
+from tpuchat.engine.runtime.warmup import Warmup
 
 
 @contextmanager
-def decode(runner: ModelRunner, sequence: Sequence) -> Iterator[Launches]:
+def decode(warmup: Warmup, sequence: Sequence) -> Iterator[Launches]:
     """Give the steps of a reply. Afterwards the cache holds exactly the sequence, but for its last token."""
+    assert warmup.runner
     try:
-        yield _steps(runner, sequence)
+        yield _steps(warmup, warmup.runner, sequence)
     finally:
-        runner.cache.commit(sequence.ids[:-1])
+        warmup.runner.cache.commit(sequence.ids[:-1])
 
 
-def _steps(runner: ModelRunner, sequence: Sequence) -> Launches:
+def _steps(warmup: Warmup, runner: ModelRunner, sequence: Sequence) -> Launches:
+    warmup.extend_reach(len(sequence.ids))
     yield from _prefill(runner, sequence)
-    if runner.sampler and sequence.sampling.watermark == "off":
-        yield from _decode_on_device(runner, runner.sampler, sequence)
-    else:
-        yield from _decode_on_host(runner, sequence.new_host_sampler(), sequence)
+    on_device = runner.sampler is not None and sequence.sampling.watermark == "off"
+    decoder = DeviceDecoder(runner, sequence) if on_device else HostDecoder(runner, sequence)
+    lookup = PromptLookup(sequence.ids, runner.draft_tokens)
+
+    def propose() -> list[int]:
+        return lookup.propose() if sequence.sampling.drafting == "on" and runner.verify_shape() else []
+
+    def accept(samples: Iterator[Sample], draft: list[int]) -> Iterator[Sample]:
+        """Every token is sampled from its true logits. A right guess only means that the next ones are ready too."""
+        for accepted, (sample, guess) in enumerate(zip(samples, [*draft, None], strict=True)):
+            yield sample
+            if sample.token != guess:
+                lookup.learn(accepted)
+                runner.cache.rewind(len(sequence.ids) - 1)
+                return
+            sequence.accepted_tokens += 1
+
+    while not sequence.cancelled:  # No step is in flight here, so the host knows every token.
+        if len(sequence.ids) > runner.reach:
+            runner.cache.commit(sequence.ids[:-1])
+            warmup.extend_reach(len(sequence.ids))
+            for _ in runner.prefill(sequence.ids[:-1]):  # Nothing, unless a shape failed and cost the cache.
+                pass
+            decoder.restart()
+        if (draft := propose()) and (shape := runner.verify_shape()):
+            sequence.drafted_tokens += len(draft)
+            yield LaunchedStep(partial(accept, decoder.verify(shape, draft), draft))
+        else:
+            yield from decoder.decode(until=lambda: bool(propose()))
 
 
 def _prefill(runner: ModelRunner, sequence: Sequence) -> Launches:
@@ -46,41 +74,64 @@ def _prefill(runner: ModelRunner, sequence: Sequence) -> Launches:
         yield LaunchedStep(partial(read, wait, len(cache.tokens)), can_overlap=runner.sampler is not None)
 
 
-def _decode_on_device(runner: ModelRunner, sampler: DeviceSampler, sequence: Sequence) -> Launches:
+class DeviceDecoder:
     """Each step samples a token and leaves it on the device for the next, so the next can be launched at once."""
 
-    def read(fetch: Callable[[], Tensor]) -> list[Sample]:
-        return [unpack_summary(fetch(), sequence.request.logprobs)]
+    def __init__(self, runner: ModelRunner, sequence: Sequence) -> None:
+        assert runner.sampler
+        self._runner, self._sampler, self._sequence = runner, runner.sampler, sequence
+        self._prompt = list(sequence.ids)
+        self.restart()
 
-    sampler.start(sequence.sampling, sequence.ids, sequence.max_tokens)
-    # Counting the steps here keeps one that is launched ahead from ever writing past the end of the cache.
-    for index in range(sequence.max_tokens):
-        if sequence.cancelled:
-            return
-        summary = (runner.decode_sampled() if index else runner.decode(sequence.ids[-1])).summary
-        assert summary is not None
-        yield LaunchedStep(partial(read, runner.backend.start_fetch(summary)), can_overlap=True)
+    def restart(self) -> None:
+        """Upload the sampler's state. The check of a new program leaves its own there."""
+        self._sampler.start(self._sequence.sampling, self._prompt, self._sequence.max_tokens)
 
-
-def _decode_on_host(runner: ModelRunner, sampler: HostSampler, sequence: Sequence) -> Launches:
-    """Each step waits for the host to sample. Where the text repeats itself, one step checks several guessed tokens."""
-    lookup = PromptLookup(sequence.ids, runner.backend.draft_tokens)
-
-    def read_draft(rows: tuple[Tensor, ...], draft: list[int]) -> Iterator[Sample]:
-        """Every token is sampled from its true logits. A right guess only means that the next ones are ready too."""
-        for accepted, (logits, guess) in enumerate(zip(rows, [*draft, None], strict=True)):
-            sample = sampler.sample(logits)
-            yield sample
-            if sample.token != guess:
-                lookup.learn(accepted)
-                runner.cache.rewind(len(sequence.ids) - 1)
+    def decode(self, until: Callable[[], bool]) -> Launches:
+        """Launch steps ahead of the host until `until` is true, and then wait for the last of them."""
+        runner, sequence = self._runner, self._sequence
+        self._update_seen()
+        # Counting the steps here keeps one that is launched ahead from ever writing past the end of its span.
+        steps = min(sequence.max_tokens - sequence.sampled_tokens, runner.reach - len(runner.cache.tokens))
+        for index in range(steps):
+            if sequence.cancelled:
                 return
-            sequence.accepted_tokens += 1
+            if index > 1 and until():  # By now a new token has been read.
+                break
+            summary = (runner.decode_sampled() if index else runner.decode(sequence.ids[-1])).summary
+            assert summary is not None
+            yield LaunchedStep(partial(self._read, runner.backend.start_fetch(summary)), can_overlap=True)
+        yield finished_step()
 
-    while not sequence.cancelled:
-        shape = runner.verify_shape() if sequence.sampling.drafting == "on" else None
-        if shape and (draft := lookup.propose()):
-            sequence.drafted_tokens += len(draft)
-            yield LaunchedStep(partial(read_draft, runner.launch(shape, [sequence.ids[-1], *draft]), draft))
-        else:
-            yield finished_step(sampler.sample(runner.decode(sequence.ids[-1]).logits))
+    def verify(self, shape: Shape, draft: list[int]) -> Iterator[Sample]:
+        self._update_seen()
+        summaries = self._runner.verify(shape, [self._sequence.ids[-1], *draft]).summaries
+        assert summaries is not None
+        return self._read(self._runner.backend.start_fetch(summaries))
+
+    def _update_seen(self) -> None:
+        """A step that checks a draft does not know how much of it is accepted, so the host has to say."""
+        sequence = self._sequence
+        if sequence.sampled_tokens and sequence.sampling.repetition_penalty not in (None, 1):
+            self._sampler.set_seen(sequence.ids)
+
+    def _read(self, fetch: Callable[[], Tensor]) -> Iterator[Sample]:
+        for summary in torch.atleast_2d(fetch()):
+            yield unpack_summary(summary, self._sequence.request.logprobs)
+
+
+class HostDecoder:
+    """Each step waits for the host to sample."""
+
+    def __init__(self, runner: ModelRunner, sequence: Sequence) -> None:
+        self._runner, self._sequence, self._sampler = runner, sequence, sequence.new_host_sampler()
+
+    def restart(self) -> None:
+        """Nothing of the host's sampler is on the device."""
+
+    def decode(self, until: Callable[[], bool]) -> Launches:
+        """Launch one step. Nothing runs ahead, so there is no need to go on."""
+        yield finished_step(self._sampler.sample(self._runner.decode(self._sequence.ids[-1]).logits))
+
+    def verify(self, shape: Shape, draft: list[int]) -> Iterator[Sample]:
+        return map(self._sampler.sample, self._runner.verify(shape, [self._sequence.ids[-1], *draft]).logits)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tpuchat.engine.backends.base import Backend
-from tpuchat.engine.backends.step import Program, Shape, StepSpec
+from tpuchat.engine.backends.step import Compilation, Program, Shape, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.generation.device_sampler import DeviceSampler
 from tpuchat.engine.runtime.kv_cache import KVCache, copy_states
@@ -28,43 +28,45 @@ class StepBuilder:
             self._input_ids[shape.tokens] = self._backend.zeros((1, shape.tokens), torch.long)
         return self._input_ids[shape.tokens]
 
-    def samples_in(self, shape: Shape) -> bool:
-        """Whether a step of this shape also samples its token."""
+    def feeds_itself(self, shape: Shape) -> bool:
+        """Whether a step of this shape samples its token and makes it the input of the next."""
         return shape.kind == "decode" and self._sampler is not None
 
     def eager_program(self, shape: Shape) -> Program:
         forward = partial(self._forward, shape, self.input_ids(shape))
         return self._then_sample(forward, shape, partial(self._sample, by_sorting=True))
 
-    def plain_program(self, shape: Shape) -> Program:
+    def compile_plain(self, shape: Shape) -> Compilation:
         """The model as it is under torch.compile, and then the sampler as a program of its own."""
         forward = partial(self._forward, shape, self.input_ids(shape))
-        compiled = self._backend.compile_plain_step(self._spec(shape, forward))
-        return self._then_sample(compiled, shape, partial(self._backend.compile(self._sample), by_sorting=True))
+        compilation = self._backend.compile_plain_step(self._spec(shape, forward))
+        sample = partial(self._backend.compile(self._sample), by_sorting=True)
+        return compilation._replace(finish=lambda: self._then_sample(compilation.finish(), shape, sample))
 
-    def fast_program(self, shape: Shape, group: ControlGroup) -> Program:
+    def compile_fast(self, shape: Shape, group: ControlGroup) -> Compilation:
         """The model and the sampler as one program, with all of the backend's optimizations."""
         forward = partial(self._forward, shape, self.input_ids(shape))
         whole = self._then_sample(forward, shape, partial(self._sample, by_sorting=False))
         return self._backend.compile_fast_step(self._spec(shape, whole), group)
 
-    def _then_sample(self, forward: Program, shape: Shape, sample: Callable[[Tensor, Tensor], Tensor]) -> Program:
-        """Follow a decode step with `sample`, on a backend that samples on the device."""
-        if not self.samples_in(shape):
+    def _then_sample(self, forward: Program, shape: Shape, sample: Callable[..., Tensor]) -> Program:
+        """Follow a step that has logits with `sample`, on a backend that samples on the device."""
+        if self._sampler is None or shape.kind == "prefill":
             return forward
         input_ids = self.input_ids(shape)
 
         def forward_and_sample() -> tuple[Tensor, ...]:
-            [logits] = forward()
-            return logits, sample(logits, input_ids)
+            logits = forward()
+            return *logits, sample(logits, input_ids)
 
         return forward_and_sample
 
     def _spec(self, shape: Shape, run: Program) -> StepSpec:
         cache, input_ids = self._cache, self.input_ids(shape)
         constants, state = [], list(cache.states)
-        if self._sampler is not None and self.samples_in(shape):
-            constants += [self._sampler.params, self._sampler.uniforms]
+        if self._sampler is not None and shape.kind != "prefill":
+            constants += [self._sampler.params, self._sampler.uniforms, self._sampler.seen]
+        if self._sampler is not None and self.feeds_itself(shape):
             state += [*cache.before_last_step.states, self._sampler.seen, input_ids, self.position]
         return StepSpec(
             shape=shape,
@@ -81,7 +83,7 @@ class StepBuilder:
     def _forward(self, shape: Shape, input_ids: Tensor) -> tuple[Tensor, ...]:
         """Return the float32 logits [vocabulary] after each token. Prefill returns only the position it reached."""
         cache = self._cache
-        if self.samples_in(shape):
+        if self.feeds_itself(shape):
             copy_states(cache.before_last_step.states, cache.states)
         for offset in cache.offsets:
             offset.copy_(self.position)
@@ -95,10 +97,12 @@ class StepBuilder:
         # torch.compile makes a returned view again outside the program, which on a TPU would be another program.
         return tuple(row.clone() for row in by_token) if self._backend.compiles_eager_ops else by_token
 
-    def _sample(self, logits: Tensor, input_ids: Tensor, by_sorting: bool) -> Tensor:
-        """Sample a token and make it the input of the next decode step. Returns the summary for the host."""
+    def _sample(self, logits: tuple[Tensor, ...], input_ids: Tensor, by_sorting: bool) -> Tensor:
+        """Sample after each token, and return the summaries for the host. A decode step also feeds the next one."""
         assert self._sampler is not None
-        token, summary = self._sampler.sample(logits, self.position, by_sorting)
+        if len(logits) > 1:
+            return self._sampler.sample_draft(torch.stack(logits), input_ids[0], self.position, by_sorting)
+        token, summary = self._sampler.sample(logits[0], self.position, by_sorting)
         input_ids.copy_(token[None])
         self.position.add_(1)
         return summary

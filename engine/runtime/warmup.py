@@ -6,19 +6,20 @@ cannot give the model's tokens at all, generate() does. Each such change comes w
 """
 
 import logging
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
-import torch
-
 from tpuchat.engine.backends.base import Backend
-from tpuchat.engine.backends.step import Program, ProgramRejected, Shape
+from tpuchat.engine.backends.step import Compilation, Program, ProgramRejected, Shape
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import is_out_of_memory
+from tpuchat.engine.runtime.compile_job import CompileJob
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.kv_cache import KVCache, empty_layers
 from tpuchat.engine.runtime.model_runner import ModelRunner
 from tpuchat.engine.runtime.self_check import SelfCheck
+from tpuchat.engine.runtime.shapes import declare_shapes
 from tpuchat.engine.runtime.support import UnsupportedModel, require_supported
 from tpuchat.errors import Failure, summarize
 from tpuchat.protocol.messages import Emit, Notice, WarmUp
@@ -26,11 +27,6 @@ from tpuchat.protocol.records import Problem
 
 log = logging.getLogger(__name__)
 _Path = Literal["fast", "plain", "eager"]
-_PURPOSES = {
-    "prefill": "Reads the prompt, {tokens} tokens at a time",
-    "decode": "Writes a token, with up to {span} in the cache",
-    "verify": "Checks tokens drafted from the prompt",
-}
 
 
 class Warmup:
@@ -45,6 +41,7 @@ class Warmup:
         self._group, self._compiles, self._emit = group, compiles, emit
         self._check = SelfCheck(model, backend, context)
         self._path: _Path = "eager"
+        self._job: CompileJob | None = None  # The compile of the first pending shape, once it has begun.
 
     def start(self, mode: str, fast_path: bool, plain_obstacle: Problem | None = None) -> None:
         """Do what must come before the first reply.
@@ -66,21 +63,38 @@ class Warmup:
             self.compile_next()
         self._backend.wait_for_cache_writes()  # A script may end the engine after one short reply.
 
-    def compile_next(self) -> None:
-        """Compile and check the next pending shape. The chat's cache is kept, unless the program fails."""
+    def advance(self) -> None:
+        """Do one short piece of the warm-up: trace the next shape, or check it if the compiler is done with it."""
         assert self.runner
-        shape = self.pending[0]
-        try:
-            self._add_programs(self.runner, [shape])
-        except Exception as error:
-            if self._path == "fast" and not self.runner.programs:
-                self._leave_fast_path(self.runner, error)
-                return
-            # The programs that have passed their check can serve every reply without this one.
-            self._raise_if_fatal(error)
-            self._emit(Notice(f"Going on without the compiled {shape.kind} step {shape}, because {_reason(error)}."))
-            self.pending.remove(shape)
-            self._report_progress(self.runner)
+        if self._job is None:
+            shape = self.pending[0]
+            with self._surviving_failure_of(shape), self.runner.scratch_cache(shape.tokens):
+                self._job = self._start_job(self.runner, shape)
+            if self._job:
+                self._job.leave_in_background()
+        elif self._group.all_true(self._job.is_compiled):
+            self.compile_next()
+
+    def compile_next(self) -> None:
+        """Compile and check the next pending shape now. The chat's cache is kept, unless the program fails."""
+        assert self.runner
+        with self._surviving_failure_of(self.pending[0]):
+            self._add_programs(self.runner, self.pending[:1])
+
+    def extend_reach(self, tokens: int) -> None:
+        """Compile now what a chat of this many tokens cannot do without, if it has come before the warm-up has."""
+        assert self.runner
+        while self.runner.reach < tokens and self.pending and self.pending[0].span >= tokens:
+            self.compile_next()
+        if (reach := self.runner.reach) < tokens:
+            cause = f"The programs for more than {reach:,} tokens could not be compiled."
+            raise Failure(cause, f"Start again with --context {reach}, or with --fast-path off.")
+
+    def stop(self) -> None:
+        """Give up the shapes that are still pending, so that the model can be let go."""
+        if self._job:
+            self._job.abandon()
+        self._job, self.pending = None, []
 
     def check_new_weights(self) -> None:
         """Empty the cache after weights were changed in place, and check that the programs have seen the change."""
@@ -95,7 +109,7 @@ class Warmup:
         require_supported(self._model, self._context)
         layers = empty_layers(self._model.config, self._context)
         reason = "One plain forward pass, to size the cache and to check the programs against"
-        with self._compiles.expected("eager", f"{self._check.reference_tokens} tokens", reason, eager=True):
+        with self._compiles.expected("eager", f"{self._check.reference_tokens} tokens", reason):
             example = self._check.run_reference()
             cache = KVCache(layers, example, self._backend)
             cache.warm_up_copies()
@@ -118,8 +132,10 @@ class Warmup:
 
     def _take_path(self, runner: ModelRunner, path: _Path) -> None:
         """Start on `path`, and compile the shapes that no reply can do without."""
-        essential = runner.essential_shapes()
-        self._path, self.pending = path, essential + ([] if path == "eager" else runner.optional_shapes())
+        essential, optional = declare_shapes(self._backend, self._context, runner.draft_tokens)
+        if path == "eager":  # Nothing is added later, so these have to serve a chat of any length.
+            essential, optional = [shape._replace(span=self._context) for shape in essential], []
+        self._path, self.pending = path, essential + optional
         self._report_progress(runner)
         if essential:
             self._add_programs(runner, essential)
@@ -140,10 +156,29 @@ class Warmup:
         self._emit(Notice(f"Using plain generate(), because {why}. {cost}, and reads the whole chat each turn."))
         self._emit(WarmUp(0, 0))
 
+    @contextmanager
+    def _surviving_failure_of(self, shape: Shape) -> Iterator[None]:
+        """If work on an optional shape fails, go on without that shape."""
+        assert self.runner
+        try:
+            yield
+        except Exception as error:
+            if self._path == "fast" and not self.runner.programs:
+                self._leave_fast_path(self.runner, error)
+                return
+            # The programs that have passed their check can serve replies without this one.
+            self._raise_if_fatal(error)
+            self._emit(Notice(f"Going on without the compiled {shape.kind} step {shape}, because {_reason(error)}."))
+            self.pending.remove(shape)
+            self._report_progress(self.runner)
+
     def _add_programs(self, runner: ModelRunner, shapes: list[Shape]) -> None:
-        """Compile `shapes`, and give them to the runner once they have passed the check."""
+        """Compile the first of the pending shapes, and give them to the runner once they have passed the check."""
+        new = {}
         with runner.scratch_cache(self._check.positions_written(shapes)):
-            new = {shape: self._compile(runner, shape) for shape in shapes}
+            for shape in shapes:
+                job, self._job = self._job or self._start_job(runner, shape), None
+                new[shape] = job.finish()
             with self._watching_the_check():
                 self._require_no_fault(runner, new)
         runner.programs |= new
@@ -153,26 +188,18 @@ class Warmup:
     def _watching_the_check(self) -> AbstractContextManager[None]:
         """A compiled program must not compile again in the check, but eager work meets new operations there."""
         if self._path == "eager":
-            return self._compiles.expected("eager", "self-check", "Checks the steps against the model", eager=True)
+            return self._compiles.expected("eager", "self-check", "Checks the steps against the model")
         return self._compiles.none_expected("self-check")
 
-    def _compile(self, runner: ModelRunner, shape: Shape) -> Program:
-        """Build a shape's program and run it once, since torch.compile compiles only then."""
-        kind, reason = shape.kind, _PURPOSES[shape.kind].format(**shape._asdict())
-        with (
-            self._compiles.expected("eager" if self._path == "eager" else kind, str(shape), reason),
-            # Each shape, and each kind of layer, is a variant of one function, and Dynamo allows only 8 by default.
-            torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=1024),
-        ):
+    def _start_job(self, runner: ModelRunner, shape: Shape) -> CompileJob:
+        def begin() -> Compilation:
             if self._path == "fast":
-                program = runner.builder.fast_program(shape, self._group)
-            elif self._path == "plain":
-                program = runner.builder.plain_program(shape)
-            else:
-                program = runner.builder.eager_program(shape)
-            runner.launch(shape, [0] * shape.tokens, program)
-            runner.cache.rewind(0)
-        return program
+                return runner.builder.compile_fast(shape, self._group)
+            if self._path == "plain":
+                return runner.builder.compile_plain(shape)
+            return Compilation(lambda: runner.builder.eager_program(shape))
+
+        return CompileJob(runner, self._compiles, "eager" if self._path == "eager" else shape.kind, shape, begin)
 
     def _require_no_fault(self, runner: ModelRunner, new: dict[Shape, Program]) -> None:
         fault = self._check.find_fault(runner, new)

@@ -130,7 +130,7 @@ class Supervisor:
         """Send the ranks' readings, which also tell clients that the front is alive. Call this every second."""
         state = self._broadcast.state
         if self.is_running and self._health.has_heartbeats:
-            readings = self._health.tick(state.progress.phase, state.compiling is not None)
+            readings = self._health.tick(state.progress.phase, state.is_held_by_a_compile)
         else:
             readings = self._health.tick_while_starting(self.pids)
         self._broadcast.publish(m.Readings(readings))

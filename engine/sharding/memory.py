@@ -6,7 +6,7 @@ from tpuchat.engine.sharding import valid_layouts
 from tpuchat.engine.sharding.model_spec import ModelSpec, Weight
 from tpuchat.engine.sharding.valid_layouts import Styles
 
-_PREFILL_TOKENS = 256
+_PREFILL_TOKENS = 512
 _RUNTIME_BYTES = 256 * 1024**2
 
 

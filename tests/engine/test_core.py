@@ -99,7 +99,7 @@ def test_cancelling_during_a_long_prompt_stops_reading_it_and_keeps_what_was_rea
     reply = loop.reply(prompt, 5, cancel_at_step=1)
     assert (reply.finish_reason, reply.token_ids) == ("cancelled", [])
     again = loop.reply(prompt, 5)
-    assert (again.cached_tokens, again.token_ids) == (256, tiny.greedy(tiny.model("llama"), prompt, 5))
+    assert (again.cached_tokens, again.token_ids) == (512, tiny.greedy(tiny.model("llama"), prompt, 5))
 
 
 @pytest.mark.parametrize("decoder", ["static", "generate", "beams"])

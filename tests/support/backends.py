@@ -32,7 +32,7 @@ class Padded(AsCuda):
 
     compiles_eager_ops = True
     has_exact_float32 = True
-    prefill_chunks = (32, 256)
+    prefill_chunks = (32, 512)
 
     def compile(self, function, **_):
         return function

@@ -58,15 +58,25 @@ class EngineState:
         return next(descriptions, "")
 
     @property
+    def compile_activity(self) -> str:
+        """What is compiling and for how long, in a few words. Empty if nothing is."""
+        if not (compiling := self.compiling):
+            return ""
+        return f"Compiling {compiling.kind} {compiling.shape}, {time.time() - compiling.started_at:.0f} s"
+
+    @property
+    def is_held_by_a_compile(self) -> bool:
+        """Whether a compile is running that replies have to wait for."""
+        return self.compiling is not None and not self.compiling.background
+
+    @property
     def activity(self) -> str:
-        """What the engine is doing, in a few words. Empty when it is idle."""
+        """What the engine is doing, in a few words. Empty when it is free to reply."""
         if self.problem:
             return "Engine stopped"
         if self.trouble:
             return self.trouble
-        if compiling := self.compiling:
-            return f"Compiling {compiling.kind} {compiling.shape}, {time.time() - compiling.started_at:.0f} s"
-        return describe_progress(self.progress)
+        return self.compile_activity if self.is_held_by_a_compile else describe_progress(self.progress)
 
 
 def describe_progress(progress: m.Progress) -> str:

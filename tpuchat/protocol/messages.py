@@ -182,6 +182,7 @@ class Compiling(Tagged):
     shape: str
     reason: str
     started_at: float
+    background: bool = False  # Whether replies go on meanwhile.
 
 
 class Compiled(Tagged):

@@ -117,8 +117,9 @@ def _compiles(engine: EngineState) -> Iterator[Content]:
     warm_up = engine.warm_up
     yield heading("Compiles") + plain(f"  {warm_up.done} of {warm_up.total} shapes" if warm_up.total else "", MUTED)
     if engine.compiling:
-        yield plain(f"◐ {engine.activity}", "$text-warning")
-        yield plain(engine.compiling.reason, MUTED)
+        yield plain(f"◐ {engine.compile_activity}", "$text-warning")
+        where = ". Replies go on meanwhile" if engine.compiling.background else ""
+        yield plain(engine.compiling.reason + where, MUTED)
     elif not engine.compiles:
         yield plain("None", MUTED)
     groups: dict[tuple[object, ...], list[Compile]] = {}  # Ranks that compiled the same thing share one row.

@@ -51,15 +51,15 @@ class StatusLine(Lines):
         engine = self._session.engine
         if engine.problem or engine.trouble:
             return plain(f"✗ {engine.activity}", "bold $text-error")
-        if engine.compiling:
-            done, total = engine.warm_up.done, engine.warm_up.total
-            return plain(
-                f"◐ {engine.activity}" + (f" ({done + 1} of {total})" if done < total else ""), "$text-warning"
-            )
+        done, total = engine.warm_up.done, engine.warm_up.total
+        count = f" ({done + 1} of {total})" if done < total else ""
+        if engine.is_held_by_a_compile:
+            return plain(f"◐ {engine.activity}{count}", "$text-warning")
         if engine.activity or not engine.loaded:
             return plain(f"◐ {engine.activity}", "$text-primary")
         completing = self._session.settings.preferences.raw or not engine.loaded.has_chat_template
-        return plain("● Ready, completion mode" if completing else "● Ready", "$text-success")
+        ready = plain("● Ready, completion mode" if completing else "● Ready", "$text-success")
+        return ready + plain(f", compiling{count}", "$text-warning") if engine.compiling else ready
 
 
 def _speed(reply: Reply) -> float | None:

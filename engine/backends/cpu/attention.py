@@ -24,6 +24,15 @@ def uninstall(model: Any) -> None:
         model.set_attn_implementation("sdpa")
 
 
+def serves(model: Any, cache: Any) -> bool:
+    """Whether every layer's decode step will go through our kernel."""
+    if not kernels.loaded or model.config._attn_implementation != _NAME:
+        return False
+    has_softcap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None) is not None
+    layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+    return not has_softcap and all(_kernel_takes_cache(layer.keys, layer.values) for layer in layers)
+
+
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> Any:
@@ -36,11 +45,15 @@ def _attention(
 
 
 def _kernel_takes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> bool:
-    batch, _, tokens, head_size = query.shape
-    sizes_fit = batch == 1 and tokens <= _MOST_TOKENS and head_size % 16 == 0 and key.shape == value.shape
+    batch, _, tokens, _ = query.shape
+    query_fits = batch == 1 and tokens <= _MOST_TOKENS and query.dtype == torch.float32
     mask_fits = mask.dtype == torch.bool and mask.shape == (1, 1, tokens, key.shape[2])
-    in_float32 = query.dtype == key.dtype == value.dtype == torch.float32
-    return kernels.loaded and sizes_fit and mask_fits and in_float32 and kernels.rows_are_dense(key, value)
+    return kernels.loaded and query_fits and mask_fits and _kernel_takes_cache(key, value)
+
+
+def _kernel_takes_cache(keys: Tensor, values: Tensor) -> bool:
+    sizes_fit = keys.shape[3] % 16 == 0 and keys.shape == values.shape
+    return sizes_fit and keys.dtype == values.dtype == torch.float32 and kernels.rows_are_dense(keys, values)
 
 
 def _mask(*args: Any, **kwargs: Any) -> Any:

@@ -2,15 +2,18 @@
 
 import math
 import mmap
+import sys
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import psutil
 import torch
 from torch import Tensor
 
 from tpuchat.engine.backends.base import Backend
-from tpuchat.engine.backends.cpu import bf16_linear, graph_capture, kernels, layerwise
-from tpuchat.engine.backends.step import Program, StepSpec
+from tpuchat.engine.backends.cpu import attention, background, bf16_linear, graph_capture, kernels, layerwise
+from tpuchat.engine.backends.step import Compilation, Program, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 
 
@@ -28,11 +31,19 @@ class CpuBackend(Backend):
     samples_on_device = False
     draft_tokens = 5
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._skips_masked_positions = False  # Whether the model's attention goes through our kernel, which does.
+        self._pages: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # What `zeros` mapped, by address.
+
     def default_dtype(self) -> str:
         return "float32"  # Most CPUs are slow at bfloat16 arithmetic.
 
-    def decode_spans(self, context: int) -> list[int]:
-        return [context]  # Our attention kernel skips the positions that are masked.
+    def spans(self, context: int) -> list[int]:
+        return [context] if self._skips_masked_positions else super().spans(context)
+
+    def draft_tokens_for(self, model: Any) -> int:
+        return self.draft_tokens
 
     def claim(self) -> None:
         self.device = torch.device("cpu")
@@ -43,6 +54,7 @@ class CpuBackend(Backend):
 
     def prepare_model(self, model: Any, cache: Any) -> None:
         layerwise.install(model, cache)
+        self._skips_masked_positions = attention.serves(model, cache)
 
     def restore_model(self, model: Any) -> None:
         layerwise.uninstall(model)
@@ -52,24 +64,36 @@ class CpuBackend(Backend):
             return super().zeros(shape, dtype)
         # Fresh pages cost nothing until they are written, so the cache's memory follows the tokens in use.
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        return torch.frombuffer(pages, dtype=dtype).view(shape).detach()
+        tensor = torch.frombuffer(pages, dtype=dtype).view(shape).detach()
+        self._pages[tensor.data_ptr()] = pages
+        return tensor
+
+    def clear(self, tensor: Tensor) -> None:
+        if sys.platform == "linux" and (pages := self._pages.get(tensor.data_ptr())) is not None:
+            pages.madvise(mmap.MADV_DONTNEED)  # They read as zeros again. Writing zeros would take memory for all.
+        else:
+            super().clear(tensor)
 
     def why_no_compiler(self) -> str | None:
         if kernels.compiler():
             return None
         return "There is no C++ compiler, so the model runs eagerly. Install g++ to make it faster."
 
-    def compile_plain_step(self, step: StepSpec) -> Program:
-        router = layerwise.router_of(step.model)
-        if router is None:
-            return super().compile_plain_step(step)
-        return router.through(layerwise.compile_layer(self.compiler), step.run)
+    def compile_plain_step(self, step: StepSpec) -> Compilation:
+        run: Program
+        if router := layerwise.router_of(step.model):
+            run = router.through(layerwise.compile_layer(self.compiler), step.run)
+        else:
+            deferred = partial(background.DeferredGraph, compiler=self.compiler, settings={})
+            run = torch.compile(step.run, backend=deferred, fullgraph=True, dynamic=False)
+        return background.compilation(run)
 
-    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Program:
-        router = layerwise.router_of(step.model)
+    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Compilation:
+        plain, router = self.compile_plain_step(step), layerwise.router_of(step.model)
         if router is None or group.size > 1:  # A graph cannot hold a collective.
-            return self.compile_plain_step(step)
-        return graph_capture.CapturedStep(step, router, layerwise.compile_layer(self.compiler))
+            return plain
+        captured = graph_capture.CapturedStep(step, router, layerwise.compile_layer(self.compiler))
+        return plain._replace(finish=lambda: captured)
 
     def memory(self) -> tuple[int | None, int | None]:
         return psutil.Process().memory_info().rss, psutil.virtual_memory().total

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpuchat.engine.backends.cpu import attention
+from tpuchat.engine.backends.cpu import attention, background
 from tpuchat.engine.backends.step import Program
 from tpuchat.engine.decoder_layers import decoder_layers
 
@@ -122,8 +122,7 @@ def compile_layer(compiler: str) -> RunLayer:
     def compile_graph(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
         # The arithmetic that matters is in our own kernels. What is left is too small to gain from more threads, or
         # from Inductor's vector headers, which take 15 s to compile.
-        with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp.threads": 1}):
-            compiled = torch._dynamo.lookup_backend(compiler)(graph, examples)
+        compiled = background.DeferredGraph(graph, examples, compiler, {"cpp.vec_isa_ok": False, "cpp.threads": 1})
 
         def run(*arguments: Tensor) -> Any:
             with _beneath_dynamo[-1]:

@@ -3,16 +3,17 @@
 import logging
 import os
 import re
-from contextlib import ExitStack
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import torch
 
 from tpuchat import chips
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.grouped_attention import GroupedAttention
-from tpuchat.engine.backends.step import Program, ProgramRejected, StepSpec
+from tpuchat.engine.backends.step import Compilation, Program, ProgramRejected, StepSpec
 from tpuchat.engine.backends.tpu import active_experts, duty_cycle, program
 from tpuchat.engine.backends.tpu.uniform_shards import UniformShards
 from tpuchat.engine.distributed.control_group import ControlGroup
@@ -22,6 +23,7 @@ from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import RankReading
 
 log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
 
 
 class TpuBackend(Backend):
@@ -35,7 +37,7 @@ class TpuBackend(Backend):
 
     runs_quantized = False
     compiles_eager_ops = True
-    prefill_chunks = (32, 256)
+    prefill_chunks = (32, 512)
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,26 +83,25 @@ class TpuBackend(Backend):
     def clear(self, tensor: torch.Tensor) -> None:
         tensor.data = self.zeros(tensor.shape, tensor.dtype)  # Its buffer may have been donated to a step that failed.
 
-    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Program:
+    def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Compilation:
         """Trace the step into one program, collectives included.
 
         Ranks that ran different programs around a collective would deadlock or corrupt memory, so they compare what
         they have compiled before any of them runs it.
         """
-        traced, trouble = None, f"another rank could not build the {step.shape.kind} step"
-        try:
-            traced = self._trace(step, group)
-        except Exception as error:  # Tracing runs any model's code, and no collective, so the ranks can still vote.
-            if is_out_of_memory(error):
-                raise
-            log.warning("The %s step could not be traced", step.shape.kind, exc_info=error)
-            trouble = f"the {step.shape.kind} step could not be built ({summarize(error, 200)})"
-        if not group.all_true(traced is not None) or traced is None:
-            raise ProgramRejected(trouble)
-        if not group.all_equal(traced.fingerprint):
-            raise ProgramRejected(f"the ranks compiled different {step.shape.kind} programs")
-        self._last_write = traced.cache_write or self._last_write
-        return traced
+        traced = _on_every_rank(group, step.shape.kind, partial(self._trace, step, group))
+
+        def wait_quietly() -> None:
+            with suppress(Exception):  # `finish` meets the same error, where the ranks can vote on it.
+                traced.wait()
+
+        def finish() -> Program:
+            if not group.all_equal(_on_every_rank(group, step.shape.kind, traced.fingerprint)):
+                raise ProgramRejected(f"the ranks compiled different {step.shape.kind} programs")
+            self._last_write = traced.cache_write or self._last_write
+            return traced
+
+        return Compilation(compile=wait_quietly, finish=finish)
 
     def wait_for_cache_writes(self) -> None:
         if self._last_write:
@@ -113,8 +114,9 @@ class TpuBackend(Backend):
         # These changes last only while tracing, so the model stays as it was for the plain path and for generate().
         with ExitStack() as stack:
             stack.enter_context(shards.installed())
-            if step.shape.tokens == 1:
+            if step.shape.kind != "prefill":
                 stack.enter_context(GroupedAttention(step.model).installed())
+            if step.shape.tokens == 1:
                 stack.enter_context(active_experts.installed(step.model))
             return program.TracedProgram(step, shards.weights)
 
@@ -128,3 +130,18 @@ class TpuBackend(Backend):
     @cached_property
     def _duty_cycles(self) -> duty_cycle.DutyCycles:
         return duty_cycle.for_this_host()
+
+
+def _on_every_rank(group: ControlGroup, kind: str, build: Callable[[], _Result]) -> _Result:
+    """Run one stage of building a step of this kind. If it fails on any rank, all of them raise ProgramRejected."""
+    result, trouble = None, f"another rank could not build the {kind} step"
+    try:
+        result = build()
+    except Exception as error:  # Tracing runs any model's code, and no collective, so the ranks can still vote.
+        if is_out_of_memory(error):
+            raise
+        log.warning("The %s step could not be built", kind, exc_info=error)
+        trouble = f"the {kind} step could not be built ({summarize(error, 200)})"
+    if not group.all_true(result is not None) or result is None:
+        raise ProgramRejected(trouble)
+    return result

@@ -38,7 +38,7 @@ class CacheWrite:
 
 
 class TracedProgram:
-    """Calling it has the same effect as calling `step.run`."""
+    """Making one traces the step and starts the compiler. After `wait`, calling it is like calling `step.run`."""
 
     def __init__(self, step: StepSpec, weights: list[Tensor]) -> None:
         from torch_tpu._internal.compile import tpu_torch_compile
@@ -49,17 +49,21 @@ class TracedProgram:
         self._arguments = list(
             dict.fromkeys([*self._updated, step.input_ids, step.position, *step.constants, *weights])
         )
-        seconds_before = sum(compile_seconds())
+        self._seconds_before = sum(compile_seconds())
         with _recording_operations():
             with _replaced_by_placeholders([*self._arguments, *step.scratch]) as placeholders:
                 outputs = step.run()
                 results = [*(tensor.data for tensor in self._updated), *outputs]
-            self._executable = tpu_torch_compile.traverse_and_compile(
+            self._compiling = tpu_torch_compile.async_traverse_and_compile(
                 result_tensors=results,
                 argument_tensors=placeholders[: len(self._arguments)],
                 donated_inputs=list(range(len(step.kv_buffers))),
-            ).executable
-        compile_s = sum(compile_seconds()) - seconds_before
+            )
+
+    def wait(self) -> None:
+        """Wait for the compiler, without the GIL. Safe to call from any thread."""
+        self._executable = self._compiling.get()
+        compile_s = sum(compile_seconds()) - self._seconds_before
         self.cache_write = CacheWrite(compile_s) if compile_s else None  # None if it came from the cache.
 
     def __call__(self) -> tuple[Tensor, ...]:
@@ -69,10 +73,9 @@ class TracedProgram:
             tensor.data = result
         return tuple(results[len(self._updated) :])
 
-    @property
     def fingerprint(self) -> str:
-        """Equal on two ranks only if they compiled the same program."""
-        if not (fingerprint := self._executable.fingerprint_executable()):
+        """Equal on two ranks only if they compiled the same program. It raises if the compile failed."""
+        if not (fingerprint := self._compiling.get().fingerprint_executable()):
             raise RuntimeError("torch_tpu gave no fingerprint for the program")
         return str(fingerprint)
 

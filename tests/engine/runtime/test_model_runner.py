@@ -25,7 +25,8 @@ def test_tokens_are_transformers_and_only_new_tokens_are_prefilled(kind, padded)
 def test_the_steps_of_a_gpu_give_the_same_tokens(kind, fast_path):
     loop = Loop(tiny.model(kind), backends.AsCuda(), fast_path=fast_path)
     assert_tokens_are_transformers(loop.play_without_compiling(), tiny.model(kind))
-    assert [(one.kind, one.graphs) for one in loop.compiles] == [("decode", 1 if fast_path else 2)]
+    kinds = ["decode"] if loop.runner.cache.is_recurrent else ["decode", "verify"]
+    assert [(one.kind, one.graphs) for one in loop.compiles] == [(kind, 1 if fast_path else 2) for kind in kinds]
 
 
 def test_a_reply_crosses_from_the_short_cache_span_to_the_long_one():

@@ -6,6 +6,7 @@ import torch
 from tests.support import backends, tiny
 from tests.support.driving import refusal
 from tests.support.loop import Loop, assert_tokens_are_transformers
+from tpuchat.engine.backends.step import Compilation
 from tpuchat.protocol.records import Problem
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -19,7 +20,8 @@ class Faulty(backends.Padded):
         self.tokens, self.fault = tokens, fault
 
     def compile_fast_step(self, step, group):
-        return self.fault(step) if step.shape.tokens == self.tokens else step.run
+        program = self.fault(step) if step.shape.tokens == self.tokens else step.run
+        return Compilation(lambda: program)
 
 
 def cannot_be_built(step):
@@ -77,7 +79,7 @@ def test_a_fast_program_that_is_wrong_gives_way_to_the_plain_path(kind, tokens, 
     [notice] = loop.notices
     assert notice.startswith("The fast path is off, because")
     assert why in notice
-    assert len(loop.runner.programs) == 3
+    assert len(loop.runner.programs) == (3 if kind == "lfm2" else 4)
     assert_tokens_are_transformers(loop.play(), tiny.model(kind))
 
 
@@ -97,7 +99,7 @@ def test_a_captured_step_still_works_after_another_shape_has_failed():
     backend = backends.cpu(compiler="eager")
     compile_step = backend.compile_fast_step
     backend.compile_fast_step = lambda step, group: (
-        fills_the_cache_with_nans(step) if step.shape.kind == "verify" else compile_step(step, group)
+        Compilation(lambda: fills_the_cache_with_nans(step)) if step.shape.kind == "verify" else compile_step(step, group)
     )
     loop = Loop(tiny.model("llama"), backend)
     assert [shape.kind for shape in loop.runner.programs] == ["decode"]
@@ -205,7 +207,8 @@ def test_in_the_fallback_logprobs_are_still_the_models_own():
 
 def test_a_compile_after_warm_up_is_flagged_with_the_guard_that_failed():
     model = tiny.model("llama")
-    loop = Loop(model, backends.AsCuda())
+    loop = Loop(model, backends.AsCuda(), "auto")
+    loop.warmup.compile_next()
     model.model.norm.variance_epsilon *= 2
     loop.reply(tiny.ids(5), 3)
     late = loop.compiles[-1]
