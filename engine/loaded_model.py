@@ -135,7 +135,7 @@ class LoadedModel:
 
     def _plain_obstacle(self) -> Problem | None:
         """Why the plain path could not stand in for the fast one, which on a TPU needs less memory."""
-        plan = self.load_plan.planned(fast_path="off")
+        plan = self.load_plan.planned(fast_path="off", context=self.load_plan.plan.context)
         if plan.fits:
             return None
         cause = "Plain torch.compile cannot take over, since its second copy of the cache does not fit."
@@ -145,6 +145,7 @@ class LoadedModel:
         load_plan, runner, adapter = self.load_plan, self.warmup.runner, self.load_plan.adapter
         plan = read_back(load_plan.plan, self.module, runner.cache.bytes if runner else 0, self.group)
         packages = ["torch", "transformers", "tokenizers", *self.backend.packages, *(["peft"] if adapter else [])]
+        ring_length, ring_bytes = runner.cache.ring_size if runner else (0, 0)
         setup = Setup(
             model=load_plan.source.name,
             revision=load_plan.source.commit,
@@ -170,6 +171,8 @@ class LoadedModel:
             eos_ids=sorted(self.vocabulary.eos_ids),
             active_share=load_plan.spec.active_parameters / load_plan.spec.parameters,
             swapped_layers=self._swapped_layers,
+            ring_length=ring_length,
+            ring_bytes=ring_bytes,
         )
 
 

@@ -28,5 +28,5 @@ def roofline_bytes(model: Any, cached_tokens: int) -> int:
     spec = ModelSpec.from_model(model, "", "", "bfloat16", widened=False)
     # A step reads one row of the embedding, unless that is the output layer too.
     unread: int = 0 if spec.tied else model.get_input_embeddings().weight.numel()
-    cache_bytes = cached_tokens * memory.cache_bytes_per_token(spec, {}, ranks=1)
+    cache_bytes = memory.cache_bytes(spec, {}, ranks=1, tokens=cached_tokens)
     return (spec.active_parameters - unread) * _BFLOAT16_BYTES + cache_bytes

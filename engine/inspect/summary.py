@@ -50,7 +50,7 @@ def describe(options: EngineOptions) -> tuple[Description, list[Tensor]]:
         heads=spec.heads[0].query if spec.heads else None,
         kv_heads=spec.heads[0].kv if spec.heads else None,
         max_positions=spec.max_positions,
-        cache_bytes_per_token=memory.cache_bytes_per_token(spec, {}, 1),
+        cache_bytes_per_token=memory.cache_bytes(spec, {}, ranks=1, tokens=1),
         tied_weights=spec.tied is not None,
         quantization=quantization.scheme_of(source, config),
         license=_license(card),

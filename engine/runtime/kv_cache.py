@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import cache_utils as hf
 
 from tpuchat.engine.backends.base import Backend
+from tpuchat.engine.runtime.ring_cache import SLACK, RingLayer, ring_lengths
 from tpuchat.engine.runtime.support import UnsupportedModel
 from tpuchat.engine.text.chat_template import common_prefix_len
 
@@ -18,7 +19,7 @@ _CHECKPOINTS = 4
 # Recurrent state is held as the live one, a blank one, the one before the last step, and the checkpoints.
 STATE_COPIES = 3 + _CHECKPOINTS
 
-# A sliding window gets a layer of full length: the mask still applies the window, and it can be rewound and padded.
+# A sliding window that gets no ring gets a layer of full length. The mask still applies the window.
 _LAYERS = {
     hf.StaticLayer: hf.StaticLayer,
     hf.StaticSlidingWindowLayer: hf.StaticLayer,
@@ -42,8 +43,9 @@ class SpanCache(hf.Cache):  # type: ignore[misc]
             keys, values = layer.update(keys, values, *args, **kwargs)
         return keys[:, :, : self.span], values[:, :, : self.span]
 
-    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.span, 0
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int | Tensor]:
+        layer = self.layers[layer_idx]
+        return layer.mask_sizes(query_length, self.span) if isinstance(layer, RingLayer) else (self.span, 0)
 
 
 def _append_rows(layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,6 +56,8 @@ def _append_rows(layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tens
     """
     _, heads, tokens, _ = keys.shape
     positions = torch.arange(tokens, device=keys.device) + layer.cumulative_length
+    if isinstance(layer, RingLayer):
+        positions = positions % layer.max_cache_len
     rows = (torch.arange(heads, device=keys.device)[:, None] * layer.max_cache_len + positions).flatten()
     layer.cumulative_length.add_(tokens)
     for buffer, new in ((layer.keys, keys), (layer.values, values)):
@@ -78,8 +82,10 @@ def empty_layers(config: Any, context: int) -> list[Any]:
     if unknown := {type(layer).__name__ for layer in stock if type(layer) not in _LAYERS}:
         raise UnsupportedModel(f"its cache has a kind of layer that cannot be rewound ({', '.join(sorted(unknown))})")
     return [
-        _LAYERS[type(layer)](max_cache_len=context, number_of_states=getattr(layer, "number_of_states", 1))
-        for layer in stock
+        RingLayer(max_cache_len=ring)
+        if ring and ring < context
+        else _LAYERS[type(layer)](max_cache_len=context, number_of_states=getattr(layer, "number_of_states", 1))
+        for layer, ring in zip(stock, ring_lengths(config), strict=False)
     ]
 
 
@@ -89,7 +95,10 @@ def copy_states(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 class KVCache:
-    """Keys and values can be rewound to any token. Recurrent state cannot, so it goes back to a checkpoint."""
+    """Keys and values can be rewound to any token, and those in a ring as far as it remembers.
+
+    Recurrent state cannot, so it goes back to a checkpoint.
+    """
 
     def __init__(self, layers: list[Any], example: Any, backend: Backend) -> None:
         """`example` is a dynamic cache that the model has filled. Only that tells the true shapes on this rank."""
@@ -99,6 +108,8 @@ class KVCache:
         self.states: list[Tensor] = []  # The recurrent and convolution states.
         self.offsets: list[Tensor] = []  # Each layer's count of its tokens, which every step sets first.
         self._backend = backend
+        self._rings = [layer for layer in layers if isinstance(layer, RingLayer)]
+        self._written = 0  # One more than the highest position written, padding included, since the cache was empty.
         for layer, filled in zip(layers, example.layers, strict=True):
             if isinstance(layer, hf.StaticLayer) and filled.keys is not None:
                 self._allocate_attention(layer, filled)
@@ -119,6 +130,17 @@ class KVCache:
     def bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.kv_buffers) + STATE_COPIES * sum(s.nbytes for s in self.states)
 
+    @property
+    def ring_size(self) -> tuple[int, int]:
+        """The length of a ring, and the bytes of all of them."""
+        length = max((ring.max_cache_len for ring in self._rings), default=0)
+        return length, sum(ring.keys.nbytes + ring.values.nbytes for ring in self._rings)
+
+    def append(self, ids: list[int], padded_length: int) -> None:
+        """Record that a step is feeding `ids`, and writes `padded_length` positions for them."""
+        self._written = max(self._written, len(self.tokens) + padded_length)
+        self.tokens += ids
+
     def keep_prefix_of(self, ids: list[int]) -> None:
         """Keep as much of the start of `ids` as the cache holds, and drop the rest."""
         self.rewind(common_prefix_len(self.tokens, ids))
@@ -130,8 +152,10 @@ class KVCache:
         self.rewind(count)
 
     def rewind(self, length: int) -> None:
-        """Drop the tokens after the first `length`. A recurrent cache may have to drop more."""
-        if self.is_recurrent and length < len(self.tokens):
+        """Drop the tokens after the first `length`. A cache with rings or recurrent state may have to drop more."""
+        if length >= len(self.tokens):
+            return
+        if self.is_recurrent:
             copies = [self._blank, self.before_last_step, *self._checkpoints]
             for checkpoint in copies:
                 if _length_of(checkpoint) > length:
@@ -140,6 +164,10 @@ class KVCache:
             copy_states(self.states, latest.states)
             length = _length_of(latest)
         del self.tokens[length:]
+        if self._rings_have_wrapped and self._written - length > SLACK:  # Some of the window has been written over.
+            self.rewind(0)
+        if not self.tokens:
+            self._written = 0
 
     def checkpoint(self) -> Checkpoint:
         """Save the recurrent state so that the cache can be rewound to here. This replaces the earliest checkpoint."""
@@ -159,16 +187,20 @@ class KVCache:
     def set_aside(self) -> Iterator[list[int]]:
         """Empty the cache for a while, then bring back its tokens, its recurrent state and its checkpoints.
 
-        It yields the tokens. The caller must put back the keys and values that it has written over.
+        It yields the tokens. The caller must put back the keys and values that it has written over, by feeding those
+        tokens again. That cannot restore a ring that has wrapped, so such rings wait on the host.
         """
-        tokens, current = list(self.tokens), self.checkpoint()
+        tokens, current, written = list(self.tokens), self.checkpoint(), self._written
+        rings = [buffer for ring in self._rings if self._rings_have_wrapped for buffer in (ring.keys, ring.values)]
+        saved_rings = [buffer.to("cpu", copy=True) for buffer in rings]
         lengths = [checkpoint.length for checkpoint in self._checkpoints]
         self.rewind(0)
         yield tokens
         for checkpoint, length in zip(self._checkpoints, lengths, strict=True):
             checkpoint.length = length
         copy_states(self.states, current.states)
-        self.tokens, self.before_last_step.length = tokens, None
+        copy_states(rings, saved_rings)
+        self.tokens, self._written, self.before_last_step.length = tokens, written, None
 
     def reset(self) -> None:
         """Start again from zeros. A step that failed may have left NaNs, or used up the buffers donated to it."""
@@ -176,7 +208,11 @@ class KVCache:
             self._backend.clear(tensor)
         for checkpoint in (self.before_last_step, *self._checkpoints):
             checkpoint.length = None
-        self.tokens = []
+        self.tokens, self._written = [], 0
+
+    @property
+    def _rings_have_wrapped(self) -> bool:
+        return any(self._written > ring.max_cache_len for ring in self._rings)
 
     def _allocate_attention(self, layer: Any, filled: Any) -> None:
         def full_length(example: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ class ModelRunner:
             end = checkpoint_at if cache.is_recurrent and done < checkpoint_at else len(ids)
             shape = self._prefill_shape(end - done)
             cache.rewind(self._start_of_chunk(shape.tokens))
-            start = len(cache.tokens)
+            start = len(cache.tokens)  # Rings may have made the cache go back further.
             outputs = self.launch(shape, ids[start : min(end, start + shape.tokens)])
             if len(cache.tokens) == checkpoint_at:
                 cache.checkpoint()
@@ -115,7 +115,7 @@ class ModelRunner:
     def _run(self, shape: Shape, ids: list[int], program: Program | None = None) -> tuple[Tensor, ...]:
         if self.builder.feeds_itself(shape):
             self.cache.before_last_step.length = len(self.cache.tokens)
-        self.cache.tokens += ids
+        self.cache.append(ids, shape.tokens)
         program = program or self.programs.get(shape) or self.builder.eager_program(shape)
         return program()
 

@@ -38,10 +38,13 @@ def weight_bytes(spec: ModelSpec, weights: list[Weight], styles: Styles, ranks: 
     return sum(math.prod(shard_shape(spec, one, styles, ranks, rank)) * one.itemsize for one in weights)
 
 
-def cache_bytes_per_token(spec: ModelSpec, styles: Styles, ranks: int) -> int:
-    split = _attention_is_split(spec, styles)
-    kept = sum(max(heads.kv // ranks if split else heads.kv, 1) * heads.cached_per_token for heads in spec.heads)
-    return kept * spec.cache_itemsize
+def cache_bytes(spec: ModelSpec, styles: Styles, ranks: int, tokens: int) -> int:
+    """The keys and values of this many tokens. A layer with a sliding window keeps only the latest."""
+    split, numbers = _attention_is_split(spec, styles), 0
+    for heads in spec.heads:
+        kv_heads = max(heads.kv // ranks if split else heads.kv, 1)
+        numbers += kv_heads * heads.cached_per_token * min(tokens, heads.ring_length or tokens)
+    return numbers * spec.cache_itemsize
 
 
 def working_bytes(spec: ModelSpec, styles: Styles, ranks: int) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from tpuchat.engine.runtime.kv_cache import STATE_COPIES
+from tpuchat.engine.runtime.ring_cache import ring_lengths
 from tpuchat.engine.runtime.support import rope_switch
 
 Kind = Literal["linear", "embedding", "experts", "parameter", "other"]
@@ -38,6 +39,7 @@ class Heads:
     kv: int
     size: int
     cached_per_token: int  # Numbers that each KV head keeps for each token.
+    ring_length: int | None  # The most positions that it keeps, if it has a sliding window.
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class ModelSpec:
             weights=weights,
             default_rules={pattern: style for pattern, style in (model.tp_plan or {}).items() if pattern in kinds},
             tied=_tied(model, embedding),
-            heads=_heads(config),
+            heads=_heads(config, ring_lengths(model.config)),
             groupable=_groupable(model, config),
             cache_itemsize=4 if widened else getattr(torch, dtype).itemsize,
             state_bytes=_state_bytes(model, config),
@@ -127,9 +129,10 @@ def _tied(model: Any, embedding: nn.Module) -> tuple[str, str] | None:
     return names[embedding], names[head]
 
 
-def _heads(config: Any) -> list[Heads]:
+def _heads(config: Any, rings: list[int | None]) -> list[Heads]:
     heads = []
-    for kind, layer in zip(get_layer_types_and_kwargs(config)[0], config.per_layer_config, strict=False):
+    kinds = get_layer_types_and_kwargs(config)[0]
+    for kind, layer, ring_length in zip(kinds, config.per_layer_config, rings, strict=False):
         query = getattr(layer, "num_attention_heads", 0)
         if kind in _NO_KEYS or not query:
             continue
@@ -138,7 +141,7 @@ def _heads(config: Any) -> list[Heads]:
         cached = 2 * size
         if getattr(layer, "kv_lora_rank", None):  # Latent attention has keys and values of different sizes.
             cached = layer.qk_nope_head_dim + layer.qk_rope_head_dim + layer.v_head_dim
-        heads.append(Heads(query, kv, size, cached))
+        heads.append(Heads(query, kv, size, cached, ring_length))
     return heads
 
 

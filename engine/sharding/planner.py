@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from bisect import bisect_right
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -11,10 +12,14 @@ from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.sharding import memory, styles, tp_plan, valid_layouts
 from tpuchat.engine.sharding.model_spec import ModelSpec
 from tpuchat.errors import BadInput
-from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.options import MAX_CONTEXT, EngineOptions
 from tpuchat.protocol.records import Hardware, Plan, Rule
 
-DEFAULT_CONTEXT = 4096
+_BASE_CONTEXT = (
+    4096  # With no --context, the chips are chosen for this many tokens, and the context then grows.
+)
+_LONGEST_DEFAULT_CONTEXT = 32768
+_DEFAULT_MEMORY_SHARE = 0.9  # The plan is a prediction, so a context that nobody asked for leaves a margin.
 _LEAST_USEFUL_CONTEXT = 256
 
 
@@ -38,6 +43,8 @@ def make_plan(spec: ModelSpec, hardware: Hardware, options: EngineOptions) -> Pl
     else:
         size, reason = max(plans, default=sizes[0]), "the most there are"
     plan = plans.get(size) or _plan_for(spec, hardware, size, context, options)
+    if options.context is None:
+        plan = _with_longest_default_context(spec, hardware, plan, options)
     advice = "" if plan.fits else _advice(plan, hardware, fitting)
     return replace(plan, reason=reason, valid_tp_sizes=list(plans), advice=advice, snippet=_snippet(spec, plan))
 
@@ -60,7 +67,7 @@ def overrides_of(plan: Plan) -> dict[str, str] | None:
 def _context(spec: ModelSpec, wanted: int | None) -> int:
     limit = spec.max_positions
     if wanted is None:
-        return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT, spec.rope_switch_length or DEFAULT_CONTEXT)
+        return min(_BASE_CONTEXT, _longest_default_context(spec))
     if limit and wanted > limit:
         raise BadInput(
             f"{spec.name} has {limit:,} positions, so the context cannot be {wanted:,}.", f"Give {limit} or less."
@@ -68,17 +75,33 @@ def _context(spec: ModelSpec, wanted: int | None) -> int:
     return wanted
 
 
+def _longest_default_context(spec: ModelSpec) -> int:
+    return min(filter(None, (_LONGEST_DEFAULT_CONTEXT, spec.max_positions, spec.rope_switch_length)))
+
+
+def _with_longest_default_context(spec: ModelSpec, hardware: Hardware, plan: Plan, options: EngineOptions) -> Plan:
+    """Grow the plan's context on the chips that it already takes, to the model's limit or a multiple of 1,024."""
+    with_margin = replace(hardware, memory_bytes=int(hardware.memory_bytes * _DEFAULT_MEMORY_SHARE))
+    fitting = _plan_for(spec, with_margin, plan.tp_size, plan.context, options).max_context
+    longest = _longest_default_context(spec)
+    context = longest if longest <= fitting else fitting - fitting % 1024
+    return _plan_for(spec, hardware, plan.tp_size, max(context, plan.context), options)
+
+
 def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, options: EngineOptions) -> Plan:
     backend, effective = backend_for(hardware), tp_plan.resolve(spec, ranks, options.tp_rules)
     chosen = styles_of(effective)
     weights = [memory.weight_bytes(spec, spec.weights, chosen, ranks, rank) for rank in range(ranks)]
-    per_token = memory.cache_bytes_per_token(spec, chosen, ranks)
     fixed_work, work_per_token = memory.working_bytes(spec, chosen, ranks)
     fixed = max(weights) + spec.state_bytes + fixed_work
     cache_copies = backend.cache_copies(options)
-    bytes_per_position = cache_copies * per_token + work_per_token
     available = hardware.memory_bytes // (ranks // hardware.hosts if backend.ranks_share_memory else 1)
-    max_context = max(0, (available - fixed) // max(bytes_per_position, 1))
+
+    def needed_for(tokens: int) -> int:
+        return fixed + cache_copies * memory.cache_bytes(spec, chosen, ranks, tokens) + work_per_token * tokens
+
+    # The contexts start at 1, so the number of them that fit is also the longest that does.
+    max_context = bisect_right(range(1, (spec.max_positions or MAX_CONTEXT) + 1), available, key=needed_for)
     return Plan(
         model=spec.name,
         hardware=hardware.name,
@@ -88,11 +111,11 @@ def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, opt
         reason="",
         valid_tp_sizes=[],
         fits=context <= max_context,
-        max_context=min(max_context, spec.max_positions or max_context),
+        max_context=max_context,
         memory_bytes=available,
-        needed_bytes=fixed + context * bytes_per_position,
+        needed_bytes=needed_for(context),
         weight_bytes_per_rank=weights,
-        cache_bytes_per_rank=[context * per_token + spec.state_bytes] * ranks,
+        cache_bytes_per_rank=[memory.cache_bytes(spec, chosen, ranks, context) + spec.state_bytes] * ranks,
         cache_copies=cache_copies,
         rules={pattern: _measured(spec, pattern, rule, chosen, ranks) for pattern, rule in effective.items()},
     )

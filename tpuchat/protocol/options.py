@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 MAX_MESSAGE_CHARACTERS = 4_000_000  # About a million tokens.
 MAX_ALTERNATIVES = 20
+MAX_CONTEXT = 2**24
 
 
 def _about(description: str, expects: str = "") -> Meta:
@@ -19,7 +20,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     device: Annotated[Literal["auto", "tpu", "cuda", "cpu"], _about("Where the model runs")] = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], _about("The type of the weights")] = "auto"
     context: Annotated[
-        Annotated[int, Meta(ge=16, le=2**24)] | None,
+        Annotated[int, Meta(ge=16, le=MAX_CONTEXT)] | None,
         _about("Tokens of prompt and reply that the cache holds", "a whole number from 16 to 16777216"),
     ] = None
     revision: Annotated[str | None, _about("A branch, tag or commit of a Hub model")] = None

@@ -159,11 +159,14 @@ class Loaded(Struct, frozen=True, kw_only=True):
     eos_ids: list[int]
     active_share: float  # The fraction of the weights that one token reads. It is below 1 for a mixture of experts.
     swapped_layers: dict[str, int] | None = None  # With `kernels` on, how many layers of each class were replaced.
+    ring_length: int = 0  # How many positions a layer with a sliding window keeps.
+    ring_bytes: int = 0  # The part of a rank's cache that such layers take.
 
     def bytes_read_by_a_step(self, cached_tokens: float) -> float:
         """Return how many bytes of weights and KV cache one chip reads in one decode step."""
         weights, cache = self.plan.weight_bytes_per_rank[0], self.plan.cache_bytes_per_rank[0]
-        return weights * self.active_share + cache * cached_tokens / self.plan.context
+        of_rings = self.ring_bytes * min(cached_tokens / self.ring_length, 1) if self.ring_length else 0
+        return weights * self.active_share + of_rings + (cache - self.ring_bytes) * cached_tokens / self.plan.context
 
 
 class Beam(Struct, frozen=True, kw_only=True):

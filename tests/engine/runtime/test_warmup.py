@@ -99,7 +99,9 @@ def test_a_captured_step_still_works_after_another_shape_has_failed():
     backend = backends.cpu(compiler="eager")
     compile_step = backend.compile_fast_step
     backend.compile_fast_step = lambda step, group: (
-        Compilation(lambda: fills_the_cache_with_nans(step)) if step.shape.kind == "verify" else compile_step(step, group)
+        Compilation(lambda: fills_the_cache_with_nans(step))
+        if step.shape.kind == "verify"
+        else compile_step(step, group)
     )
     loop = Loop(tiny.model("llama"), backend)
     assert [shape.kind for shape in loop.runner.programs] == ["decode"]

@@ -1,0 +1,50 @@
+"""The cache of a sliding-window layer, as a ring that keeps only the latest positions.
+
+transformers' own layer shifts its contents and counts in Python, so it cannot be padded, rewound or traced once for
+all positions. In a ring, position p lives in slot p % length, and the mask is told which position each slot holds.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils as hf
+
+# The positions that a ring keeps beyond its window. They take a padded chunk of the prompt, and let an edit or a
+# regenerated reply go back without the prompt being read again.
+SLACK = 1024
+_WINDOWED = ("sliding_attention", "chunked_attention")
+# These keep every position. Moshi's mask ignores its window, and the other's cannot take an offset for each slot.
+_MODELS_WITHOUT_RINGS = ("moshi", "gemma4_unified")
+
+
+def ring_lengths(config: Any) -> list[int | None]:
+    """For each layer, the length of its ring, or None if it keeps every position. All rings are equally long."""
+    kinds, settings = hf.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
+    windows = [its["sliding_window"] if kind in _WINDOWED else None for kind, its in zip(kinds, settings, strict=False)]
+    if config.model_type in _MODELS_WITHOUT_RINGS:
+        return [None] * len(windows)
+    widest = max(filter(None, windows), default=0)
+    return [widest + SLACK if window else None for window in windows]
+
+
+class RingLayer(hf.StaticLayer):  # type: ignore[misc]
+    is_sliding = True
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        slots = (torch.arange(keys.shape[2], device=keys.device) + self.cumulative_length) % self.max_cache_len
+        self.cumulative_length.add_(keys.shape[2])
+        self.keys.index_copy_(2, slots, keys)
+        self.values.index_copy_(2, slots, values)
+        return self.keys, self.values
+
+    def mask_sizes(self, new_tokens: int, span: int) -> tuple[int, Tensor]:
+        """How many slots attention reads, and what to add to each one's index to get its position after this step.
+
+        transformers expects one offset for all, and adds it to a range, so one for each works too. A slot that has not
+        been written gets an offset of zero. That places it after every token, where the causal mask hides it.
+        """
+        count = min(span, self.max_cache_len)
+        slots = torch.arange(count, device=self.keys.device)
+        positions_since = (self.cumulative_length + new_tokens - 1 - slots).clamp(min=0)
+        return count, positions_since - positions_since % self.max_cache_len
