@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 import torch
 
 from tpuchat import chips
+from tpuchat.engine.backends import active_experts
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.grouped_attention import GroupedAttention
 from tpuchat.engine.backends.step import Compilation, Program, ProgramRejected, StepSpec
-from tpuchat.engine.backends.tpu import active_experts, duty_cycle, program
+from tpuchat.engine.backends.tpu import duty_cycle, program
 from tpuchat.engine.backends.tpu.uniform_shards import UniformShards
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import is_lost_peer, is_out_of_memory

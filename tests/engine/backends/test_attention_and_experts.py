@@ -5,9 +5,8 @@ import torch
 from transformers import DynamicCache
 
 from tests.support import tiny
-from tpuchat.engine.backends import grouped_attention
+from tpuchat.engine.backends import active_experts, grouped_attention
 from tpuchat.engine.backends.grouped_attention import GroupedAttention
-from tpuchat.engine.backends.tpu import active_experts
 from tpuchat.engine.runtime.kv_cache import SpanCache, empty_layers
 
 
