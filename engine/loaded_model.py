@@ -103,8 +103,8 @@ class LoadedModel:
     def _load(self, tokenizer: Any, base: Any = None) -> None:
         plan, emit = self.load_plan, self._emit
         self.module = weights.load_model(plan, self.backend, emit, base)
-        # A group has merged its adapter, and a quantized model has other kinds of layer.
-        if plan.adapter and plan.lora_scales and self.group.size == 1 and not plan.quantization:
+        # A quantized checkpoint has other kinds of layer.
+        if plan.adapter and plan.lora_scales and not plan.merges_adapter and not plan.quantization:
             self._lora_slots = hot_swap.LoraSlots(self.module, plan.adapter, plan.lora_scales)
         self._memory.weight_bytes = sum(local(weight).nbytes for weight in self.module.parameters())
         self.vocabulary = self._vocabulary_of(tokenizer)
@@ -152,6 +152,7 @@ class LoadedModel:
             device=load_plan.hardware.device,
             chip=load_plan.hardware.name,
             dtype=plan.dtype,
+            quantize=plan.quantize,
             tp_size=plan.tp_size,
             tp_plan=styles_of(plan.rules),
             context=plan.context,
@@ -169,7 +170,7 @@ class LoadedModel:
             has_chat_template=bool(self.vocabulary.tokenizer.chat_template),
             vocabulary=self.module.get_input_embeddings().weight.shape[0],
             eos_ids=sorted(self.vocabulary.eos_ids),
-            active_share=load_plan.spec.active_parameters / load_plan.spec.parameters,
+            active_share=load_plan.spec.share_read_by_a_token,
             swapped_layers=self._swapped_layers,
             ring_length=ring_length,
             ring_bytes=ring_bytes,

@@ -36,6 +36,8 @@ def launch(options: EngineOptions, front: FrontLink) -> Problem:
     for notice in prepared.adapter_notices():
         front.send(Notice(notice, about_adapter=True))
     if prepared.plan.tp_size == 1:
+        if prepared.merges_adapter:
+            weights.prepare_host(prepared, front.send)
         run_driver(front, options, lambda: prepared, backend, ControlGroup())
 
     spec = launcher.LaunchSpec.of(prepared, hosts if rendezvous else [])
@@ -58,7 +60,10 @@ def _notices(prepared: load_plan.LoadPlan) -> Iterator[str]:
     yield choice
     if options.tp_rules and plan.tp_size == 1:
         yield "The tp_plan overrides have no effect on one chip."
-    if (quantized := prepared.quantization) and quantized.expands:
+    if plan.quantize:
+        in_int8 = sum(weight.bytes for weight in prepared.spec.weights if weight.itemsize == 1)
+        yield f"{in_int8 / prepared.spec.parameters:.0%} of the parameters are quantized to int8 as they load."
+    elif (quantized := prepared.quantization) and quantized.expands:
         yield f"The {quantized.scheme} weights are expanded to {plan.dtype} as they load, so they save no memory."
     elif quantized and not quantized.compiles:
         yield f"transformers cannot compile {quantized.scheme} layers, so the model runs eagerly."

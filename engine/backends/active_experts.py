@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from tpuchat.engine.backends import int8
 from tpuchat.engine.backends.overriding import overridden
 
 
@@ -32,8 +33,12 @@ def active_experts(experts: Any, hidden: Tensor, expert_ids: Tensor, shares: Ten
 
 def _project(experts: Any, name: str, expert_id: Tensor, x: Tensor) -> Tensor:
     """Apply one expert's matrix from the stack called `name`."""
-    weight = getattr(experts, name).index_select(0, expert_id)[0]
-    output: Tensor = x @ weight if experts.is_transposed else F.linear(x, weight)
+    if quantized := int8.stored(experts, name):
+        weight, scales = (stack.index_select(0, expert_id)[0] for stack in quantized)
+        output: Tensor = experts.multiply(x, weight.T if experts.is_transposed else weight, scales.flatten())
+    else:
+        weight = getattr(experts, name).index_select(0, expert_id)[0]
+        output = x @ weight if experts.is_transposed else F.linear(x, weight)
     if experts.has_bias:
         output = output + getattr(experts, f"{name}_bias").index_select(0, expert_id)
     return output

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from tpuchat.engine.backends import int8
 from tpuchat.engine.backends.step import Compilation, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.errors import Failure, summarize
@@ -94,6 +95,10 @@ class Backend:
     def widen_bfloat16(self, model: Any) -> bool:
         """Make the model compute in float32 from weights that stay in bfloat16. Returns whether it could."""
         return False
+
+    @staticmethod
+    def multiply_int8(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+        return int8.multiply(x, weight, scales)
 
     def prepare_model(self, model: Any, cache: Any) -> None:
         """Change the model for the static loop, which will pass it `cache`."""

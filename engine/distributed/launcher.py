@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from tpuchat import exits, paths
 from tpuchat.engine import lifetime
 from tpuchat.engine.backends.autoload import load_backend_only_for
+from tpuchat.engine.backends.libtpu_flags import set_libtpu_flags
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.distributed.control_group import STORE_VARIABLE
 from tpuchat.engine.failures import LOST_PEER_STATUS
@@ -68,6 +69,7 @@ def run_agent(spec: LaunchSpec, host_index: int) -> Problem | None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // local_ranks, 1)))
     backend_for(spec.hardware).prepare_launch(spec.hosts, host_index, local_ranks)
     load_backend_only_for(spec.hardware.device)
+    set_libtpu_flags(spec.options)  # The other hosts of a slice learn the options only now.
     flags = _across_hosts(spec, host_index) if spec.hosts else on_loopback()
     logs = f"--log-dir={paths.scratch_folder() / 'torchrun'}"
     threading.Thread(target=_end_remaining_ranks, daemon=True).start()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpuchat.engine.backends import int8
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.sharding.readback import local
 from tpuchat.errors import Failure, nearest
@@ -29,7 +30,11 @@ def find_tensor(model: Any, name: str) -> str:
 
 def measure(model: Any, name: str, group: ControlGroup) -> TensorStats:
     """Measure on the host, so that nothing compiles. Every rank must call this."""
+    path, _, own_name = name.rpartition(".")
     values = _own_values(model.state_dict()[name], group)
+    if len(values) and (quantized := int8.stored(model.get_submodule(path), own_name)):
+        weight, scales = quantized
+        values = (values.view(weight.shape) * scales.cpu().float()).flatten()
 
     def finite_slices() -> Iterator[Tensor]:
         return (finite for part in values.split(_SLICE) if len(finite := part[part.isfinite()].double()))

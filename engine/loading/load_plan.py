@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from tpuchat.catalog import fingerprints
 from tpuchat.catalog.source import Source
 from tpuchat.engine.backends.registry import backend_for
-from tpuchat.engine.loading import adapters, hf_config, quantization
-from tpuchat.engine.sharding.model_spec import ModelSpec, Weight
+from tpuchat.engine.loading import adapters, hf_config, int8, quantization
+from tpuchat.engine.sharding.model_spec import ModelSpec, Weight, wildcard
 from tpuchat.engine.sharding.planner import make_plan
 from tpuchat.errors import BadInput
 from tpuchat.protocol.options import EngineOptions
@@ -35,6 +35,7 @@ class LoadPlan:
     # now, because building a model later, in another thread, would change torch's default dtype under the running one.
     alone: ModelSpec
     sharded: ModelSpec
+    int8_patterns: set[str]  # The weights that `quantize` applies to.
 
     @property
     def spec(self) -> ModelSpec:
@@ -44,6 +45,11 @@ class LoadPlan:
     def plan(self) -> Plan:
         return self.planned()
 
+    @property
+    def merges_adapter(self) -> bool:
+        """Whether an adapter is merged into the base weights, which has to come before sharding or quantizing."""
+        return self.adapter is not None and (self.plan.tp_size > 1 or self.options.quantize != "off")
+
     def differs_only_in_adapter(self, other: "LoadPlan") -> bool:
         """Whether both plans put the same base model, from the same files, on one chip with the same settings."""
 
@@ -51,7 +57,8 @@ class LoadPlan:
             source, settings = plan.source, replace(plan.options, model=None, revision=None, adapter=None)
             return source.name, source.commit, plan.files.get(source.name), settings
 
-        return self.plan.tp_size == other.plan.tp_size == 1 and base_of(self) == base_of(other)
+        is_on_one_chip = self.plan.tp_size == other.plan.tp_size == 1
+        return is_on_one_chip and not (self.merges_adapter or other.merges_adapter) and base_of(self) == base_of(other)
 
     def adapter_notices(self) -> Iterator[str]:
         if self.adapter is None:
@@ -59,23 +66,34 @@ class LoadPlan:
         declared, base = adapters.declared_base(self.adapter), self.source.name
         if declared and Path(declared).name != Path(base).name:
             yield f"The adapter was trained on {declared}. It loads on {base}, but may not work as intended."
-        if self.plan.tp_size > 1 and self.plan.dtype != "float32":
+        if self.plan.quantize:
+            yield "The adapter is merged before quantizing, and int8 rounds its smallest changes away."
+        elif self.merges_adapter and self.plan.dtype != "float32":
             yield f"The adapter is merged before sharding, and {self.plan.dtype} rounds its smallest changes away."
 
     def planned(self, **changes: Any) -> Plan:
         """The sharding and memory that the model would have with these changes to the options."""
         options = replace(self.options, **changes)
         if not (quantized := self.quantization):
-            return make_plan(self._spec_for(options), self.hardware, options)
+            plan = make_plan(self._spec_for(options), self.hardware, options)
+            return plan if plan.fits or plan.quantize else self._offering_int8(plan, options)
         if options.tp not in ("auto", 1) or self.hardware.hosts > 1:
             raise BadInput(f"{self.source.name} is quantized, and such a model runs on one chip only.", "Give --tp 1.")
-        plan = make_plan(self.alone, replace(self.hardware, tp_sizes=[1]), options)
+        plan = make_plan(self._spec_for(replace(options, tp=1)), replace(self.hardware, tp_sizes=[1]), options)
         return replace(
             plan, quantization=quantized.scheme, quantized_bytes=quantized.stored_bytes, obstacle=quantized.obstacle
         )
 
+    def _offering_int8(self, plan: Plan, options: EngineOptions) -> Plan:
+        """Add int8 to the advice of a plan that does not fit, if that would make it fit."""
+        in_int8 = replace(options, quantize="int8")
+        if not make_plan(self._spec_for(in_int8), self.hardware, in_int8).fits:
+            return plan
+        return replace(plan, advice=f"{plan.advice} With --quantize int8 it fits, at a small cost in accuracy.")
+
     def _spec_for(self, options: EngineOptions) -> ModelSpec:
-        return self.alone if self.hardware.hosts == 1 and options.tp in ("auto", 1) else self.sharded
+        spec = self.alone if self.hardware.hosts == 1 and options.tp in ("auto", 1) else self.sharded
+        return spec if options.quantize == "off" else spec.in_int8(self.int8_patterns)
 
 
 def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | None = None) -> LoadPlan:
@@ -85,12 +103,16 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
     files = fingerprints.take(one.name for one in (source, adapter) if one and one.commit is None)
     config = hf_config.read_config(source, options.trust_remote_code)
     quantized = quantization.examine(source, config, backend)
+    if quantized and not quantized.expands and options.quantize != "off":
+        raise BadInput(f"{source.name} is already quantized with {quantized.scheme}.", "Leave out --quantize.")
+    int8_patterns: set[str] = set()
 
     def skeleton(dtype: str) -> Any:
         return hf_config.skeleton(copy.deepcopy(config), source.name, getattr(torch, dtype), options.trust_remote_code)
 
     def spec(dtype: str, try_widening: bool) -> ModelSpec:
         model, auto_class = skeleton(dtype), hf_config.auto_class(config, source.name).__name__
+        int8_patterns.update(map(wildcard, int8.weight_names(model)))
         return ModelSpec.from_model(
             model, source.name, auto_class, dtype, widened=try_widening and backend.widen_bfloat16(model)
         )
@@ -103,4 +125,6 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
     if quantized and not quantized.expands:
         alone = sharded = dataclasses.replace(alone, weights=[Weight("", (quantized.stored_bytes,), 1)])
     lora_scales = adapters.check(adapter, source, skeleton("float32")) if adapter else None
-    return LoadPlan(options, hardware, source, adapter, lora_scales, files, config, quantized, alone, sharded)
+    return LoadPlan(
+        options, hardware, source, adapter, lora_scales, files, config, quantized, alone, sharded, int8_patterns
+    )

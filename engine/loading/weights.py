@@ -19,7 +19,7 @@ from tpuchat.catalog.download import fetch_weights
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.failures import is_out_of_memory
-from tpuchat.engine.loading import adapters, hf_config
+from tpuchat.engine.loading import adapters, hf_config, int8
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.engine.sharding.planner import overrides_of, require_fit
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
@@ -81,16 +81,24 @@ def load_tokenizer(load_plan: LoadPlan) -> Any:
 
 def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit, base: Any = None) -> Any:
     """Load the model with its adapter. `base` is the same model without one, if that is on the device already."""
-    plan, folder = load_plan.plan, load_plan.source.folder
+    plan = load_plan.plan
+    folder = adapters.merged_folder() if load_plan.merges_adapter else load_plan.source.folder
+    placement: dict[str, Any] = {"device_map": "cpu" if plan.quantize else backend.device}
     if plan.tp_size > 1:
-        sharding = DistributedConfig(tp_size=plan.tp_size, tp_plan=overrides_of(plan))
-        model = _load(
-            load_plan, adapters.merged_folder() if load_plan.adapter else folder, emit, distributed_config=sharding
-        )
+        placement = {"distributed_config": DistributedConfig(tp_size=plan.tp_size, tp_plan=overrides_of(plan))}
+    if base is not None:
+        model = base
+    elif plan.quantize:
+        quantizer = int8.Quantizer(load_plan.spec.vocabulary, backend)
+        with quantizer.watching():
+            model = _load(load_plan, folder, emit, **placement)
+        quantizer.finish(model)
+        if plan.tp_size == 1:
+            model.to(backend.device)
     else:
-        model = _load(load_plan, folder, emit, device_map=backend.device) if base is None else base
-        if load_plan.adapter:
-            adapters.attach(model, load_plan.adapter)
+        model = _load(load_plan, folder, emit, **placement)
+    if load_plan.adapter and not load_plan.merges_adapter:
+        adapters.attach(model, load_plan.adapter)
     if load_plan.spec.widened:
         backend.widen_bfloat16(model)
     return model.eval().requires_grad_(False)
@@ -106,7 +114,7 @@ def prepare_host(load_plan: LoadPlan, emit: Emit) -> None:
             adapters.merged_folder()
         )
         del model
-        gc.collect()  # This process lives on as torchrun.
+        gc.collect()  # This process lives on, as torchrun or as the one rank.
 
 
 def _load(load_plan: LoadPlan, folder: Path, emit: Emit, **placement: Any) -> Any:

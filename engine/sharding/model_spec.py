@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import torch
@@ -29,6 +29,11 @@ class Weight:
     pattern: str
     shape: tuple[int, ...]
     itemsize: int
+    share_read: float = 1  # By one token. It is less for a stack of experts, and nothing for an embedding.
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,20 @@ class ModelSpec:
     active_parameters: int  # Those that one token uses.
     max_positions: int | None
     rope_switch_length: int | None  # Past this, the model rescales its positions and the static loop cannot serve it.
+    quantize: str | None = None
+
+    @property
+    def share_read_by_a_token(self) -> float:
+        return sum(one.bytes * one.share_read for one in self.weights) / sum(one.bytes for one in self.weights)
+
+    def in_int8(self, patterns: set[str]) -> Self:
+        """The same model with the weights of these patterns in int8. A tied output layer gets a copy of its own."""
+        weights = [replace(one, itemsize=1) if one.pattern in patterns else one for one in self.weights]
+        if self.tied and (head := f"{self.tied[1]}.weight") in patterns:
+            [embedding] = (one for one in weights if one.pattern == f"{self.tied[0]}.weight")
+            weights.remove(embedding)
+            weights += [replace(embedding, share_read=0), replace(embedding, pattern=head, itemsize=1)]
+        return replace(self, weights=weights, quantize="int8")
 
     @classmethod
     def from_model(cls, model: Any, name: str, auto_class: str, dtype: str, widened: bool) -> Self:
@@ -69,13 +88,12 @@ class ModelSpec:
         kinds = {wildcard(name): _kind(module) for name, module in model.named_modules() if name}
         kinds |= {wildcard(name): "parameter" for name, _ in model.named_parameters(remove_duplicate=False)}
         in_float32 = [re.compile(glob.replace("*", ".*")) for glob in _kept_in_float32(model, getattr(torch, dtype))]
-        weights = [
-            Weight(
-                wildcard(name), tuple(weight.shape), 4 if any(p.search(name) for p in in_float32) else weight.itemsize
-            )
-            for name, weight in model.named_parameters()
-        ]
         embedding = model.get_input_embeddings()
+        tied, weights = _tied(model, embedding), []
+        for path, weight in model.named_parameters():
+            itemsize = 4 if any(pattern.search(path) for pattern in in_float32) else weight.itemsize
+            share_read = 0 if weight is embedding.weight and not tied else _active_share(path, weight, config)
+            weights.append(Weight(wildcard(path), tuple(weight.shape), itemsize, share_read))
         return cls(
             name=name,
             auto_class=auto_class,
@@ -84,14 +102,14 @@ class ModelSpec:
             kinds=kinds,
             weights=weights,
             default_rules={pattern: style for pattern, style in (model.tp_plan or {}).items() if pattern in kinds},
-            tied=_tied(model, embedding),
+            tied=tied,
             heads=_heads(config, ring_lengths(model.config)),
             groupable=_groupable(model, config),
             cache_itemsize=4 if widened else getattr(torch, dtype).itemsize,
             state_bytes=_state_bytes(model, config),
             vocabulary=config.vocab_size,
             parameters=sum(math.prod(weight.shape) for weight in weights),
-            active_parameters=sum(_active(weight, config) for weight in weights),
+            active_parameters=sum(round(math.prod(weight.shape) * (weight.share_read or 1)) for weight in weights),
             max_positions=getattr(config, "max_position_embeddings", None),
             rope_switch_length=rope_switch(config),
         )
@@ -101,11 +119,11 @@ def _kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
     return list(model._get_dtype_plan(dtype))
 
 
-def _active(weight: Weight, config: Any) -> int:
-    """How many of a weight's parameters one token uses."""
-    chosen = getattr(config, "num_experts_per_tok", None)
-    is_stack_of_experts = ".experts." in weight.pattern and len(weight.shape) == 3
-    return math.prod((chosen, *weight.shape[1:]) if chosen and is_stack_of_experts else weight.shape)
+def _active_share(path: str, weight: torch.Tensor, config: Any) -> float:
+    """The share of a weight's parameters that one token uses."""
+    chosen: int | None = getattr(config, "num_experts_per_tok", None)
+    is_stack_of_experts = ".experts." in path and weight.ndim == 3
+    return chosen / len(weight) if chosen and is_stack_of_experts else 1
 
 
 def _kind(module: nn.Module) -> Kind:

@@ -15,9 +15,7 @@ from tpuchat.errors import BadInput
 from tpuchat.protocol.options import MAX_CONTEXT, EngineOptions
 from tpuchat.protocol.records import Hardware, Plan, Rule
 
-_BASE_CONTEXT = (
-    4096  # With no --context, the chips are chosen for this many tokens, and the context then grows.
-)
+_BASE_CONTEXT = 4096  # With no --context, the chips are chosen for this many tokens, and the context then grows.
 _LONGEST_DEFAULT_CONTEXT = 32768
 _DEFAULT_MEMORY_SHARE = 0.9  # The plan is a prediction, so a context that nobody asked for leaves a margin.
 _LEAST_USEFUL_CONTEXT = 256
@@ -106,6 +104,7 @@ def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, opt
         model=spec.name,
         hardware=hardware.name,
         dtype=spec.dtype,
+        quantize=spec.quantize,
         context=context,
         tp_size=ranks,
         reason="",
@@ -154,6 +153,8 @@ def _snippet(spec: ModelSpec, plan: Plan) -> str:
     lines = [f"# Run with: torchrun --nproc-per-node {plan.tp_size} this_file.py"]
     if valid_layouts.LOCAL_GROUPS in (overrides or {}).values():
         lines += [inspect.getsource(styles).partition('"""\n\n')[2].replace("  # type: ignore[misc]", "")]
+    if spec.quantize:
+        lines += [f"# This loads the weights in {plan.dtype}. Only tpuchat itself turns them into {spec.quantize}."]
     table = "".join(f"        {pattern!r}: {style!r},\n" for pattern, style in (overrides or {}).items())
     lines += [
         f"from transformers import {spec.auto_class}, DistributedConfig\n",

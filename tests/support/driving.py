@@ -71,7 +71,7 @@ def saved_replies():
 
 
 def play_models(folder, device, mode, cases, ranks=1):
-    """`cases` pairs a model's folder with tp_plan overrides."""
+    """`cases` pairs a model's folder with tp_plan overrides. A third item is the `quantize` setting."""
     result = folder / "played.json"
     command = ["-m", "tests.support.play_models", device, mode, str(result), *map(json.dumps, cases)]
     if ranks > 1:

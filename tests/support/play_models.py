@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from tests.support.loop import Loop
 from tpuchat.engine.backends import detect
@@ -26,8 +27,9 @@ def main(device_type, mode, result_path, *cases):
     group = backend.join_group() if "RANK" in os.environ else ControlGroup()
     backend.claim()
     results = []
-    for folder, rules in map(json.loads, cases):
+    for folder, rules, *quantize in map(json.loads, cases):
         options = EngineOptions(model=folder, dtype="float32", context=512, tp=group.size, tp_rules=rules)
+        options = replace(options, quantize=quantize[0]) if quantize else options
         prepared = load_plan.prepare(options, hardware)
         model = weights.load_model(prepared, backend, lambda _: None)
         loop = Loop(model, backend, mode, group=group)

@@ -157,7 +157,7 @@ def _as_json(reply: Reply, session: Session, notices: list[str]) -> dict[str, ob
         "timings",
         "sampling",
     )
-    setup_fields = ("model", "revision", "device", "adapter", "dtype", "tp_size")
+    setup_fields = ("model", "revision", "device", "adapter", "dtype", "quantize", "tp_size")
     fields = {name: getattr(reply, name) for name in reply_fields}
     fields |= {name: getattr(reply.setup, name, None) for name in setup_fields}
     fields |= {"chat_id": session.conversation.chat.id, "notices": notices}

@@ -16,6 +16,7 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 ENGINE = (
     "device",
     "dtype",
+    "quantize",
     "context",
     "revision",
     "trust_remote_code",

@@ -49,7 +49,7 @@ def _print(plan: Plan) -> None:
     stored = plan.quantized_bytes
     output.print_table(
         [
-            ("Model", f"{plan.model} in {plan.dtype}"),
+            ("Model", f"{plan.model} in {plan.dtype}" + (f" with {plan.quantize} weights" if plan.quantize else "")),
             ("Ranks", f"{plan.tp_size} × {plan.hardware} ({plan.reason})"),
             ("Valid tp sizes", ", ".join(map(str, plan.valid_tp_sizes))),
             ("Weights", f"{text.size(max(plan.weight_bytes_per_rank))} per rank"),

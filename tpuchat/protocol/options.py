@@ -19,6 +19,9 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     model: Annotated[str | None, _about("A Hub id or a folder")] = None
     device: Annotated[Literal["auto", "tpu", "cuda", "cpu"], _about("Where the model runs")] = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], _about("The type of the weights")] = "auto"
+    quantize: Annotated[
+        Literal["off", "int8"], _about("int8: keep linear and expert weights in 8 bits, for half the memory")
+    ] = "off"
     context: Annotated[
         Annotated[int, Meta(ge=16, le=MAX_CONTEXT)] | None,
         _about("Tokens of prompt and reply that the cache holds", "a whole number from 16 to 16777216"),

@@ -80,6 +80,7 @@ class Timings(Struct):
     bandwidth_share: float | None = None  # None where the memory's bandwidth is not known.
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    host_s_per_token: float | None = None  # The time not spent waiting for the device. None where the host samples.
 
 
 class Rule(Struct, frozen=True):
@@ -112,7 +113,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     cache_copies: int = 1  # It is 2 where a step cannot update the cache in place.
     advice: str = ""  # What would make it fit.
     snippet: str = ""  # Python that loads the model this way.
-    quantization: str | None = None
+    quantize: str | None = None  # What tpuchat turns the weights into as it loads them.
+    quantization: str | None = None  # The checkpoint's own scheme.
     quantized_bytes: int | None = None  # As stored. Some schemes expand as they load.
     obstacle: Problem | None = None  # Why it cannot run on this hardware, whatever its size.
 
@@ -143,6 +145,11 @@ class Setup(Struct, frozen=True, kw_only=True):
     versions: dict[str, str]
     adapter: str | None = None
     adapter_revision: str | None = None
+    quantize: str | None = None  # What tpuchat turned the weights into as it loaded them.
+
+    @property
+    def precision(self) -> str:
+        return f"{self.dtype} with {self.quantize} weights" if self.quantize else self.dtype
 
 
 class Loaded(Struct, frozen=True, kw_only=True):
@@ -157,7 +164,7 @@ class Loaded(Struct, frozen=True, kw_only=True):
     has_chat_template: bool
     vocabulary: int
     eos_ids: list[int]
-    active_share: float  # The fraction of the weights that one token reads. It is below 1 for a mixture of experts.
+    active_share: float  # The fraction of the weights' bytes that one token reads.
     swapped_layers: dict[str, int] | None = None  # With `kernels` on, how many layers of each class were replaced.
     ring_length: int = 0  # How many positions a layer with a sliding window keeps.
     ring_bytes: int = 0  # The part of a rank's cache that such layers take.
@@ -232,3 +239,4 @@ class Speed(Struct, frozen=True, omit_defaults=True):
     prefill_tokens_per_s: float
     decode_tokens_per_s: float
     host_bytes_per_s: float | None = None  # The host's memory bandwidth, measured at the same time.
+    host_s_per_token: float | None = None

@@ -37,11 +37,11 @@ def _chips(engine: EngineState, width: int) -> Iterator[Content]:
     if loaded := engine.loaded:
         hardware, used = loaded.hardware, loaded.setup.tp_size
         if hardware.device == "cpu":
-            yield plain(f"CPU, {text.plural(used, 'rank')}, {loaded.setup.dtype}")
+            yield plain(f"CPU, {text.plural(used, 'rank')}, {loaded.setup.quantize or loaded.setup.dtype}")
         else:
             total = hardware.count * hardware.hosts
             topology = f" ({hardware.topology}{' per host' if hardware.hosts > 1 else ''})" if hardware.topology else ""
-            yield plain(f"{total} × {hardware.name}{topology}, {loaded.setup.dtype}")
+            yield plain(f"{total} × {hardware.name}{topology}, {loaded.setup.quantize or loaded.setup.dtype}")
             yield Content.assemble(("■" * used, "$text-success"), ("□" * (total - used), MUTED), f" {used} in use")
         if loaded.loop == "generate":
             yield plain("Plain generate(), not the static loop", "$text-warning")

@@ -52,6 +52,13 @@ class CpuBackend(Backend):
     def widen_bfloat16(self, model: Any) -> bool:
         return bf16_linear.widen(model)
 
+    @staticmethod
+    def multiply_int8(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+        if not (kernels.loaded and weight.is_contiguous()):
+            return Backend.multiply_int8(x, weight, scales)
+        unscaled: Tensor = torch.ops.tpuchat.linear.default(x.float().contiguous(), weight)
+        return (unscaled * scales).to(x.dtype)
+
     def prepare_model(self, model: Any, cache: Any) -> None:
         layerwise.install(model, cache)
         self._skips_masked_positions = attention.serves(model, cache)

@@ -43,7 +43,7 @@ def widen(model: Any) -> bool:
     owned = [
         (module, name, weight) for module in model.modules() for name, weight in module.named_parameters("", False)
     ]
-    kept = {weight for module, name, weight in owned if _stays_bfloat16(module, name)}
+    kept = {weight for module, name, weight in owned if _stays_bfloat16(module, name) or weight.dtype == torch.int8}
     if sum(weight.numel() for weight in kept) < (1 - _MAX_FLOAT32_SHARE) * model.num_parameters():
         return False
     for module, name, weight in owned:

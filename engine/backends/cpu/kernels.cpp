@@ -60,51 +60,73 @@ inline Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : series * (Floats)((n + 127) << 23);
 }
 
-inline float widen(uint16_t narrow) {
-  const uint32_t bits = uint32_t{narrow} << 16;
-  return load<float>(&bits);
-}
+// The two formats of weights. A vector is loaded as 32-bit words, each of which packs several weights, and `unpack`
+// widens the weight at one place in every word.
+struct BFloat16 {
+  using Stored = uint16_t;
+  static constexpr int kPerWord = 2;
+  // A bfloat16 is the top half of a float.
+  static Floats unpack(Words words, int place) { return (Floats)(place == 0 ? words << 16 : words & 0xffff0000u); }
+  static float widen(Stored weight) {
+    const uint32_t bits = uint32_t{weight} << 16;
+    return load<float>(&bits);
+  }
+};
 
-constexpr int kBlock = 2 * kLanes;  // The bfloat16 values in one vector.
+struct Int8 {
+  using Stored = int8_t;
+  static constexpr int kPerWord = 4;
+  static Floats unpack(Words words, int place) {
+    return __builtin_convertvector((Ints)(words << (24 - 8 * place)) >> 24, Floats);
+  }
+  static float widen(Stored weight) { return weight; }
+};
 
-// A bfloat16 is the top half of a float, so a shift and a mask widen the even and the odd values of a block.
-// `x` comes with each block's even values first, to match.
-template <int Rows, int Tokens>
-inline void dot_tile(const float* x, const uint16_t* weight, float* out, int64_t inputs, int64_t outputs) {
-  Floats sums[Rows][Tokens] = {};
-  const uint16_t* const ahead = weight + (Rows == 1 ? 1024 : 2 * Rows * inputs);  // Where prefetching starts.
+// A block is the weights in one vector. `x` comes with each block's values sorted by their place in a word, to match.
+template <typename Format, int Rows, int Tokens>
+inline void dot_tile(const float* x, const typename Format::Stored* weight, float* out, int64_t inputs, int64_t outputs) {
+  constexpr int kBlock = Format::kPerWord * kLanes, kPerCacheLine = 64 / sizeof *weight;
+  // With a single sum, each multiply-add would wait for the last, and int8 would not keep up with memory.
+  constexpr int kChains = Rows * Tokens == 1 ? Format::kPerWord : 1;
+  Floats sums[Rows][Tokens][kChains] = {};
+  const auto* const ahead = weight + (Rows == 1 ? 32 * kPerCacheLine : 2 * Rows * inputs);  // Where prefetching starts.
   const int64_t whole = inputs / kBlock * kBlock;
   for (int64_t i = 0; i < whole; i += kBlock) {
     __builtin_prefetch(ahead + i * Rows);
-    if (Rows * kBlock > 32) __builtin_prefetch(ahead + i * Rows + 32);
+    if (Rows * kBlock > kPerCacheLine) __builtin_prefetch(ahead + i * Rows + kPerCacheLine);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; row++) {
-      const Words pairs = load<Words>(weight + row * inputs + i);
-      const Floats even = (Floats)(pairs << 16), odd = (Floats)(pairs & 0xffff0000u);
+      const Words words = load<Words>(weight + row * inputs + i);
+#pragma GCC unroll 4
+      for (int place = 0; place < Format::kPerWord; place++) {
+        const Floats weights = Format::unpack(words, place);
 #pragma GCC unroll 8
-      for (int token = 0; token < Tokens; token++) {
-        sums[row][token] += even * load(x + token * inputs + i);
-        sums[row][token] += odd * load(x + token * inputs + i + kLanes);
+        for (int token = 0; token < Tokens; token++)
+          sums[row][token][place % kChains] += weights * load(x + token * inputs + i + place * kLanes);
       }
     }
   }
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; row++)
 #pragma GCC unroll 8
-    for (int token = 0; token < Tokens; token++) out[token * outputs + row] = sum(sums[row][token]);
+    for (int token = 0; token < Tokens; token++) {
+      for (int chain = 1; chain < kChains; chain++) sums[row][token][0] += sums[row][token][chain];
+      out[token * outputs + row] = sum(sums[row][token][0]);
+    }
   for (int64_t i = whole; i < inputs; i++)
     for (int row = 0; row < Rows; row++) {
-      const float value = widen(weight[row * inputs + i]);
+      const float value = Format::widen(weight[row * inputs + i]);
       for (int token = 0; token < Tokens; token++) out[token * outputs + row] += value * x[token * inputs + i];
     }
 }
 
-template <int Rows>
-inline void dot_rows(const float* x, const uint16_t* weight, float* out, int64_t tokens, int64_t inputs, int64_t outputs) {
-  int64_t token = 0;
-  for (; token + 3 <= tokens; token += 3) dot_tile<Rows, 3>(x + token * inputs, weight, out + token * outputs, inputs, outputs);
-  if (tokens - token == 2) dot_tile<Rows, 2>(x + token * inputs, weight, out + token * outputs, inputs, outputs);
-  if (tokens - token == 1) dot_tile<Rows, 1>(x + token * inputs, weight, out + token * outputs, inputs, outputs);
+template <typename Format, int Rows>
+inline void dot_rows(const float* x, const typename Format::Stored* weight, float* out, int64_t tokens, int64_t inputs,
+                     int64_t outputs) {
+  for (; tokens >= 3; tokens -= 3, x += 3 * inputs, out += 3 * outputs)
+    dot_tile<Format, Rows, 3>(x, weight, out, inputs, outputs);
+  if (tokens == 2) dot_tile<Format, Rows, 2>(x, weight, out, inputs, outputs);
+  if (tokens == 1) dot_tile<Format, Rows, 1>(x, weight, out, inputs, outputs);
 }
 
 // With many tokens, arithmetic outweighs memory. A panel of tokens lies along the lanes, and each weight is spread
@@ -125,7 +147,9 @@ inline void panel_tile(const float* panel, const float* rows, int64_t inputs, fl
   for (int row = 0; row < kPanelRows; row++) store(tile[row], sums[row][0]), store(tile[row] + kLanes, sums[row][1]);
 }
 
-void linear_by_panels(const float* x, const uint16_t* weight, float* out, int64_t tokens, int64_t inputs, int64_t outputs) {
+template <typename Format>
+void linear_by_panels(const float* x, const typename Format::Stored* weight, float* out, int64_t tokens, int64_t inputs,
+                      int64_t outputs) {
   const int64_t count = divide_up(tokens, kPanel);
   const std::unique_ptr<Floats[]> aligned(new Floats[2 * count * inputs]);
   float* const panels = reinterpret_cast<float*>(aligned.get());
@@ -141,7 +165,7 @@ void linear_by_panels(const float* x, const uint16_t* weight, float* out, int64_
 #pragma omp for schedule(dynamic, 8) nowait
       for (int64_t row = 0; row < outputs; row += kPanelRows) {
         const int64_t height = std::min<int64_t>(kPanelRows, outputs - row);
-        for (int64_t i = 0; i < height * inputs; i++) rows[i] = widen(weight[row * inputs + i]);
+        for (int64_t i = 0; i < height * inputs; i++) rows[i] = Format::widen(weight[row * inputs + i]);
         for (int64_t panel = first; panel < std::min(count, first + kPanelsAtOnce); panel++) {
           float tile[kPanelRows][kPanel];
           panel_tile(panels + panel * inputs * kPanel, rows.data(), inputs, tile);
@@ -150,6 +174,31 @@ void linear_by_panels(const float* x, const uint16_t* weight, float* out, int64_
         }
       }
   }
+}
+
+// out[tokens, outputs] = x[tokens, inputs] @ weight[outputs, inputs]^T, with float32 sums.
+template <typename Format>
+void linear(const float* x, const typename Format::Stored* weight, float* out, int64_t tokens, int64_t inputs,
+            int64_t outputs) {
+  if (tokens >= kManyTokens) return linear_by_panels<Format>(x, weight, out, tokens, inputs, outputs);
+  constexpr int kBlock = Format::kPerWord * kLanes, kRows = 4;
+  std::vector<float> sorted(x, x + tokens * inputs);
+  for (int64_t token = 0; token < tokens; token++)
+    for (int64_t i = token * inputs; i + kBlock <= (token + 1) * inputs; i += kBlock)
+      for (int lane = 0; lane < kLanes; lane++)
+        for (int place = 0; place < Format::kPerWord; place++)
+          sorted[i + place * kLanes + lane] = x[i + Format::kPerWord * lane + place];
+  const int64_t threads = omp_get_max_threads(), tasks = threads * kTasksPerThread;
+  const int64_t rows_per_task = divide_up(outputs, tasks * kRows) * kRows;
+  pool.run(threads, tasks, [&](int64_t task) {
+    int64_t row = task * rows_per_task;
+    const int64_t end = std::min(outputs, row + rows_per_task);
+    // One token waits only for memory, which is fastest when it is read strictly in order, so one row at a time.
+    for (; tokens > 1 && row + kRows <= end; row += kRows)
+      dot_rows<Format, kRows>(sorted.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
+    for (; row < end; row++)
+      dot_rows<Format, 1>(sorted.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
+  });
 }
 
 // One query's softmax over a stretch of the cache, kept so that stretches can be merged.
@@ -198,25 +247,12 @@ inline void attend(const float* query, const float* keys, const float* values, c
 
 extern "C" {
 
-// out[tokens, outputs] = x[tokens, inputs] @ weight[outputs, inputs]^T, with bfloat16 weights and float32 sums.
-void linear(const float* x, const uint16_t* weight, float* out, int64_t tokens, int64_t inputs, int64_t outputs) {
-  if (tokens >= kManyTokens) return linear_by_panels(x, weight, out, tokens, inputs, outputs);
-  std::vector<float> split(x, x + tokens * inputs);
-  for (int64_t token = 0; token < tokens; token++)
-    for (int64_t i = token * inputs; i + kBlock <= (token + 1) * inputs; i += kBlock)
-      for (int lane = 0; lane < kLanes; lane++)
-        split[i + lane] = x[i + 2 * lane], split[i + kLanes + lane] = x[i + 2 * lane + 1];
-  constexpr int kRows = 4;
-  const int64_t threads = omp_get_max_threads(), tasks = threads * kTasksPerThread;
-  const int64_t rows_per_task = divide_up(outputs, tasks * kRows) * kRows;
-  pool.run(threads, tasks, [&](int64_t task) {
-    int64_t row = task * rows_per_task;
-    const int64_t end = std::min(outputs, row + rows_per_task);
-    // One token waits only for memory, which is fastest when it is read strictly in order, so one row at a time.
-    for (; tokens > 1 && row + kRows <= end; row += kRows)
-      dot_rows<kRows>(split.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
-    for (; row < end; row++) dot_rows<1>(split.data(), weight + row * inputs, out + row, tokens, inputs, outputs);
-  });
+void linear_bfloat16(const float* x, const uint16_t* weight, float* out, int64_t tokens, int64_t inputs, int64_t outputs) {
+  linear<BFloat16>(x, weight, out, tokens, inputs, outputs);
+}
+
+void linear_int8(const float* x, const int8_t* weight, float* out, int64_t tokens, int64_t inputs, int64_t outputs) {
+  linear<Int8>(x, weight, out, tokens, inputs, outputs);
 }
 
 // queries and out: [tokens, heads, size], with size a multiple of 16. keys and values: [kv_heads, span, size], their

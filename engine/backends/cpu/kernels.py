@@ -82,7 +82,8 @@ def _bind_linear(x: Tensor, weight: Tensor) -> tuple[Tensor, _Call]:
     outputs, inputs = weight.shape
     assert x.is_contiguous() and weight.is_contiguous()  # noqa: PT018
     out = torch.empty(*x.shape[:-1], outputs, dtype=torch.float32)
-    return out, _Call(_library.linear, x, weight, out, x.numel() // inputs, inputs, outputs)
+    kernel = _library.linear_int8 if weight.dtype == torch.int8 else _library.linear_bfloat16
+    return out, _Call(kernel, x, weight, out, x.numel() // inputs, inputs, outputs)
 
 
 def _bind_attention(

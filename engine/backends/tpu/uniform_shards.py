@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.distributed.tensor_parallel import replace_layer_number_by_wildcard
 
+from tpuchat.engine.backends import int8
 from tpuchat.engine.distributed.control_group import ControlGroup
 
 
@@ -40,6 +41,8 @@ class UniformShards:
                 self._forwards[module] = forward
                 for weight in module.parameters():
                     self._pad(weight)
+                if quantized := int8.stored(module, "weight"):
+                    self._pad_scales(module, quantized[1])
         self.weights = [*self._shards.values(), *model.buffers(), *([self._rank] if self._forwards else [])]
 
     @contextmanager
@@ -62,6 +65,11 @@ class UniformShards:
             self._shards[weight] = padded = torch.cat([shard, zeros], axis)
             weight._local_tensor = padded.narrow(axis, 0, shard.shape[axis])
 
+    def _pad_scales(self, linear: Any, scales: Tensor) -> None:
+        """Give a layer in int8 a scale for each row of its padded shard."""
+        missing = len(self._shards[linear._parameters["weight"]]) - len(scales)
+        linear.weight_scales = F.pad(scales.cpu(), (0, 0, 0, missing)).to(scales.device)
+
     def _embed(self, embedding: Any, ids: Tensor) -> Tensor:
         """Each rank looks up the ids in its share of the vocabulary, and gives zeros for the others."""
         rows = embedding.weight.shape[0]
@@ -82,9 +90,10 @@ class UniformShards:
 
     def _split_and_project(self, linear: Any, x: Tensor) -> Tensor:
         """Each rank takes its share of the inputs, and the results are summed."""
-        width = linear.weight.shape[1]
+        width = linear._parameters["weight"].shape[1]
         shares = F.pad(x, (0, self._ranks * width - x.shape[-1])).unflatten(-1, (self._ranks, width))
-        output = F.linear(shares.index_select(-2, self._rank).squeeze(-2), linear.weight)
+        with _attributes_set(linear, {"_parameters": linear._parameters | {"bias": None}}):  # It is added only once.
+            output: Tensor = type(linear).forward(linear, shares.index_select(-2, self._rank).squeeze(-2))
         dist.all_reduce(output)
         return output if linear.bias is None else output + linear.bias
 
