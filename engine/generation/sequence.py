@@ -35,6 +35,7 @@ class Sequence:
         self.cancelled = False  # Once this is set, the decoder launches no more steps.
         self.beams: list[Beam] = []
         self.drafted_tokens = self.accepted_tokens = 0
+        self.waited_s: float | None = None  # For the device to give tokens, after the first.
         self.reply = Reply(
             prompt_token_ids=self.prompt.ids,
             dropped_messages=self.prompt.dropped_messages,
@@ -147,6 +148,8 @@ class Sequence:
             decoded_tokens, decode_s = len(seconds) - 1, sum(seconds[1:])
             if decode_s:
                 timings.decode_tokens_per_s = round(decoded_tokens / decode_s, 2)
+            if decode_s and self.waited_s is not None:
+                timings.host_s_per_token = round(max(decode_s - self.waited_s, 0) / decoded_tokens, 6)
             if decode_s and (bandwidth := self._loaded.hardware.bytes_per_second):
                 step_bytes = self._loaded.bytes_read_by_a_step(self._given_tokens + len(seconds) / 2)
                 steps = decoded_tokens - self.accepted_tokens

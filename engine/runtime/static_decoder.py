@@ -1,5 +1,6 @@
 """The steps of a reply in the static loop: prefill what the cache lacks, then decode."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -116,8 +117,12 @@ class DeviceDecoder:
             self._sampler.set_seen(sequence.ids)
 
     def _read(self, fetch: Callable[[], Tensor]) -> Iterator[Sample]:
-        for summary in torch.atleast_2d(fetch()):
-            yield unpack_summary(summary, self._sequence.request.logprobs)
+        sequence, started = self._sequence, time.perf_counter()
+        summaries = torch.atleast_2d(fetch())
+        if sequence.sampled_tokens:
+            sequence.waited_s = (sequence.waited_s or 0) + time.perf_counter() - started
+        for summary in summaries:
+            yield unpack_summary(summary, sequence.request.logprobs)
 
 
 class HostDecoder:

@@ -21,6 +21,7 @@ from tpuchat.protocol.options import EngineOptions, Sampling
 from tpuchat.protocol.queries import Piece, Tokenize
 from tpuchat.protocol.records import Loaded, Reply, Setup, Speed, Trial, Turn
 
+_HOST_BOUND_SHARE = 0.7  # Fetching even a token that is ready takes time, so the host never seems fully busy.
 # In random order, so that neither the cache nor drafting can help.
 _WORDS = "river stone market window answer garden letter morning engine circle winter paper doctor music forest".split()  # noqa: SIM905
 
@@ -69,7 +70,8 @@ class TimedEngine:
             reply = await self.reply(turns, sampling, raw=True)
             if len(reply.token_ids) >= (at_least or new_tokens / 2) and (decode := reply.timings.decode_tokens_per_s):
                 prefill = (len(reply.prompt_token_ids) - reply.cached_tokens) / reply.timings.prefill_s
-                return Trial(reply.prompt_token_ids, new_tokens), Speed(prefill, decode)
+                host_s = reply.timings.host_s_per_token
+                return Trial(reply.prompt_token_ids, new_tokens), Speed(prefill, decode, host_s_per_token=host_s)
         raise BadInput("The model keeps ending its reply before it can be timed.", "Give a smaller --new-tokens.")
 
     def _on_event(self, event: m.StateEvent | m.ReplyEvent | None) -> None:
@@ -120,6 +122,11 @@ class Result(msgspec.Struct, kw_only=True):
     tpuchat: Speed  # Medians.
     transformers: Speed | None
     bandwidth_share: float | None
+    host_ms_per_token: float | None  # None on a CPU, where the host is the device.
+    device_ms_per_token: float | None  # None too if the host is the slower of the two, which hides the device's time.
+    compile_s: float  # Of all shapes, on rank 0.
+    compiles: int
+    compiles_cached: int
     notices: list[str]
 
 
@@ -155,6 +162,7 @@ async def compare_with_transformers(
                     await their_round(baseline)
         while len(ours) <= rounds:
             await our_round()
+        compiles = [one for one in engine.client.state.compiles if one.rank == 0]
     if comparable and not alternated:
         async with Baseline.running(setup) as baseline:
             while len(theirs) <= rounds:
@@ -163,6 +171,10 @@ async def compare_with_transformers(
     speed = median([speed for _, speed in ours[1:]])
     bandwidth = loaded.hardware.bytes_per_second or max((one.host_bytes_per_s or 0 for one in theirs), default=0)
     step_bytes = loaded.bytes_read_by_a_step(prompt_tokens + new_tokens / 2)
+    host_ms, device_ms = split_token_time([speed for _, speed in ours[1:]])
+    notices = [] if comparable else ["Plain transformers is timed only on one chip, with no adapter or remote code."]
+    if comparable and setup.quantize:
+        notices.append(f"Plain transformers is timed in {setup.dtype}, without {setup.quantize}.")
     return Result(
         setup=setup,
         prompt_tokens=prompt_tokens,
@@ -172,8 +184,26 @@ async def compare_with_transformers(
         tpuchat=speed,
         transformers=median(theirs[1:]) if theirs else None,
         bandwidth_share=step_bytes * speed.decode_tokens_per_s / bandwidth if bandwidth else None,
-        notices=[] if comparable else ["Plain transformers is timed only on one chip, with no adapter or remote code."],
+        host_ms_per_token=host_ms,
+        device_ms_per_token=device_ms,
+        compile_s=round(sum(one.seconds for one in compiles), 1),
+        compiles=len(compiles),
+        compiles_cached=sum(one.cached for one in compiles),
+        notices=notices,
     )
+
+
+def split_token_time(speeds: list[Speed]) -> tuple[float | None, float | None]:
+    """The milliseconds that the host and the device each spend on a token.
+
+    They work at the same time, so a token takes as long as the slower of them. If the host clearly had to wait, that
+    is the device.
+    """
+    if not (host_seconds := [one.host_s_per_token for one in speeds if one.host_s_per_token is not None]):
+        return None, None
+    host_ms = 1000 * statistics.median(host_seconds)
+    token_ms = 1000 / statistics.median(one.decode_tokens_per_s for one in speeds)
+    return round(host_ms, 3), round(token_ms, 3) if host_ms < _HOST_BOUND_SHARE * token_ms else None
 
 
 def median(speeds: list[Speed]) -> Speed:

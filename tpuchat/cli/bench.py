@@ -47,19 +47,27 @@ def _show_progress(activity: str, fraction: float) -> None:
     output.progress(f"{('█' * round(fraction * _BAR_CELLS)).ljust(_BAR_CELLS, '·')} {activity}")
 
 
+def _token_time(result: Result) -> str:
+    whole = f"{1000 / result.tpuchat.decode_tokens_per_s:.2f} ms"
+    if (host_ms := result.host_ms_per_token) is None:
+        return whole
+    if result.device_ms_per_token is None:
+        return f"{whole}, limited by the host, which works for {host_ms:.2f} ms of it"
+    return f"{whole}, limited by the device; the host works for {host_ms:.2f} ms meanwhile"
+
+
 def _print(result: Result) -> None:
     setup, fraction = result.setup, result.bandwidth_share
     order = "alternating rounds" if result.alternated else "rounds"
     output.print_table(
         [
-            ("Model", f"{setup.model} in {setup.dtype}, context {setup.context:,}"),
+            ("Model", f"{setup.model} in {setup.precision}, context {setup.context:,}"),
             ("Hardware", f"{setup.tp_size} × {setup.chip}; host: {host_processor()}"),
             ("Versions", ", ".join(f"{name} {version}" for name, version in setup.versions.items())),
             ("Method", f"{result.new_tokens} tokens after {result.prompt_tokens}; median of {result.rounds} {order}"),
-            (
-                "Bandwidth",
-                "not available" if fraction is None else f"decoding uses {fraction:.0%} of the memory bandwidth",
-            ),
+            ("A token", _token_time(result)),
+            ("Roofline", "not available" if fraction is None else f"decoding uses {fraction:.0%} of memory bandwidth"),
+            ("Compiles", f"{result.compile_s} s for {result.compiles}, of which {result.compiles_cached} were cached"),
         ]
     )
     output.report()
