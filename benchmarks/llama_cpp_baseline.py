@@ -1,4 +1,4 @@
-"""llama.cpp as a baseline for tpuchat.bench.timing: the same weights in BF16, the same threads, and no sampling."""
+"""llama.cpp as a baseline for tpuchat.bench.timing: the same weights in BF16 or Q8_0, the same threads, no sampling."""
 
 import sys
 import tempfile
@@ -31,8 +31,9 @@ def run_trial(model: llama_cpp.Llama, trial: Trial) -> Speed:
 
 def main() -> None:
     setup, threads = msgspec.json.decode(sys.argv[1], type=Setup), torch.get_num_threads()
+    kind = "Q8_0" if setup.quantize else "BF16"
     with tempfile.TemporaryDirectory() as folder:
-        file = as_gguf.convert(locate(setup.model).folder, Path(folder, "model.gguf"))
+        file = as_gguf.convert(locate(setup.model).folder, Path(folder, "model.gguf"), kind)
         model = llama_cpp.Llama(
             str(file), n_ctx=setup.context, n_threads=threads, n_threads_batch=threads, verbose=False
         )

@@ -70,6 +70,22 @@ class Loop:
         turn(tiny.ids(1, seed=4), 4)  # A new chat.
         return turns
 
+    def play_past_the_ring(self):
+        """Like `play`, with a chat that is longer than the ring of a tiny model's sliding window."""
+        turns = []
+
+        def turn(prompt, count):
+            reply = self.reply(prompt, count)
+            turns.append((prompt, reply.token_ids, reply.cached_tokens))
+            return prompt + reply.token_ids
+
+        second = turn(tiny.ids(1010), 30)[:1025] + tiny.ids(475, seed=1)  # The reply wraps around.
+        turn(second, 6)
+        turn(second, 6)  # Regenerate.
+        turn(second[:1200] + tiny.ids(20, seed=2), 6)  # An edit that the ring still holds.
+        turn(second[:300] + tiny.ids(20, seed=3), 6)  # One that it does not.
+        return turns
+
     def play_without_compiling(self):
         with torch.compiler.set_stance("fail_on_recompile"):
             turns = self.play()

@@ -10,11 +10,11 @@ from tpuchat.engine.backends.grouped_attention import GroupedAttention
 from tpuchat.engine.runtime.kv_cache import SpanCache, empty_layers
 
 
-def logits_of_one_more_token(model):
+def logits_of_more_tokens(model, tokens=1):
     cache = SpanCache(layers=empty_layers(model.config, 16))
     cache.span = 16
     model(input_ids=torch.tensor([tiny.ids(12)]), cache=cache)
-    return lambda: model(input_ids=torch.tensor([[9]]), cache=cache).logits
+    return lambda: model(input_ids=torch.tensor([tiny.ids(tokens)]), cache=cache).logits
 
 
 def counting_calls(monkeypatch, module, name):
@@ -34,10 +34,11 @@ def counting_calls(monkeypatch, module, name):
         ("gpt2", {}),
     ],
 )
-def test_grouped_attention_is_used_and_gives_the_models_logits(kind, changes, monkeypatch):
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_grouped_attention_is_used_and_gives_the_models_logits(kind, changes, tokens, monkeypatch):
     model = tiny.model(kind, **changes)
     calls = counting_calls(monkeypatch, grouped_attention, "grouped_attention")
-    own, ours = logits_of_one_more_token(model), logits_of_one_more_token(model)
+    own, ours = logits_of_more_tokens(model, tokens), logits_of_more_tokens(model, tokens)
     with GroupedAttention(model).installed():
         logits = ours()
     torch.testing.assert_close(logits, own(), atol=1e-4, rtol=1e-4)

@@ -40,7 +40,7 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
         assert (loaded.setup.device, loaded.setup.tp_size, loaded.loop) == ("tpu", 1, "static")
         assert "Using TPU v5p: 4 TPU chips found. Taking 1 chip: the fewest" in chat.observer.notices[0]
         warm_up = list(chat.engine.compiles)
-        assert [one.kind for one in warm_up] == ["eager", "prefill", "decode", "prefill"]
+        assert [one.kind for one in warm_up] == ["eager", "prefill", "decode", "prefill", "verify"]
         assert sum(one.programs for one in warm_up) <= tpu.take_counts()["compile"]
 
         for length in (33, 40, 60):
@@ -50,7 +50,7 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
         assert tpu.take_counts()["compile"] == 0
 
         sampling = {"temperature": 0.9, "top_k": 7, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2, "seed": 5}
-        await chat.change(sampling | {"max_new_tokens": 50})
+        await chat.change(sampling | {"max_new_tokens": 50, "drafting": "off"})
         sampled = await chat.finished(chat.regenerate())
         counts = tpu.take_counts()
         assert counts["compile"] == 0
@@ -117,6 +117,28 @@ def test_with_compile_never_the_start_up_check_is_no_unexpected_compile(tpu, sav
     assert not check["unexpected"]
 
 
+async def test_messages_during_the_warm_up_are_exact_and_then_drafts_and_rings_compile_nothing(tpu, tmp_path):
+    folder = tiny.save(
+        tmp_path / "model", "gemma3", initializer_range=0.02, tie_word_embeddings=True
+    )  # It repeats itself.
+    async with chatting(
+        model=folder, **ON_TPU | {"compile": "auto", "context": 1200, "max_new_tokens": 40, "logprobs": 1}
+    ) as chat:
+        await chat.until(lambda: chat.engine.compiling and chat.engine.compiling.background)
+        assert_greedy(await chat.say(tiny.words(1040)), folder)
+        await chat.until(lambda: chat.engine.warm_up.done == chat.engine.warm_up.total)
+        tpu.take_counts()
+        drafted = await chat.finished(chat.regenerate())
+        counts = tpu.take_counts()
+        assert_greedy(drafted, folder)
+        assert (counts["compile"], drafted.cached_tokens) == (0, len(drafted.prompt_token_ids) - 1)
+        assert counts["launch"] <= 20
+        *before, last = drafted.prompt_token_ids + drafted.token_ids
+        expected = float(tiny.logprobs(tiny.reference(folder)[0], before)[last])
+        assert drafted.logprobs[-1].logprob == pytest.approx(expected, abs=1e-4)
+        assert (chat.observer.notices[1:], [one for one in chat.engine.compiles if one.unexpected]) == ([], [])
+
+
 LOSE_THE_DONATED_CACHE = """
 import os, torch
 from tests.support import tiny
@@ -164,6 +186,7 @@ def test_a_busy_chip_names_its_holder_and_nothing_moves_to_the_cpu(tpu, saved):
 async def cost_of_a_token(chat, tpu):
     """The launches, uploads and donations on rank 0, sampling included."""
     counts = []
+    await chat.change({"drafting": "off"})
     for length in (2, 4):
         tpu.take_counts()
         await chat.change({"max_new_tokens": length})

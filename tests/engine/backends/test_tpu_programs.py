@@ -52,7 +52,7 @@ def test_a_decode_step_reads_little_more_than_it_must_and_updates_the_cache_in_p
 
 def test_the_planner_agrees_with_libtpu_on_a_full_size_model(tpu):
     model = str(FIXTURES / "qwen3-8b")
-    [prefill] = programs.capture(tpu, [Request(model, context=32768, span=32768, tokens=256)])  # The largest program.
+    [prefill] = programs.capture(tpu, [Request(model, context=32768, span=32768, tokens=512)])  # The largest program.
     fitting, too_small, plain = (
         tpuchat_json("plan", model, "--tp", 1, "--context", 32768, *flags)
         for flags in (["--chip", "v6e"], ["--chip", "v5e"], ["--chip", "v6e", "--fast-path", "off"])

@@ -95,6 +95,19 @@ def test_an_optional_shape_that_fails_is_left_out_and_the_checked_programs_go_on
     assert_tokens_are_transformers(loop.play(), tiny.model("llama"))
 
 
+def test_a_step_that_samples_a_draft_wrongly_is_left_out():
+    def samples_the_second_row_wrongly(step):
+        def run():
+            *logits, summaries = step.run()
+            summaries[1, 0] += 1
+            return *logits, summaries
+
+        return run
+
+    [notice] = Loop(tiny.model("llama"), Faulty(8, samples_the_second_row_wrongly)).notices
+    assert "verify step 8 × 512, because the device and the host sampled differently" in notice
+
+
 def test_a_captured_step_still_works_after_another_shape_has_failed():
     backend = backends.cpu(compiler="eager")
     compile_step = backend.compile_fast_step

@@ -50,6 +50,24 @@ def test_the_largest_context_is_the_last_that_fits_and_counts_the_plain_paths_se
     assert [plan(largest, fast_path).cache_copies for fast_path in ("on", "off")] == [1, 2]
 
 
+@pytest.mark.parametrize(
+    ("model", "chip", "options", "chips", "context"),
+    [(QWEN, "v6e", {}, 1, 32768), (QWEN, "v5e", {"quantize": "int8"}, 1, 29696), (MOE, "v5e", {}, 4, 4096)],
+)
+def test_the_default_context_grows_to_fit_the_chips_that_4096_tokens_take(model, chip, options, chips, context):
+    plan = prepare(model, chip, **options).plan
+    assert (plan.tp_size, plan.context, plan.fits) == (chips, context, True)
+    assert prepare(model, chip, context=4096, **options).plan.tp_size == chips
+
+
+def test_the_default_context_keeps_to_the_models_limit_and_to_the_static_loop(tmp_path):
+    factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "original_max_position_embeddings": 5000}
+    rescaling = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **factors}}
+    limited = tiny.save(tmp_path / "limited", "llama", max_position_embeddings=6000)
+    rescaled = tiny.save(tmp_path / "rescaled", "phi3", original_max_position_embeddings=5000, **rescaling)
+    assert [prepare(folder).plan.context for folder in (limited, rescaled)] == [6000, 5000]
+
+
 def test_a_model_that_cannot_fit_is_refused_before_the_download(hub):
     hub.add("team/8b", QWEN, **{"model.safetensors": b"x"})
     assert "It would fit with --tp 4" in refusal(weights.require_loadable, prepare("team/8b", "v5e", tp=1))
