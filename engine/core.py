@@ -105,6 +105,7 @@ class EngineCore:
         with failing_alone("Starting the reply"):
             sequence = Sequence(prepared, model.description, model.vocabulary)
         with (
+            model.backend.running_the_model(),
             self._surviving_model_faults(),
             self._decoder(sequence, prepared.uses_beams) as launches,
             Lockstep(self._group, wants_cancel) as lockstep,

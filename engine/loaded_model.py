@@ -120,7 +120,7 @@ class LoadedModel:
         """Free the programs, the cache and the adapter. Return the base model if it is wanted and still as loaded."""
         base_is_untouched = self._lora_slots or not self.load_plan.adapter
         base = self.module if keep_base and base_is_untouched and not self.load_plan.options.kernels else None
-        self.warmup.stop()
+        self.warmup.abandon_compile()
         self.backend.restore_model(self.module)
         if self._lora_slots:
             self._lora_slots.remove_from(self.module)
@@ -135,7 +135,7 @@ class LoadedModel:
 
     def _plain_obstacle(self) -> Problem | None:
         """Why the plain path could not stand in for the fast one, which on a TPU needs less memory."""
-        plan = self.load_plan.planned(fast_path="off", context=self.load_plan.plan.context)
+        plan = self.load_plan.on_the_plain_path()
         if plan.fits:
             return None
         cause = "Plain torch.compile cannot take over, since its second copy of the cache does not fit."

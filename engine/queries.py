@@ -24,9 +24,9 @@ GroupQuery = queries.MeasureTensor | queries.Lens  # These use the sharded weigh
 def run_on_this_rank(model: LoadedModel, query: GroupQuery) -> Any:
     if isinstance(query, queries.MeasureTensor):
         return tensor_stats.measure(model.module, query.name, model.group)
-    return logit_lens.logits_by_layer(
-        model.module, query.ids, model.backend, model.description.setup.context, model.compiles
-    )
+    context = model.description.setup.context
+    with model.backend.running_the_model():
+        return logit_lens.logits_by_layer(model.module, query.ids, model.backend, context, model.compiles)
 
 
 class QueryHandler:
@@ -82,6 +82,7 @@ class QueryHandler:
 
     def _reconfigure(self, options: EngineOptions) -> bool:
         model = self._model
+        model.warmup.wait_for_compiler()  # Building a model changes torch's default dtype for every thread.
         self._emit(Progress(Phase.LOADING, "Checking what is to be loaded"))
         wanted = load_plan.prepare(options, model.description.hardware)
         weights.require_loadable(wanted)

@@ -1,7 +1,7 @@
 """The interface that each kind of device implements, with the behaviour that most of them share."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 
 import torch
@@ -66,7 +66,7 @@ class Backend:
         return [*spans, context]
 
     def draft_tokens_for(self, model: Any) -> int:
-        """Checking a draft pays because its tokens share one read of the weights. Those of experts are not shared."""
+        """How many tokens to draft. Zero for a mixture of experts, where each token would read different experts."""
         return 0 if any("experts" in name.split(".") for name, _ in model.named_modules()) else self.draft_tokens
 
     # Starting
@@ -105,6 +105,10 @@ class Backend:
 
     def restore_model(self, model: Any) -> None:
         """Undo `prepare_model`, and let go of whatever was kept for compiling this model."""
+
+    def running_the_model(self) -> AbstractContextManager[Any]:
+        """Enter this to run the model while a compile may be under way in the background."""
+        return nullcontext()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Allocate a tensor that compiled steps will update in place."""

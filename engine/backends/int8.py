@@ -32,7 +32,7 @@ def multiply(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     """x: [..., inputs]. weight: [outputs, inputs], in int8. scales: [outputs]."""
     if x.dtype == torch.float16:  # The sums would overflow before they were scaled.
         return F.linear(x, weight.to(x.dtype) * scales[:, None])
-    return F.linear(x, weight.to(x.dtype)) * scales  # A compiler fuses the widening into the matmul.
+    return F.linear(x, weight.to(x.dtype)) * scales  # A compiler fuses the conversion into the matmul.
 
 
 def stored(module: nn.Module, name: str) -> tuple[Tensor, Tensor] | None:
@@ -68,7 +68,7 @@ class Int8Linear(nn.Linear):
 
 @cache
 def experts_class(own_class: Any, for_one_token: Callable[..., Tensor]) -> type[nn.Module]:
-    """A subclass of a model's own class of experts. For one token, it reads and widens only the chosen experts."""
+    """A subclass of a model's own class of experts. For one token, it reads and converts only the chosen experts."""
 
     def forward(experts: Any, hidden: Tensor, *routing: Tensor, **options: Any) -> Any:
         run = for_one_token if len(hidden) == 1 and not options else own_class.forward

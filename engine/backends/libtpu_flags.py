@@ -4,7 +4,7 @@ import os
 
 from tpuchat.protocol.options import EngineOptions
 
-# By default XLA runs a matmul of one row on the vector unit, where widening int8 takes longer than reading it.
+# By default XLA runs a matmul of one row on the vector unit, where converting int8 takes longer than reading it.
 _STRENGTH_REDUCTION = "xla_tpu_enable_dot_strength_reduction"
 
 

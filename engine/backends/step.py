@@ -40,14 +40,18 @@ class StepSpec:
 
 
 class Compilation(NamedTuple):
-    """A step on its way to becoming a program, in three stages. The engine serves replies during the second.
+    """A step on its way to becoming a program, in three stages.
+
+    1. `trace` is launched once, like a step.
+    2. `compile` is called in another thread, while the engine serves replies. It must not launch anything.
+    3. `finish` returns the program.
 
     A backend that cannot compile in the background gives only `finish`, and its program compiles when it first runs.
     """
 
-    finish: Callable[[], Program]  # Last, this gives the program.
-    trace: Program | None = None  # First, this is launched once like a step.
-    compile: Callable[[], None] | None = None  # Second, another thread calls this. It must not launch anything.
+    finish: Callable[[], Program]
+    trace: Program | None = None
+    compile: Callable[[], None] | None = None
 
 
 class ProgramRejected(Exception):

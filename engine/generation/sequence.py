@@ -35,7 +35,7 @@ class Sequence:
         self.cancelled = False  # Once this is set, the decoder launches no more steps.
         self.beams: list[Beam] = []
         self.drafted_tokens = self.accepted_tokens = 0
-        self.waited_s: float | None = None  # For the device to give tokens, after the first.
+        self.waited_s: float | None = None  # How long the host waited for the device, after the first token.
         self.reply = Reply(
             prompt_token_ids=self.prompt.ids,
             dropped_messages=self.prompt.dropped_messages,

@@ -15,7 +15,7 @@ from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.sharding.readback import local
 
 
-def takes(module: nn.Module, name: str, weight: Tensor) -> bool:
+def should_quantize(module: nn.Module, name: str, weight: Tensor) -> bool:
     """Whether this weight is kept in int8. A model's own subclass of nn.Linear may do anything, so it is left alone."""
     if type(module) in (nn.Linear, int8.Int8Linear):
         return name == "weight"
@@ -28,7 +28,7 @@ def weight_names(model: Any) -> set[str]:
         f"{path}.{name}"
         for path, module in model.named_modules()
         for name, weight in module.named_parameters(recurse=False)
-        if takes(module, name, weight)
+        if should_quantize(module, name, weight)
     }
 
 
@@ -42,15 +42,16 @@ class Quantizer:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Otherwise threads would read the whole model ahead of us.
+        # Otherwise threads would read the whole model ahead of us. A later load in this process is in int8 too.
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
         with register_module_parameter_registration_hook(self._on_parameter):  # type: ignore[arg-type]
             yield
 
     def finish(self, model: nn.Module) -> None:
-        """Quantize the output layer, and give each layer its scales. A tied embedding keeps the original."""
+        """Quantize the weights that were put off, such as the output layer, and register all scales."""
         for module in filter(self._converted.__contains__, model.modules()):
             for name, weight in list(module.named_parameters(recurse=False)):
-                if takes(module, name, weight):
+                if should_quantize(module, name, weight):
                     if weight.is_floating_point():
                         setattr(module, name, self._quantize(module, name, weight))
                     module.register_buffer(f"{name}_scales", self._scales[module, name], persistent=False)
@@ -58,7 +59,7 @@ class Quantizer:
 
     def _on_parameter(self, module: nn.Module, name: str, weight: Tensor) -> Tensor:
         """torch calls this when a layer is built, and again when its weight arrives. It returns what to register."""
-        if not takes(module, name, weight):
+        if not should_quantize(module, name, weight):
             return weight
         if module not in self._converted:  # This comes before sharding, which wraps the forward that it finds.
             self._converted.add(module)

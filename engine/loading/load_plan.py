@@ -84,6 +84,10 @@ class LoadPlan:
             plan, quantization=quantized.scheme, quantized_bytes=quantized.stored_bytes, obstacle=quantized.obstacle
         )
 
+    def on_the_plain_path(self) -> Plan:
+        """The plan if the fast path fails, by which time the chips and the context can no longer change."""
+        return self.planned(fast_path="off", context=self.plan.context, tp=self.plan.tp_size)
+
     def _offering_int8(self, plan: Plan, options: EngineOptions) -> Plan:
         """Add int8 to the advice of a plan that does not fit, if that would make it fit."""
         in_int8 = replace(options, quantize="int8")

@@ -21,7 +21,7 @@ _compiler_thread = futures.ThreadPoolExecutor(max_workers=1, thread_name_prefix=
 
 
 class CompileJob:
-    """Making one traces the step and starts the compiler. `finish` then gives the program.
+    """The constructor traces the step and starts the compiler thread, and `finish` returns the program.
 
     Both may launch the step, so they need an empty cache.
     """
@@ -43,16 +43,27 @@ class CompileJob:
         self._compiled_at = _compiler_thread.submit(self._compile)
 
     @property
+    def runs_in_background(self) -> bool:
+        """If it does not, the compile takes place in `finish`."""
+        return self._compilation.compile is not None
+
+    @property
     def is_compiled(self) -> bool:
-        """Whether `finish` would not have to wait for the background."""
+        """Whether the compiler thread has finished."""
         return self._compiled_at.done()
 
-    def leave_in_background(self) -> None:
-        if self._compilation.compile:
-            self._compiles.set_background(self._report, True)
+    def announce_background(self) -> None:
+        self._compiles.set_background(self._report, True)
+
+    def wait(self) -> None:
+        """Wait for the compiler thread, which cannot be interrupted."""
+        if not self.is_compiled:
+            self._compiles.set_background(self._report, False)
+            futures.wait([self._compiled_at])
+            self.announce_background()
 
     def finish(self) -> Program:
-        """Wait for the program, and run it once, since some compile only then."""
+        """Wait for the program and run it once, because torch.compile compiles on the first call."""
         idle_s, resumed_at = 0.0, time.monotonic()
         if self._report.event.background:
             self._compiles.set_background(self._report, False)
@@ -66,9 +77,7 @@ class CompileJob:
             self._compiles.end(self._report, idle_s)
 
     def abandon(self) -> None:
-        """Wait for the compiler, which cannot be interrupted, and drop its result."""
-        self._compiles.set_background(self._report, False)
-        futures.wait([self._compiled_at])
+        self.wait()
         self._compiles.end(self._report)
 
     def _compile(self) -> float:

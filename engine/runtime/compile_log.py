@@ -26,7 +26,7 @@ class Counts(NamedTuple):
     programs_cached: int
 
     def since(self, earlier: "Counts") -> "Counts":
-        # An XLA program looks cached until its compile ends, so that count can fall.
+        # A program counts as cached while it is still compiling, so `programs_cached` can go down.
         return Counts(*(max(now - then, 0) for now, then in zip(self, earlier, strict=True)))
 
 
@@ -60,7 +60,7 @@ class CompileLog:
         self._rank = rank
         self._finished: deque[tuple[float, Compile]] = deque(maxlen=_COMPILES_KEPT)
         self._open: list[OpenCompile] = []  # Others may begin and end while one runs in the background.
-        self._explained = Counts(0, 0, 0, 0)  # What `none_expected` need not report.
+        self._reported = Counts(0, 0, 0, 0)  # What `none_expected` need not report.
 
     def since(self, moment: float) -> list[Compile]:
         return [compile for finished_at, compile in self._finished if finished_at >= moment]
@@ -84,8 +84,8 @@ class CompileLog:
     def end(self, compile: OpenCompile, idle_s: float = 0.0) -> None:
         """Report a compile as finished. For `idle_s` of its time, it was only waiting for the engine to come back."""
         self._open.remove(compile)
-        self._explained = self._counts()  # This waits for the device, so the clock is read after it.
-        event, new = compile.event, self._explained.since(compile.before)
+        self._reported = self._counts()  # This waits for the device, so the clock is read after it.
+        event, new = compile.event, self._reported.since(compile.before)
         self._record(event.kind, event.shape, event.reason, time.time() - event.started_at - idle_s, new)
 
     @contextmanager
@@ -103,12 +103,12 @@ class CompileLog:
     @contextmanager
     def none_expected(self, doing: str) -> Iterator[None]:
         """Watch work that must not compile. If it does, report that as an unexpected compile."""
-        self._explained, seconds_before = self._counts(), sum(self._backend.program_compile_seconds())
+        self._reported, seconds_before = self._counts(), sum(self._backend.program_compile_seconds())
         try:
             yield
         finally:
             now = self._counts()
-            new, self._explained = now.since(self._explained), now
+            new, self._reported = now.since(self._reported), now
             if new.graphs:
                 seconds, guard = _last_graph()
                 reason = f"A guard failed: {summarize(Exception(guard))}" if guard else "A new graph was traced"

@@ -89,7 +89,7 @@ def empty_layers(config: Any, context: int) -> list[Any]:
     ]
 
 
-def copy_states(targets: list[Tensor], sources: list[Tensor]) -> None:
+def copy_tensors(targets: list[Tensor], sources: list[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
 
@@ -146,10 +146,10 @@ class KVCache:
         self.rewind(common_prefix_len(self.tokens, ids))
 
     def commit(self, ids: list[int]) -> None:
-        """Record that the tokens fed so far, the unknown ones too, were `ids`, and take back any after them."""
-        count = min(len(ids), len(self.tokens))
-        self.tokens[:count] = ids[:count]
-        self.rewind(count)
+        """Fill in from `ids` the tokens that only the device knew, and take back any that are not theirs."""
+        pairs = zip(self.tokens, ids, strict=False)
+        self.tokens[: len(ids)] = [token if fed == UNKNOWN_TOKEN else fed for fed, token in pairs]
+        self.keep_prefix_of(ids)
 
     def rewind(self, length: int) -> None:
         """Drop the tokens after the first `length`. A cache with rings or recurrent state may have to drop more."""
@@ -161,7 +161,7 @@ class KVCache:
                 if _length_of(checkpoint) > length:
                     checkpoint.length = None
             latest = max(copies, key=_length_of)
-            copy_states(self.states, latest.states)
+            copy_tensors(self.states, latest.states)
             length = _length_of(latest)
         del self.tokens[length:]
         if self._rings_have_wrapped and self._written - length > SLACK:  # Some of the window has been written over.
@@ -175,20 +175,20 @@ class KVCache:
             if checkpoint.length == len(self.tokens):
                 return checkpoint
         earliest = min(self._checkpoints, key=_length_of)
-        copy_states(earliest.states, self.states)
+        copy_tensors(earliest.states, self.states)
         earliest.length = len(self.tokens)
         return earliest
 
     def warm_up_copies(self) -> None:
         """Copy the recurrent state once, which compiles the copies on a TPU. The cache must be empty."""
-        copy_states(self.states, self._blank.states)
+        copy_tensors(self.states, self._blank.states)
 
     @contextmanager
     def set_aside(self) -> Iterator[list[int]]:
         """Empty the cache for a while, then bring back its tokens, its recurrent state and its checkpoints.
 
         It yields the tokens. The caller must put back the keys and values that it has written over, by feeding those
-        tokens again. That cannot restore a ring that has wrapped, so such rings wait on the host.
+        tokens again. That cannot restore a ring that has wrapped, so such rings are copied to the host and back.
         """
         tokens, current, written = list(self.tokens), self.checkpoint(), self._written
         rings = [buffer for ring in self._rings if self._rings_have_wrapped for buffer in (ring.keys, ring.values)]
@@ -198,8 +198,8 @@ class KVCache:
         yield tokens
         for checkpoint, length in zip(self._checkpoints, lengths, strict=True):
             checkpoint.length = length
-        copy_states(self.states, current.states)
-        copy_states(rings, saved_rings)
+        copy_tensors(self.states, current.states)
+        copy_tensors(rings, saved_rings)
         self.tokens, self._written, self.before_last_step.length = tokens, written, None
 
     def reset(self) -> None:

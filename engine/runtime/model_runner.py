@@ -46,8 +46,8 @@ class ModelRunner:
         self.draft_tokens = 0 if cache.is_recurrent else backend.draft_tokens_for(model)
 
     @property
-    def reach(self) -> int:
-        """The longest chat, in tokens, that the runner can serve without a compile."""
+    def longest_chat(self) -> int:
+        """The most tokens that the runner can serve without another compile."""
         if not self.backend.compiles_eager_ops:
             return self.context
         longest = {shape.kind: shape.span for shape in sorted(self.programs, key=lambda shape: shape.span)}
@@ -104,7 +104,7 @@ class ModelRunner:
             with cache.set_aside() as chat_tokens:
                 yield
                 cache.rewind(0)
-                # A chunk that stopped short would write its padding over the chat's later tokens.
+                # Where chunks are padded, pass the whole chat, or the padding would overwrite its later tokens.
                 for _ in self.prefill(chat_tokens if self.backend.prefill_chunks else chat_tokens[:positions]):
                     if len(cache.tokens) >= positions:
                         break
@@ -135,7 +135,7 @@ class ModelRunner:
 
     def _start_of_chunk(self, tokens: int) -> int:
         """Padding must not run past the longest span, so the last chunk may start early and repeat some tokens."""
-        return min(len(self.cache.tokens), self.reach - tokens)
+        return min(len(self.cache.tokens), self.longest_chat - tokens)
 
     def _decode_shape(self) -> Shape:
         """The compiled shape with the shortest span that covers the cache, or else an eager one that just fits."""

@@ -10,19 +10,20 @@ import torch
 from torch import Tensor
 from transformers import cache_utils as hf
 
-# The positions that a ring keeps beyond its window. They take a padded chunk of the prompt, and let an edit or a
-# regenerated reply go back without the prompt being read again.
+# A ring's extra slots beyond its window. They keep padding from overwriting the window, and let an edit or a
+# regenerated reply go back this far without the prompt being read again.
 SLACK = 1024
 _WINDOWED = ("sliding_attention", "chunked_attention")
-# These keep every position. Moshi's mask ignores its window, and the other's cannot take an offset for each slot.
+# Moshi's mask ignores its window, and that of Gemma 4 Unified cannot take an offset for each slot.
 _MODELS_WITHOUT_RINGS = ("moshi", "gemma4_unified")
 
 
 def ring_lengths(config: Any) -> list[int | None]:
     """For each layer, the length of its ring, or None if it keeps every position. All rings are equally long."""
-    kinds, settings = hf.get_layer_types_and_kwargs(config.get_text_config(decoder=True))
-    windows = [its["sliding_window"] if kind in _WINDOWED else None for kind, its in zip(kinds, settings, strict=False)]
-    if config.model_type in _MODELS_WITHOUT_RINGS:
+    layers = zip(*hf.get_layer_types_and_kwargs(config.get_text_config(decoder=True)), strict=False)
+    windows = [settings["sliding_window"] if kind in _WINDOWED else None for kind, settings in layers]
+    # The start-up check is too short to fill a ring, so it would miss remote code that builds its own masks.
+    if config.model_type in _MODELS_WITHOUT_RINGS or not type(config).__module__.startswith("transformers."):
         return [None] * len(windows)
     widest = max(filter(None, windows), default=0)
     return [widest + SLACK if window else None for window in windows]
@@ -41,8 +42,8 @@ class RingLayer(hf.StaticLayer):  # type: ignore[misc]
     def mask_sizes(self, new_tokens: int, span: int) -> tuple[int, Tensor]:
         """How many slots attention reads, and what to add to each one's index to get its position after this step.
 
-        transformers expects one offset for all, and adds it to a range, so one for each works too. A slot that has not
-        been written gets an offset of zero. That places it after every token, where the causal mask hides it.
+        transformers computes `arange(count) + kv_offset`, so an offset of shape [count] gives each slot its own
+        position. A slot that has not been written gets zero, which places it after every token, where it is masked.
         """
         count = min(span, self.max_cache_len)
         slots = torch.arange(count, device=self.keys.device)

@@ -54,7 +54,7 @@ class SelfCheck:
         prompt_tokens = self._prompt_tokens_for(list(new))
         ids = self._ids(prompt_tokens + _CHECKED_TOKENS)
         prompt, checked = ids[:prompt_tokens], ids[prompt_tokens:]
-        # A plain pass of each length would compile on a TPU, so a longer chunk is held to the programs already checked.
+        # A reference pass at a new length would compile on a TPU, so compare a longer chunk with the checked programs.
         expected = self.reference_logits if len(ids) == self.reference_tokens else _logits(runner, prompt, checked)
         # Fill the cache with other tokens, which a step will meet if it fails to write or reads past its end. The
         # programs that have been checked do this if there are any, so that a broken one cannot skip this write too.
@@ -62,10 +62,12 @@ class SelfCheck:
             _logits(runner, prompt[::-1], checked[::-1])
         # Every step runs whatever the earlier ones gave, or the other ranks of a group would be left in a collective.
         with _using(runner, new):
-            error = _relative_error(_logits(runner, prompt, checked), expected)
+            errors = [_relative_error(_logits(runner, prompt, checked), expected)]
+            if any(shape.kind == "verify" for shape in new):  # Its rows were too few of those to be sure to count.
+                errors.append(_relative_error(_logits(runner, prompt, checked, all_as_draft=True), expected))
             sampling_fault = self._find_sampling_fault(runner, prompt, checked[0])
-        if not error <= self._tolerance:  # It may be NaN.
-            return f"the logits of a step were {error:.1%} away from a plain forward pass"
+        if too_large := [error for error in errors if not error <= self._tolerance]:  # One may be NaN.
+            return f"the logits of a step were {too_large[0]:.1%} away from a plain forward pass"
         return sampling_fault
 
     def _find_sampling_fault(self, runner: ModelRunner, prompt: list[int], first: int) -> str | None:
@@ -102,7 +104,7 @@ class SelfCheck:
 def _using(runner: ModelRunner, new: dict[Shape, Program]) -> Iterator[None]:
     """Leave the runner no other programs of the same kinds, so that it has to use the new ones."""
     before, new_kinds = runner.programs, {shape.kind for shape in new}
-    hidden_kinds = new_kinds | {"verify"}  # `_logits` would take it over a decode program.
+    hidden_kinds = new_kinds | {"verify"}  # Or `_logits` would use it in place of the decode program under test.
     runner.programs = {shape: program for shape, program in before.items() if shape.kind not in hidden_kinds} | new
     try:
         yield
@@ -116,12 +118,12 @@ def _prefill(runner: ModelRunner, ids: list[int]) -> None:
         pass
 
 
-def _logits(runner: ModelRunner, prompt: list[int], checked: list[int]) -> Tensor:
+def _logits(runner: ModelRunner, prompt: list[int], checked: list[int], all_as_draft: bool = False) -> Tensor:
     """Feed `prompt`, and return the logits after each of `checked`: [tokens, vocabulary]."""
     _prefill(runner, prompt)
     rows: list[Tensor] = []
-    if shape := runner.verify_shape():  # It takes the first half, and the rest then depend on what it has written.
-        drafted = checked[: len(checked) // 2]
+    if shape := runner.verify_shape():  # If it takes only the first half, the rest depend on what it has written.
+        drafted = checked[: shape.tokens if all_as_draft else len(checked) // 2]
         rows += [row.cpu().clone() for row in runner.verify(shape, drafted).logits]
     rows += [runner.decode(token).logits.cpu().clone() for token in checked[len(rows) :]]
     return torch.stack(rows)

@@ -9,8 +9,8 @@ _FIRST_SPAN = 4096  # A new chat starts with programs of about this span, so a l
 
 
 class Shapes(NamedTuple):
-    essential: list[Shape]  # Compiled before the first reply. Where eager work needs no compile, there are none.
-    optional: list[Shape]  # Compiled while the engine is idle, in this order.
+    essential: list[Shape]  # No reply can run without these. Empty on a CPU or GPU, which can reply eagerly.
+    optional: list[Shape]  # These make replies faster, or serve longer chats. The most useful come first.
 
 
 def prefill_chunks(backend: Backend, context: int) -> list[int]:
@@ -25,12 +25,12 @@ def declare_shapes(backend: Backend, context: int, draft_tokens: int) -> Shapes:
     two_spans = [first_span, context]
     chunks = prefill_chunks(backend, context)
 
-    def enough_for(span: int) -> list[Shape]:
+    def minimum_for(span: int) -> list[Shape]:
         return [*(Shape("prefill", chunk, span) for chunk in chunks[:1]), Shape("decode", 1, span)]
 
-    shapes = [*enough_for(first_span), *enough_for(context)]
+    shapes = [*minimum_for(first_span), *minimum_for(context)]
     shapes += [Shape("decode", 1, span) for span in every_span]
     shapes += [Shape("prefill", chunk, span) for chunk in chunks[1:] for span in (first_span, *every_span)]
     shapes += [Shape("verify", 1 + draft_tokens, span) for span in two_spans if draft_tokens]
-    essential = enough_for(first_span) if backend.compiles_eager_ops else []
+    essential = minimum_for(first_span) if backend.compiles_eager_ops else []
     return Shapes(essential, optional=[shape for shape in dict.fromkeys(shapes) if shape not in essential])

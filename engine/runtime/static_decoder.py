@@ -28,7 +28,7 @@ def decode(warmup: Warmup, sequence: Sequence) -> Iterator[Launches]:
 
 
 def _steps(warmup: Warmup, runner: ModelRunner, sequence: Sequence) -> Launches:
-    warmup.extend_reach(len(sequence.ids))
+    warmup.compile_up_to(len(sequence.ids))
     yield from _prefill(runner, sequence)
     on_device = runner.sampler is not None and sequence.sampling.watermark == "off"
     decoder = DeviceDecoder(runner, sequence) if on_device else HostDecoder(runner, sequence)
@@ -38,7 +38,7 @@ def _steps(warmup: Warmup, runner: ModelRunner, sequence: Sequence) -> Launches:
         return lookup.propose() if sequence.sampling.drafting == "on" and runner.verify_shape() else []
 
     def accept(samples: Iterator[Sample], draft: list[int]) -> Iterator[Sample]:
-        """Every token is sampled from its true logits. A right guess only means that the next ones are ready too."""
+        """Yield samples up to the first that differs from the draft, then drop the rejected tokens from the cache."""
         for accepted, (sample, guess) in enumerate(zip(samples, [*draft, None], strict=True)):
             yield sample
             if sample.token != guess:
@@ -48,10 +48,10 @@ def _steps(warmup: Warmup, runner: ModelRunner, sequence: Sequence) -> Launches:
             sequence.accepted_tokens += 1
 
     while not sequence.cancelled:  # No step is in flight here, so the host knows every token.
-        if len(sequence.ids) > runner.reach:
+        if len(sequence.ids) > runner.longest_chat:
             runner.cache.commit(sequence.ids[:-1])
-            warmup.extend_reach(len(sequence.ids))
-            for _ in runner.prefill(sequence.ids[:-1]):  # Nothing, unless a shape failed and cost the cache.
+            warmup.compile_up_to(len(sequence.ids))
+            for _ in runner.prefill(sequence.ids[:-1]):  # If a compile failed, the cache was emptied.
                 pass
             decoder.restart()
         if (draft := propose()) and (shape := runner.verify_shape()):
@@ -85,7 +85,7 @@ class DeviceDecoder:
         self.restart()
 
     def restart(self) -> None:
-        """Upload the sampler's state. The check of a new program leaves its own there."""
+        """Upload the sampler's state. Checking a new program overwrites it."""
         self._sampler.start(self._sequence.sampling, self._prompt, self._sequence.max_tokens)
 
     def decode(self, until: Callable[[], bool]) -> Launches:
@@ -93,7 +93,7 @@ class DeviceDecoder:
         runner, sequence = self._runner, self._sequence
         self._update_seen()
         # Counting the steps here keeps one that is launched ahead from ever writing past the end of its span.
-        steps = min(sequence.max_tokens - sequence.sampled_tokens, runner.reach - len(runner.cache.tokens))
+        steps = min(sequence.max_tokens - sequence.sampled_tokens, runner.longest_chat - len(runner.cache.tokens))
         for index in range(steps):
             if sequence.cancelled:
                 return
@@ -111,7 +111,7 @@ class DeviceDecoder:
         return self._read(self._runner.backend.start_fetch(summaries))
 
     def _update_seen(self) -> None:
-        """A step that checks a draft does not know how much of it is accepted, so the host has to say."""
+        """Upload the tokens for the repetition penalty, since a step that checks a draft does not update them."""
         sequence = self._sequence
         if sequence.sampled_tokens and sequence.sampling.repetition_penalty not in (None, 1):
             self._sampler.set_seen(sequence.ids)
@@ -135,7 +135,7 @@ class HostDecoder:
         """Nothing of the host's sampler is on the device."""
 
     def decode(self, until: Callable[[], bool]) -> Launches:
-        """Launch one step. Nothing runs ahead, so there is no need to go on."""
+        """Launch one step. `until` is not needed, since the caller looks for a draft after each."""
         yield finished_step(self._sampler.sample(self._runner.decode(self._sequence.ids[-1]).logits))
 
     def verify(self, shape: Shape, draft: list[int]) -> Iterator[Sample]:

@@ -11,7 +11,7 @@ from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.step import Compilation, Program, Shape, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.generation.device_sampler import DeviceSampler
-from tpuchat.engine.runtime.kv_cache import KVCache, copy_states
+from tpuchat.engine.runtime.kv_cache import KVCache, copy_tensors
 
 
 class StepBuilder:
@@ -84,7 +84,7 @@ class StepBuilder:
         """Return the float32 logits [vocabulary] after each token. Prefill returns only the position it reached."""
         cache = self._cache
         if self.feeds_itself(shape):
-            copy_states(cache.before_last_step.states, cache.states)
+            copy_tensors(cache.before_last_step.states, cache.states)
         for offset in cache.offsets:
             offset.copy_(self.position)
         cache.for_model.span = shape.span

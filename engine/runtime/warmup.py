@@ -66,14 +66,17 @@ class Warmup:
     def advance(self) -> None:
         """Do one short piece of the warm-up: trace the next shape, or check it if the compiler is done with it."""
         assert self.runner
-        if self._job is None:
-            shape = self.pending[0]
-            with self._surviving_failure_of(shape), self.runner.scratch_cache(shape.tokens):
+        if self._job:
+            if self._group.all_true(self._job.is_compiled):
+                self.compile_next()
+            return
+        with self._surviving_failure_of(shape := self.pending[0]):
+            with self.runner.scratch_cache(shape.tokens):
                 self._job = self._start_job(self.runner, shape)
-            if self._job:
-                self._job.leave_in_background()
-        elif self._group.all_true(self._job.is_compiled):
-            self.compile_next()
+            if self._job.runs_in_background:
+                self._job.announce_background()
+            else:
+                self._add_programs(self.runner, [shape])
 
     def compile_next(self) -> None:
         """Compile and check the next pending shape now. The chat's cache is kept, unless the program fails."""
@@ -81,20 +84,24 @@ class Warmup:
         with self._surviving_failure_of(self.pending[0]):
             self._add_programs(self.runner, self.pending[:1])
 
-    def extend_reach(self, tokens: int) -> None:
-        """Compile now what a chat of this many tokens cannot do without, if it has come before the warm-up has."""
+    def compile_up_to(self, tokens: int) -> None:
+        """Compile pending shapes until a chat of this many tokens can be served. Raise Failure if it cannot."""
         assert self.runner
-        while self.runner.reach < tokens and self.pending and self.pending[0].span >= tokens:
+        while self.runner.longest_chat < tokens and self.pending and self.pending[0].span >= tokens:
             self.compile_next()
-        if (reach := self.runner.reach) < tokens:
-            cause = f"The programs for more than {reach:,} tokens could not be compiled."
-            raise Failure(cause, f"Start again with --context {reach}, or with --fast-path off.")
+        if (longest := self.runner.longest_chat) < tokens:
+            cause = f"The programs for more than {longest:,} tokens could not be compiled."
+            raise Failure(cause, f"Start again with --context {longest}, or with --fast-path off.")
 
-    def stop(self) -> None:
-        """Give up the shapes that are still pending, so that the model can be let go."""
+    def wait_for_compiler(self) -> None:
+        if self._job:
+            self._job.wait()
+
+    def abandon_compile(self) -> None:
+        """Drop the compile that is under way, once its thread has finished. Its shape stays pending."""
         if self._job:
             self._job.abandon()
-        self._job, self.pending = None, []
+        self._job = None
 
     def check_new_weights(self) -> None:
         """Empty the cache after weights were changed in place, and check that the programs have seen the change."""
@@ -163,6 +170,7 @@ class Warmup:
         try:
             yield
         except Exception as error:
+            self.abandon_compile()
             if self._path == "fast" and not self.runner.programs:
                 self._leave_fast_path(self.runner, error)
                 return
@@ -173,7 +181,7 @@ class Warmup:
             self._report_progress(self.runner)
 
     def _add_programs(self, runner: ModelRunner, shapes: list[Shape]) -> None:
-        """Compile the first of the pending shapes, and give them to the runner once they have passed the check."""
+        """Compile `shapes`, which head the pending list, and give them to the runner if they pass the check."""
         new = {}
         with runner.scratch_cache(self._check.positions_written(shapes)):
             for shape in shapes:

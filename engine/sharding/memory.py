@@ -55,11 +55,11 @@ def working_bytes(spec: ModelSpec, styles: Styles, ranks: int) -> tuple[int, int
     query_heads = max((heads.query for heads in spec.heads), default=0)
     if _attention_is_split(spec, styles):
         query_heads //= ranks
-    # Prefill widens the int8 experts of one layer at a time, which take less than two of the largest stack.
+    # Prefill converts the int8 experts of one layer at a time, which take less than two of the largest stack.
     stacks = [one for one in spec.weights if one.itemsize == 1 and len(one.shape) == 3]
     largest_stack = max((weight_bytes(spec, [one], styles, ranks, 0) for one in stacks), default=0)
-    widened_experts = 2 * largest_stack * spec.cache_itemsize
-    return _RUNTIME_BYTES + 64 * spec.vocabulary + widened_experts, _PREFILL_TOKENS * query_heads * 4
+    converted_experts = 2 * largest_stack * spec.cache_itemsize
+    return _RUNTIME_BYTES + 64 * spec.vocabulary + converted_experts, _PREFILL_TOKENS * query_heads * 4
 
 
 def _attention_is_split(spec: ModelSpec, styles: Styles) -> bool:

@@ -78,7 +78,7 @@ def _longest_default_context(spec: ModelSpec) -> int:
 
 
 def _with_longest_default_context(spec: ModelSpec, hardware: Hardware, plan: Plan, options: EngineOptions) -> Plan:
-    """Grow the plan's context on the chips that it already takes, to the model's limit or a multiple of 1,024."""
+    """Give the plan the longest default context that fits its chips. If memory is the limit, round it to 1,024s."""
     with_margin = replace(hardware, memory_bytes=int(hardware.memory_bytes * _DEFAULT_MEMORY_SHARE))
     fitting = _plan_for(spec, with_margin, plan.tp_size, plan.context, options).max_context
     longest = _longest_default_context(spec)

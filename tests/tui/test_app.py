@@ -29,7 +29,7 @@ async def test_a_message_sent_early_is_queued_and_the_chat_outlives_its_engine(s
         await user.enter("w9")
         await user.sees("waiting for the engine")
         reply = await user.reply()
-        await user.sees(reply.text, "● Ready", "cpu", "tok/s", "10/4096")
+        await user.sees(reply.text, "● Ready", "cpu", "tok/s", "10/16384")
         os.kill(process.running_pid(), signal.SIGKILL)
         await user.sees("The engine was killed (SIGKILL)", "Ctrl+R restarts", "F8 doctor", reply.text)
         await user.enter("w10")

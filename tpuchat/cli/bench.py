@@ -67,7 +67,7 @@ def _print(result: Result) -> None:
             ("Method", f"{result.new_tokens} tokens after {result.prompt_tokens}; median of {result.rounds} {order}"),
             ("A token", _token_time(result)),
             ("Roofline", "not available" if fraction is None else f"decoding uses {fraction:.0%} of memory bandwidth"),
-            ("Compiles", f"{result.compile_s} s for {result.compiles}, of which {result.compiles_cached} were cached"),
+            ("Compiles", f"{result.compiles} in {result.compile_s} s, {result.compiles_cached} from the cache"),
         ]
     )
     output.report()

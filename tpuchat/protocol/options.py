@@ -83,7 +83,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     stop: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...], _about("End the reply at this text", "text that is not empty")
     ] = ()
-    drafting: Annotated[Literal["on", "off"], _about("Guess tokens from the prompt. It changes only the speed")] = "on"
+    drafting: Annotated[Literal["on", "off"], _about("Guess tokens from the prompt, for speed")] = "on"
     beams: Annotated[
         int, Meta(ge=1, le=16), _about("Beams to search; 1 is no beam search", "a whole number from 1 to 16")
     ] = 1

@@ -3,6 +3,7 @@
 import math
 import mmap
 import sys
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -65,6 +66,9 @@ class CpuBackend(Backend):
 
     def restore_model(self, model: Any) -> None:
         layerwise.uninstall(model)
+
+    def running_the_model(self) -> AbstractContextManager[Any]:
+        return background.MODULE_LOCK
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if not (size := math.prod(shape) * dtype.itemsize):

@@ -4,7 +4,9 @@ Dynamo has to trace a real call, so that part stays on the main thread. It is th
 """
 
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,6 +19,10 @@ from tpuchat.engine.backends.step import Compilation, Program
 # wait that long each time for the compiler to give it back.
 _GIL_SWITCH_SECONDS = 20e-6
 _traced: ContextVar[list["DeferredGraph"] | None] = ContextVar("traced", default=None)  # Set while a step is traced.
+
+# While Inductor traces with torch.fx, it patches nn.Module for the whole process, and a model that ran then would fail.
+# So it takes this lock for each such trace, and the engine takes it to run the model.
+MODULE_LOCK = threading.RLock()
 
 
 class DeferredGraph:
@@ -55,12 +61,27 @@ def compilation(run: Program) -> Compilation:
             _traced.reset(token)
 
     def compile_graphs() -> None:
-        usual_seconds = sys.getswitchinterval()
-        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
-        try:
+        with _sharing_the_process():
             for graph in graphs:
                 graph.compile()
-        finally:
-            sys.setswitchinterval(usual_seconds)
 
     return Compilation(trace=trace, compile=compile_graphs, finish=lambda: run)
+
+
+@contextmanager
+def _sharing_the_process() -> Iterator[None]:
+    """Keep the compiler out of the way of the replies that the main thread writes meanwhile."""
+    tracer: Any = torch.fx.Tracer
+    usual_trace, usual_seconds = tracer.trace, sys.getswitchinterval()
+
+    def trace_alone(*args: Any, **kwargs: Any) -> Any:
+        with MODULE_LOCK:
+            return usual_trace(*args, **kwargs)
+
+    tracer.trace = trace_alone
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        tracer.trace = usual_trace
+        sys.setswitchinterval(usual_seconds)

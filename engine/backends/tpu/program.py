@@ -38,7 +38,7 @@ class CacheWrite:
 
 
 class TracedProgram:
-    """Making one traces the step and starts the compiler. After `wait`, calling it is like calling `step.run`."""
+    """The constructor traces the step and starts the compiler. After `wait`, a call has the effect of `step.run`."""
 
     def __init__(self, step: StepSpec, weights: list[Tensor]) -> None:
         from torch_tpu._internal.compile import tpu_torch_compile

@@ -16,6 +16,11 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 SAMPLING = {"temperature": 1.5, "repetition_penalty": 1.3, "seed": 7}
 
 
+class InBackground(backends.Padded):
+    def compile_fast_step(self, step, group):
+        return super().compile_fast_step(step, group)._replace(compile=lambda: None)
+
+
 def finish_warm_up(loop):
     while loop.warmup.pending:
         loop.warmup.advance()
@@ -58,6 +63,35 @@ def test_a_cpu_replies_while_its_compiler_is_stuck(kind):
     assert not any(one.unexpected for one in loop.compiles)
 
 
+def test_a_reply_waits_out_a_trace_of_torch_fx_which_patches_every_module():
+    entered, replied = threading.Event(), threading.Event()
+    overlapped = []
+
+    def traced(x):
+        entered.set()
+        overlapped.append(replied.wait(1))  # A reply that does not wait takes milliseconds.
+        return x
+
+    def tracing_compiler(graph, _):
+        torch.fx.symbolic_trace(traced)
+        return graph
+
+    loop = Loop(tiny.model("llama"), backends.cpu(compiler=tracing_compiler), "auto")
+    expected = tiny.greedy(tiny.model("llama"), tiny.ids(9), 5)
+    loop.warmup.advance()
+    assert entered.wait(PATIENCE)
+    reply = loop.reply(tiny.ids(9), 5)
+    replied.set()
+    loop.warmup.abandon_compile()
+    assert (reply.token_ids, overlapped) == (expected, [False])
+
+
+def test_a_backend_with_no_background_leaves_no_compile_open():
+    loop = Loop(tiny.model("llama"), backends.AsCuda(), "auto")
+    loop.warmup.advance()
+    assert [one.kind for one in loop.compiles] == ["decode"]
+
+
 def test_an_error_in_the_background_costs_only_that_shape():
     class FailsLater(backends.Padded):
         def compile_fast_step(self, step, group):
@@ -80,7 +114,7 @@ def test_a_long_context_starts_with_the_programs_of_a_short_one():
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 @pytest.mark.parametrize("prompt_tokens", [4090, 4110], ids=["in the reply", "in the prompt"])
 def test_a_chat_that_outgrows_its_programs_compiles_only_those_that_it_needs(kind, prompt_tokens):
-    loop, prompt = Loop(tiny.model(kind), backends.Padded(), "auto", context=8192), tiny.ids(prompt_tokens)
+    loop, prompt = Loop(tiny.model(kind), InBackground(), "auto", context=8192), tiny.ids(prompt_tokens)
     loop.warmup.advance()  # One of them is already under way.
     reply = loop.reply(prompt, 16, **SAMPLING)
     expected = Loop(tiny.model(kind), backends.cpu(), "never", context=8192).reply(prompt, 16, **SAMPLING)
@@ -96,5 +130,7 @@ def test_if_those_cannot_be_compiled_the_reply_says_so_and_short_chats_go_on():
             return Compilation(lambda: step.run)
 
     loop = Loop(tiny.model("llama"), OnlyShort(), "auto", context=8192)
+    finish_warm_up(loop)
+    loop.reply(tiny.ids(60, seed=1), 5)  # Another chat is in the cache.
     assert "Start again with --context 4096" in refusal(loop.reply, tiny.ids(4100), 2)
-    assert loop.reply(tiny.ids(9), 5).token_ids == tiny.greedy(tiny.model("llama"), tiny.ids(9), 5)
+    assert loop.reply(tiny.ids(40), 5).token_ids == tiny.greedy(tiny.model("llama"), tiny.ids(40), 5)

@@ -108,6 +108,18 @@ def test_a_step_that_samples_a_draft_wrongly_is_left_out():
     assert "verify step 8 × 512, because the device and the host sampled differently" in notice
 
 
+def test_a_step_whose_logits_are_wrong_only_after_drafted_tokens_is_left_out():
+    def reverses_the_later_rows(step):
+        def run():
+            first, *later, summaries = step.run()
+            return first, *(row.flip(0) for row in later), summaries
+
+        return run
+
+    [notice] = Loop(tiny.model("llama"), Faulty(8, reverses_the_later_rows)).notices
+    assert "verify step 8 × 512, because the logits of a step were" in notice
+
+
 def test_a_captured_step_still_works_after_another_shape_has_failed():
     backend = backends.cpu(compiler="eager")
     compile_step = backend.compile_fast_step

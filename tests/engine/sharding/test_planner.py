@@ -60,6 +60,11 @@ def test_the_default_context_grows_to_fit_the_chips_that_4096_tokens_take(model,
     assert prepare(model, chip, context=4096, **options).plan.tp_size == chips
 
 
+def test_the_plain_path_is_planned_on_the_chips_and_context_that_the_fast_one_took():
+    plain = prepare(QWEN, "v5e", quantize="int8").on_the_plain_path()
+    assert (plain.tp_size, plain.context, plain.fits) == (1, 29696, False)
+
+
 def test_the_default_context_keeps_to_the_models_limit_and_to_the_static_loop(tmp_path):
     factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "original_max_position_embeddings": 5000}
     rescaling = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **factors}}
