@@ -20,8 +20,9 @@ from benchmarks.tpu_cost.programs import Request
 from tpuchat.engine.backends.step import Shape
 from tpuchat.engine.backends.tpu.backend import TpuBackend
 from tpuchat.engine.distributed.control_group import ControlGroup
-from tpuchat.engine.runtime.kv_cache import KVCache, empty_layers
+from tpuchat.engine.runtime.kv_cache import KVCache
 from tpuchat.engine.runtime.model_runner import ModelRunner
+from tpuchat.engine.runtime.span_cache import empty_layers
 
 
 class WeightlessTpu(TpuBackend):

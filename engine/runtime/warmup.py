@@ -16,10 +16,11 @@ from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import is_out_of_memory
 from tpuchat.engine.runtime.compile_job import CompileJob
 from tpuchat.engine.runtime.compile_log import CompileLog
-from tpuchat.engine.runtime.kv_cache import KVCache, empty_layers
+from tpuchat.engine.runtime.kv_cache import KVCache
 from tpuchat.engine.runtime.model_runner import ModelRunner
 from tpuchat.engine.runtime.self_check import SelfCheck
 from tpuchat.engine.runtime.shapes import declare_shapes
+from tpuchat.engine.runtime.span_cache import empty_layers
 from tpuchat.engine.runtime.support import UnsupportedModel, require_supported
 from tpuchat.errors import Failure, summarize
 from tpuchat.protocol.messages import Emit, Notice, WarmUp

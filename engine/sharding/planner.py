@@ -1,6 +1,5 @@
 """How many chips a model takes, under which rules, and whether it fits."""
 
-import inspect
 import math
 from bisect import bisect_right
 from contextlib import suppress
@@ -9,8 +8,9 @@ from msgspec.structs import replace
 
 from tpuchat import text
 from tpuchat.engine.backends.registry import backend_for
-from tpuchat.engine.sharding import memory, styles, tp_plan, valid_layouts
+from tpuchat.engine.sharding import memory, tp_plan
 from tpuchat.engine.sharding.model_spec import ModelSpec
+from tpuchat.engine.sharding.snippet import loading_snippet
 from tpuchat.errors import BadInput
 from tpuchat.protocol.options import MAX_CONTEXT, EngineOptions
 from tpuchat.protocol.records import Hardware, Plan, Rule
@@ -44,7 +44,8 @@ def make_plan(spec: ModelSpec, hardware: Hardware, options: EngineOptions) -> Pl
     if options.context is None:
         plan = _with_longest_default_context(spec, hardware, plan, options)
     advice = "" if plan.fits else _advice(plan, hardware, fitting)
-    return replace(plan, reason=reason, valid_tp_sizes=list(plans), advice=advice, snippet=_snippet(spec, plan))
+    snippet = loading_snippet(spec, plan, overrides_of(plan))
+    return replace(plan, reason=reason, valid_tp_sizes=list(plans), advice=advice, snippet=snippet)
 
 
 def require_fit(plan: Plan) -> None:
@@ -146,24 +147,3 @@ def _advice(plan: Plan, hardware: Hardware, fitting: list[int]) -> str:
         return f"Its weights alone take {text.size(total)}. Choose a smaller model, or a host with more memory."
     least = max(math.ceil(total / plan.memory_bytes), plan.tp_size + 1)
     return f"It takes at least {least} such chips. `tpuchat plan --chip NAME` shows what other hardware would do."
-
-
-def _snippet(spec: ModelSpec, plan: Plan) -> str:
-    overrides = overrides_of(plan)
-    lines = [f"# Run with: torchrun --nproc-per-node {plan.tp_size} this_file.py"]
-    if valid_layouts.LOCAL_GROUPS in (overrides or {}).values():
-        lines += [inspect.getsource(styles).partition('"""\n\n')[2].replace("  # type: ignore[misc]", "")]
-    if spec.quantize:
-        lines += [f"# This loads the weights in {plan.dtype}. Only tpuchat itself turns them into {spec.quantize}."]
-    table = "".join(f"        {pattern!r}: {style!r},\n" for pattern, style in (overrides or {}).items())
-    lines += [
-        f"from transformers import {spec.auto_class}, DistributedConfig\n",
-        "distributed_config = DistributedConfig(",
-        f"    tp_size={plan.tp_size},",
-        *([f"    tp_plan={{\n{table}    }},"] if overrides else []),
-        ")",
-        f"model = {spec.auto_class}.from_pretrained(",
-        f"    {spec.name!r}, dtype={plan.dtype!r}, distributed_config=distributed_config",
-        ")\n",
-    ]
-    return "\n".join(lines)

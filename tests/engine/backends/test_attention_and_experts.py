@@ -7,7 +7,7 @@ from transformers import DynamicCache
 from tests.support import tiny
 from tpuchat.engine.backends import active_experts, grouped_attention
 from tpuchat.engine.backends.grouped_attention import GroupedAttention
-from tpuchat.engine.runtime.kv_cache import SpanCache, empty_layers
+from tpuchat.engine.runtime.span_cache import SpanCache, empty_layers
 
 
 def logits_of_more_tokens(model, tokens=1):
