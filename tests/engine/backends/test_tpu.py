@@ -118,9 +118,8 @@ def test_with_compile_never_the_start_up_check_is_no_unexpected_compile(tpu, sav
 
 
 async def test_messages_during_the_warm_up_are_exact_and_then_drafts_and_rings_compile_nothing(tpu, tmp_path):
-    folder = tiny.save(
-        tmp_path / "model", "gemma3", initializer_range=0.02, tie_word_embeddings=True
-    )  # It repeats itself.
+    repetitive = {"initializer_range": 0.02, "tie_word_embeddings": True}
+    folder = tiny.save(tmp_path / "model", "mistral", sliding_window=8, **repetitive)
     async with chatting(
         model=folder, **ON_TPU | {"compile": "auto", "context": 1200, "max_new_tokens": 40, "logprobs": 1}
     ) as chat:
