@@ -38,7 +38,7 @@ class Quantizer:
     def __init__(self, vocabulary: int, backend: Backend) -> None:
         self._vocabulary, self._backend = vocabulary, backend
         self._converted: set[nn.Module] = set()
-        self._scales: dict[tuple[nn.Module, str], Tensor] = {}
+        self._scales: dict[Tensor, Tensor] = {}  # By quantized weight, since layers may share one.
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -53,8 +53,8 @@ class Quantizer:
             for name, weight in list(module.named_parameters(recurse=False)):
                 if should_quantize(module, name, weight):
                     if weight.is_floating_point():
-                        setattr(module, name, self._quantize(module, name, weight))
-                    module.register_buffer(f"{name}_scales", self._scales[module, name], persistent=False)
+                        setattr(module, name, self._quantize(module, weight))
+                    module.register_buffer(f"{name}_scales", self._scales[getattr(module, name)], persistent=False)
             vars(module)["multiply"] = self._backend.multiply_int8
 
     def _on_parameter(self, module: nn.Module, name: str, weight: Tensor) -> Tensor:
@@ -67,17 +67,17 @@ class Quantizer:
             is_linear = isinstance(module, nn.Linear)
             module.__class__ = int8.Int8Linear if is_linear else int8.experts_class(own_class, active_experts)
         may_be_tied = weight.shape[0] == self._vocabulary  # transformers ties weights at the very end.
-        has_arrived = not weight.is_meta and getattr(weight, "_is_hf_initialized", False)
-        return self._quantize(module, name, weight) if has_arrived and not may_be_tied else weight
+        has_arrived = weight.is_floating_point() and getattr(weight, "_is_hf_initialized", False)
+        return self._quantize(module, weight) if has_arrived and not may_be_tied else weight
 
-    def _quantize(self, module: nn.Module, name: str, weight: Tensor) -> nn.Parameter:
+    def _quantize(self, module: nn.Module, weight: Tensor) -> nn.Parameter:
         """Each rank quantizes its own shard, on the host, where nothing has to be compiled for it."""
         shard, input_axis = local(weight).detach(), -2 if getattr(module, "is_transposed", False) else -1
         values, scales = (part.to(shard.device) for part in int8.quantize(shard.cpu(), input_axis))
-        self._scales[module, name] = scales
         if isinstance(weight, DTensor):
             layout: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
             values = DTensor.from_local(values, weight.device_mesh, weight.placements, run_check=False, **layout)
         quantized = nn.Parameter(values, requires_grad=False)
         vars(quantized)["_is_hf_initialized"] = True  # Otherwise transformers would fill it with random numbers.
+        self._scales[quantized] = scales
         return quantized

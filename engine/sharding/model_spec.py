@@ -76,9 +76,11 @@ class ModelSpec:
         """The same model with the weights of these patterns in int8. A tied output layer gets a copy of its own."""
         weights = [replace(one, itemsize=1) if one.pattern in patterns else one for one in self.weights]
         if self.tied and (head := f"{self.tied[1]}.weight") in patterns:
-            [embedding] = (one for one in weights if one.pattern == f"{self.tied[0]}.weight")
-            weights.remove(embedding)
-            weights += [replace(embedding, share_read=0), replace(embedding, pattern=head, itemsize=1)]
+            embedding = f"{self.tied[0]}.weight"
+            for shared in (one for one in self.weights if one.pattern in (embedding, head)):  # It is listed only once.
+                weights = [one for one in weights if one.pattern != shared.pattern]
+                weights.append(replace(shared, pattern=embedding, share_read=0))
+                weights.append(replace(shared, pattern=head, itemsize=1))
         return replace(self, weights=weights, quantize="int8")
 
     @classmethod

@@ -15,6 +15,7 @@ from tpuchat.engine.backends import int8
 from tpuchat.engine.backends.libtpu_flags import set_libtpu_flags
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.inspect import tensor_stats
+from tpuchat.engine.loading.int8 import Quantizer
 from tpuchat.protocol.options import EngineOptions
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -41,6 +42,17 @@ def test_the_tokens_are_those_of_the_rounded_model_and_the_bytes_are_the_planned
     assert model.lm_head._parameters["weight"].dtype == torch.int8
     turns = Loop(model, backends.cpu(), "never").play_without_compiling()
     assert_tokens_are_transformers(turns, rounded(tiny.model(kind)))
+
+
+def test_layers_that_share_a_weight_share_its_scales():
+    quantizer, weight = Quantizer(vocabulary=0, backend=backends.cpu()), nn.Parameter(torch.eye(4) * 3)
+    weight._is_hf_initialized = True
+    with quantizer.watching():
+        layers = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+        layers[0].weight = weight
+        layers[1].weight = layers[0].weight
+    quantizer.finish(layers)
+    assert layers(torch.ones(4)).tolist() == pytest.approx([9] * 4)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 5, 40])
