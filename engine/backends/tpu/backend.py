@@ -1,6 +1,7 @@
 """The TPU backend. Every new shape is a compile here, so all steps have fixed shapes and are compiled ahead."""
 
 import logging
+import math
 import os
 import re
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from tpuchat.protocol.records import RankReading
 
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
+_LARGEST_UPLOAD_BYTES = 1024**2
 
 
 class TpuBackend(Backend):
@@ -80,6 +82,12 @@ class TpuBackend(Backend):
 
     def restore_model(self, model: Any) -> None:
         self._shards.pop(model, None)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Filling a tensor on the chip takes a compile for its shape, which is worth it only for the cache."""
+        if math.prod(shape) * dtype.itemsize < _LARGEST_UPLOAD_BYTES:
+            return super().zeros(shape, dtype)
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def clear(self, tensor: torch.Tensor) -> None:
         tensor.data = self.zeros(tensor.shape, tensor.dtype)  # Its buffer may have been donated to a step that failed.

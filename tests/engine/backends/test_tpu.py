@@ -138,6 +138,14 @@ async def test_messages_during_the_warm_up_are_exact_and_then_drafts_and_rings_c
         assert (chat.observer.notices[1:], [one for one in chat.engine.compiles if one.unexpected]) == ([], [])
 
 
+def test_a_long_default_context_is_neither_uploaded_nor_compiled_for_before_the_first_reply(tpu, saved):
+    reply = tpuchat_json("ask", tiny.words(40), "-m", saved("llama"), "--max-new-tokens", 6, "--dtype", "float32")
+    assert reply["token_ids"] == tiny.greedy(tiny.model("llama"), reply["prompt_token_ids"], 6)
+    assert [one["shape"] for one in reply["compiles"][1:]] == ["32 × 4096", "1 × 4096"]
+    counts, cache_bytes = tpu.take_counts(), 2 * 2 * 2 * 16384 * 16 * 4
+    assert counts["donate_bytes"] >= 6 * cache_bytes > 24 * counts["upload_bytes"]
+
+
 LOSE_THE_DONATED_CACHE = """
 import os, torch
 from tests.support import tiny
