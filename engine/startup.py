@@ -61,8 +61,7 @@ def _notices(prepared: load_plan.LoadPlan) -> Iterator[str]:
     if options.tp_rules and plan.tp_size == 1:
         yield "The tp_plan overrides have no effect on one chip."
     if plan.quantize:
-        in_int8 = sum(weight.bytes for weight in prepared.spec.weights if weight.itemsize == 1)
-        yield f"{in_int8 / prepared.spec.parameters:.0%} of the parameters are quantized to int8 as they load."
+        yield f"Quantizing to int8, which covers {prepared.spec.share_in_int8:.0%} of the weights that a token reads."
     elif (quantized := prepared.quantization) and quantized.expands:
         yield f"The {quantized.scheme} weights are expanded to {plan.dtype} as they load, so they save no memory."
     elif quantized and not quantized.compiles:

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from tpuchat import chips
+from tpuchat.engine.backends.autoload import has_libtpu
 from tpuchat.engine.backends.base import SEE_THE_DOCTOR
 from tpuchat.errors import BadInput, Failure, install_hint
 from tpuchat.protocol.options import EngineOptions
@@ -83,10 +84,10 @@ def _of_generation(generation: chips.Generation, reason: str, count: int, sizes:
 def _unseen(present: list[chips.Chip]) -> Failure:
     """Explain why torch does not see the chips that are on the PCI bus."""
     has = f"This host has {plural(len(present), f'TPU {present[0].generation.name} chip')}"
-    if importlib.util.find_spec("torch_tpu") is None:
-        return Failure(
-            f"{has}, but torch_tpu is not installed.", f"Give --device cpu to run without them. {install_hint('tpu')}"
-        )
+    has_torch_tpu = importlib.util.find_spec("torch_tpu") is not None
+    if not (has_torch_tpu and has_libtpu()):
+        fix = f"Give --device cpu to run without them. {install_hint('tpu')}"
+        return Failure(f"{has}, but {'libtpu' if has_torch_tpu else 'torch_tpu'} is not installed.", fix)
     if not any(chip.node for chip in present):
         return Failure(f"{has}, but none has a node in /dev/vfio.", SEE_THE_DOCTOR)
     return Failure(f"{has}, but torch sees none.", SEE_THE_DOCTOR)

@@ -96,6 +96,7 @@ class Sequence:
     def _start(self, cached_tokens: int) -> list[Record]:
         """Announce the reply, and the tokens that it was asked to begin with."""
         self._has_started, self.reply.cached_tokens = True, cached_tokens
+        self._last_token_at = time.perf_counter()  # A wait for a compile is not part of the prefill.
         start = self.request.start
         records: list[Record] = [Snapshot(self.request.id, _with_own_lists(self.reply))]
         for index, token in enumerate(start.ids):

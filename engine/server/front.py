@@ -203,7 +203,8 @@ class Front:
             clients=len(self._clients),
             device=supervisor.device,
             pids=supervisor.pids,
-            activity=state.activity,
+            activity=state.activity or state.compile_activity,
+            warm_up=state.warm_up_progress,
             problem=supervisor.why_ended or (Problem(f"{state.trouble}.") if state.trouble else None),
         )
 

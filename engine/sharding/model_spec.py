@@ -72,6 +72,12 @@ class ModelSpec:
     def share_read_by_a_token(self) -> float:
         return sum(one.bytes * one.share_read for one in self.weights) / sum(one.bytes for one in self.weights)
 
+    @property
+    def share_in_int8(self) -> float:
+        """Of the parameters that one token reads."""
+        read = [(math.prod(one.shape) * one.share_read, one.itemsize) for one in self.weights]
+        return sum(count for count, itemsize in read if itemsize == 1) / sum(count for count, _ in read)
+
     def in_int8(self, patterns: set[str]) -> Self:
         """The same model with the weights of these patterns in int8. A tied output layer gets a copy of its own."""
         weights = [replace(one, itemsize=1) if one.pattern in patterns else one for one in self.weights]

@@ -9,6 +9,7 @@ from tpuchat import themes
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Compile, RankReading
 from tpuchat.tui.widgets.panel import Panel
+from tpuchat.tui.widgets.status import StatusLine
 
 
 async def test_the_panel_stands_beside_a_wide_chat_and_never_shows_a_missing_reading_as_zero(warm):
@@ -26,6 +27,12 @@ async def test_the_panel_stands_beside_a_wide_chat_and_never_shows_a_missing_rea
         for expected in ("3 of 5 shapes", "! unexpected graph reply", "A guard failed: x", "Compiling decode", "█ n/a"):
             assert expected in text
         assert " 0 B" not in text
+
+        await user.until(lambda: engine.progress.phase is m.Phase.IDLE)
+        [status] = user.chat.query_one(StatusLine).lay_out(80)
+        assert "● Ready, warming up 3/5" in status.plain  # No message is waiting for that compile.
+        narrow = [user.chat.query_one(StatusLine).lay_out(width)[0].plain for width in range(66, 80)]
+        assert all("3/5" in line and "…" not in line for line in narrow)
 
 
 @pytest.mark.parametrize("theme", [*themes.load_all()[0], "NO_COLOR"])

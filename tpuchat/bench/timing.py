@@ -108,9 +108,10 @@ class Baseline:
         assert self._child.stdin
         assert self._child.stdout
         self._child.stdin.write(msgspec.json.encode(trial) + b"\n")
-        if not (line := await self._child.stdout.readline()):
-            raise Failure("Plain transformers failed on this model.", f"The traceback is in {paths.client_log_file()}")
-        return msgspec.json.decode(line, type=Speed)
+        async for line in self._child.stdout:
+            if line.startswith(b"{"):  # A library may print as it is imported, before the child can redirect it.
+                return msgspec.json.decode(line, type=Speed)
+        raise Failure("Plain transformers failed on this model.", f"The traceback is in {paths.client_log_file()}")
 
 
 class Result(msgspec.Struct, kw_only=True):

@@ -74,5 +74,6 @@ async def _status() -> dict[str, object]:
             "tp_size": len(reported.pids) if reported.ready else None,
             "ready": reported.ready,
             "activity": reported.activity or "Idle",
+            "warm_up": reported.warm_up or None,
         }
     return fields | {"problem": reported.problem.cause if reported.problem else None}

@@ -43,7 +43,7 @@ def _print(plan: Plan) -> None:
     verdict = (
         f"{'yes' if plan.fits else 'no'}: {text.size(plan.needed_bytes)} of {text.size(plan.memory_bytes)} per rank"
     )
-    cache = f"{text.size(max(plan.cache_bytes_per_rank))} per rank, for {plan.context:,} tokens"
+    cache = f"{text.size(max(plan.cache_bytes_per_rank))} per rank, for a context of {plan.context:,}"
     if plan.cache_copies > 1:
         cache += f"; off the fast path, memory holds {plan.cache_copies} copies"
     stored = plan.quantized_bytes
@@ -56,7 +56,7 @@ def _print(plan: Plan) -> None:
             *([("Quantized", f"{plan.quantization}, {text.size(stored)} as stored")] if stored else []),
             ("Cache", cache),
             ("Fits", f"{verdict}. {plan.advice}" if plan.advice else verdict),
-            ("Largest context", f"{plan.max_context:,}"),
+            ("Largest context", f"{plan.max_context:,}" if plan.max_context else "none"),
         ]
     )
     if plan.obstacle:

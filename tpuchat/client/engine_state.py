@@ -65,6 +65,12 @@ class EngineState:
         return f"Compiling {compiling.kind} {compiling.shape}, {time.time() - compiling.started_at:.0f} s"
 
     @property
+    def warm_up_progress(self) -> str:
+        """How many shapes have been compiled, as in "4/12". Empty if none is left."""
+        done, total = self.warm_up.done, self.warm_up.total
+        return f"{done}/{total}" if done < total else ""
+
+    @property
     def is_held_by_a_compile(self) -> bool:
         """Whether a compile is running that replies have to wait for."""
         return self.compiling is not None and not self.compiling.background

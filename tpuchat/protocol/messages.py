@@ -130,6 +130,7 @@ class Status(Tagged, kw_only=True):
     device: str | None
     pids: list[int]
     activity: str
+    warm_up: str = ""  # The shapes compiled so far, as in "4/12". Empty once none is left.
     problem: Problem | None  # Why the ranks ended, or which of them is frozen or stalled.
 
 

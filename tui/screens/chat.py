@@ -213,8 +213,13 @@ class _ScreenObserver(Observer):
         self._screen.show_engine()
         if isinstance(event, m.Compiled) and event.compile.unexpected:
             self._screen.transcript.add_note(Note(describe_compile(event.compile), "!", "$text-warning"))
-        elif isinstance(event, m.Compiled) and event.compile.rank == 0:
+        elif isinstance(event, m.Compiled) and event.compile.rank == 0 and not self._is_in_background():
             self._screen.show_note(describe_compile(event.compile))
+
+    def _is_in_background(self) -> bool:
+        """Whether nobody is waiting for the engine. Its compiles then show in the panel, and not among the messages."""
+        engine = self._screen.session.engine
+        return engine.loaded is not None and engine.progress.phase is m.Phase.IDLE
 
     def branch_changed(self) -> None:
         if self._screen.editing and self._screen.editing.id not in self._screen.session.conversation:

@@ -2,6 +2,7 @@
 
 from textual.content import Content
 
+from tpuchat.protocol.messages import Phase
 from tpuchat.protocol.records import Reply
 from tpuchat.session.session import Session
 from tpuchat.tui.paint import MUTED, plain, short_model
@@ -36,7 +37,8 @@ class StatusLine(Lines):
         if loaded:
             setup, used = loaded.setup, context_used(reply)
             device = setup.chip.lower() if setup.device == "tpu" else setup.device
-            figures.append(plain(device if device == "cpu" and setup.tp_size == 1 else f"{device} ×{setup.tp_size}"))
+            chips = device if device == "cpu" and setup.tp_size == 1 else f"{device} ×{setup.tp_size}"
+            figures.append(plain(f"{chips} {setup.quantize}" if setup.quantize else chips))
             if reply and (speed := _speed(reply)):
                 figures.append(plain(f"{speed:.0f} tok/s"))
             full = used > NEARLY_FULL * setup.context
@@ -45,21 +47,22 @@ class StatusLine(Lines):
         # In a narrow terminal, shorten the model's name first, since the engine's state matters more.
         state, room = self._state(), width - right.cell_length - 1
         model = model.truncate(max(room - state.cell_length - _SEPARATOR.cell_length, 8), ellipsis=True)
-        return [_SEPARATOR.join([model, state]).truncate(max(room, 1), ellipsis=True, pad=True) + plain(" ") + right]
+        left = Content.assemble(model, _SEPARATOR, state)  # `join` counts one separator too many in its width.
+        return [left.truncate(max(room, 1), ellipsis=True, pad=True) + plain(" ") + right]
 
     def _state(self) -> Content:
         engine = self._session.engine
         if engine.problem or engine.trouble:
             return plain(f"✗ {engine.activity}", "bold $text-error")
-        done, total = engine.warm_up.done, engine.warm_up.total
-        count = f" ({done + 1} of {total})" if done < total else ""
-        if engine.is_held_by_a_compile:
-            return plain(f"◐ {engine.activity}{count}", "$text-warning")
-        if engine.activity or not engine.loaded:
+        # An optional shape holds the engine only briefly, so it is named only if a message is waiting for it.
+        is_optional = engine.loaded is not None and engine.progress.phase is Phase.IDLE and not self._session.replies
+        if engine.is_held_by_a_compile and not is_optional:
+            return plain(f"◐ {engine.activity}", "$text-warning")
+        if not engine.loaded or (engine.activity and not engine.is_held_by_a_compile):
             return plain(f"◐ {engine.activity}", "$text-primary")
         completing = self._session.settings.preferences.raw or not engine.loaded.has_chat_template
         ready = plain("● Ready, completion mode" if completing else "● Ready", "$text-success")
-        return ready + plain(f", compiling{count}", "$text-warning") if engine.compiling else ready
+        return ready + plain(f", warming up {engine.warm_up_progress}", MUTED) if engine.warm_up_progress else ready
 
 
 def _speed(reply: Reply) -> float | None:

@@ -146,6 +146,14 @@ def test_a_long_default_context_is_neither_uploaded_nor_compiled_for_before_the_
     assert counts["donate_bytes"] >= 6 * cache_bytes > 24 * counts["upload_bytes"]
 
 
+def test_bench_times_both_sides_and_the_hosts_share_of_a_token(tpu, saved):
+    sizes = ["--context", 64, "--prompt-tokens", 8, "--new-tokens", 8, "--rounds", 1]
+    result = tpuchat_json("bench", saved("gpt2"), *sizes)
+    assert result["transformers"]["decode_tokens_per_s"] > 0
+    assert 0 < result["host_ms_per_token"] <= 1.1 * 1000 / result["tpuchat"]["decode_tokens_per_s"]
+    assert (result["compiles"], result["compiles_cached"]) == (4, 0)
+
+
 LOSE_THE_DONATED_CACHE = """
 import os, torch
 from tests.support import tiny
