@@ -46,7 +46,9 @@ def peak_mebibytes(status: str) -> float:
 
 
 async def compile_seconds_and_peak() -> tuple[float, float]:
-    async with TimedEngine.running(EngineOptions(model=SMOL, device="cpu", compile="always"), lambda _: None) as engine:
+    async with TimedEngine.running(
+        EngineOptions(model=SMOL, device="cpu", compile="always", context=4096), lambda _: None
+    ) as engine:
         await engine.run(256, 64)
         status = Path(f"/proc/{process.family()[1].pid}/status").read_text()
         return engine.client.state.compiles[0].seconds, peak_mebibytes(status)

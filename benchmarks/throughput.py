@@ -72,7 +72,7 @@ async def later_turns(engine: TimedEngine) -> None:
 
 async def main(model: str) -> None:
     async with TimedEngine.running(
-        EngineOptions(model=model, device="cpu", compile="always"), lambda _: None
+        EngineOptions(model=model, device="cpu", compile="always", context=4096), lambda _: None
     ) as engine:
         for measure in (against_baselines, drafting, later_turns):
             await measure(engine)

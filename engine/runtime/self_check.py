@@ -35,6 +35,7 @@ class SelfCheck:
         self._tolerance = 0.01 if model.dtype == torch.float32 and backend.has_exact_float32 else 0.25
         self.reference_tokens = self._prompt_tokens + _CHECKED_TOKENS
         self.reference_logits = torch.empty(0)  # [checked tokens, vocabulary]
+        self._expected: dict[int, Tensor] = {}  # The same, by the length of the prompt.
 
     def run_reference(self) -> Any:
         """Compute the logits to compare with. Returns the dynamic cache that the model filled on the way."""
@@ -42,6 +43,7 @@ class SelfCheck:
         ids = torch.tensor([self._ids(self.reference_tokens)]).to(self._model.device)
         logits = self._model(input_ids=ids, cache=cache, use_cache=True).logits
         self.reference_logits = logits.cpu()[0, -_CHECKED_TOKENS:].float()
+        self._expected = {self._prompt_tokens: self.reference_logits}
         return cache
 
     def positions_written(self, shapes: list[Shape]) -> int:
@@ -49,13 +51,20 @@ class SelfCheck:
         padded_draft = max((shape.tokens for shape in shapes if shape.kind == "verify"), default=0)
         return self._prompt_tokens_for(shapes) + max(_CHECKED_TOKENS, padded_draft)
 
+    def expected_logits(self, runner: ModelRunner, shapes: list[Shape]) -> Tensor:
+        """What a check of these shapes must get. It is kept, so calling this beforehand makes the check shorter.
+
+        A reference pass at a new length would compile on a TPU, so for a longer chunk the checked programs give it.
+        """
+        prompt, checked = self._prompt_and_checked(shapes)
+        if len(prompt) not in self._expected:
+            self._expected[len(prompt)] = _logits(runner, prompt, checked)
+        return self._expected[len(prompt)]
+
     def find_fault(self, runner: ModelRunner, new: dict[Shape, Program]) -> str | None:
         """Say what goes wrong when the runner uses the `new` programs, or return None. The cache must be empty."""
-        prompt_tokens = self._prompt_tokens_for(list(new))
-        ids = self._ids(prompt_tokens + _CHECKED_TOKENS)
-        prompt, checked = ids[:prompt_tokens], ids[prompt_tokens:]
-        # A reference pass at a new length would compile on a TPU, so compare a longer chunk with the checked programs.
-        expected = self.reference_logits if len(ids) == self.reference_tokens else _logits(runner, prompt, checked)
+        prompt, checked = self._prompt_and_checked(list(new))
+        expected = self.expected_logits(runner, list(new))
         # Fill the cache with other tokens, which a step will meet if it fails to write or reads past its end. The
         # programs that have been checked do this if there are any, so that a broken one cannot skip this write too.
         with _using(runner, runner.programs or new):
@@ -92,6 +101,10 @@ class SelfCheck:
         if not _relative_error(torch.stack(self_fed), host_fed) <= self._tolerance:
             return "a step did not hand its token and position on to the next one"
         return None
+
+    def _prompt_and_checked(self, shapes: list[Shape]) -> tuple[list[int], list[int]]:
+        ids = self._ids(self._prompt_tokens_for(shapes) + _CHECKED_TOKENS)
+        return ids[:-_CHECKED_TOKENS], ids[-_CHECKED_TOKENS:]
 
     def _prompt_tokens_for(self, shapes: list[Shape]) -> int:
         return max((shape.tokens for shape in shapes if shape.kind == "prefill"), default=self._prompt_tokens)

@@ -72,8 +72,9 @@ class Warmup:
                 self.compile_next()
             return
         with self._surviving_failure_of(shape := self.pending[0]):
-            with self.runner.scratch_cache(shape.tokens):
+            with self.runner.scratch_cache(self._check.positions_written([shape])):
                 self._job = self._start_job(self.runner, shape)
+                self._check.expected_logits(self.runner, [shape])  # A part of the check, to keep the last piece short.
             if self._job.runs_in_background:
                 self._job.announce_background()
             else:
