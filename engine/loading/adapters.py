@@ -1,6 +1,6 @@
 """Finds, validates and attaches PEFT adapters.
 
-On one chip an adapter stays separate from the base weights. For a group it is merged into them before sharding.
+On one chip an adapter stays separate from the base weights. For a group, or for int8, it is merged into them first.
 """
 
 import importlib.util

@@ -33,7 +33,7 @@ def weight_names(model: Any) -> set[str]:
 
 
 class Quantizer:
-    """Load a model inside `watching`, and then call `finish`."""
+    """Turns the weights of one model into int8. Load the model inside `watching`, and then call `finish`."""
 
     def __init__(self, vocabulary: int, backend: Backend) -> None:
         self._vocabulary, self._backend = vocabulary, backend

@@ -30,7 +30,7 @@ class CompileJob:
         self, runner: ModelRunner, compiles: CompileLog, kind: str, shape: Shape, begin: Callable[[], Compilation]
     ) -> None:
         """`kind` is what clients are told that this compile is."""
-        self.shape, self._runner, self._compiles = shape, runner, compiles
+        self._shape, self._runner, self._compiles = shape, runner, compiles
         self._report = compiles.begin(kind, str(shape), _PURPOSES[shape.kind].format(**shape._asdict()))
         try:
             self._compilation = begin()
@@ -44,7 +44,7 @@ class CompileJob:
 
     @property
     def runs_in_background(self) -> bool:
-        """If it does not, the compile takes place in `finish`."""
+        """Whether another thread compiles the step. Otherwise `finish` does."""
         return self._compilation.compile is not None
 
     @property
@@ -86,7 +86,7 @@ class CompileJob:
         return time.monotonic()
 
     def _launch(self, program: Program) -> None:
-        self._runner.launch(self.shape, [0] * self.shape.tokens, program)
+        self._runner.launch(self._shape, [0] * self._shape.tokens, program)
         self._runner.cache.rewind(0)
 
 

@@ -82,7 +82,7 @@ class CompileLog:
         self._emit(compile.event)
 
     def end(self, compile: OpenCompile, idle_s: float = 0.0) -> None:
-        """Report a compile as finished. For `idle_s` of its time, it was only waiting for the engine to come back."""
+        """Report a compile as finished, leaving out the `idle_s` for which its result waited for a reply to end."""
         self._open.remove(compile)
         self._reported = self._counts()  # This waits for the device, so the clock is read after it.
         event, new = compile.event, self._reported.since(compile.before)

@@ -20,7 +20,7 @@ class Decoder(Protocol):
         """Launch one or more steps of one token, and leave none in flight. Stop soon after `until` turns true."""
 
     def verify(self, shape: Shape, draft: list[int]) -> Iterator[Sample]:
-        """Launch a step that checks a draft. Returns a sample for after the last token, and after each drafted one."""
+        """Launch a step on the last token and `draft`, and return the sample that follows each of those tokens."""
 
     def restart(self) -> None:
         """Upload again what the sampler keeps on the device, because checking a new program overwrites it."""

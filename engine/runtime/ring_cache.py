@@ -29,11 +29,17 @@ def ring_lengths(config: Any) -> list[int | None]:
     return [widest + SLACK if window else None for window in windows]
 
 
+def next_slots(layer: Any, tokens: int) -> Tensor:
+    """Where a static layer, with or without a ring, keeps its next `tokens` positions."""
+    positions: Tensor = torch.arange(tokens, device=layer.keys.device) + layer.cumulative_length
+    return positions % layer.max_cache_len if isinstance(layer, RingLayer) else positions
+
+
 class RingLayer(hf.StaticLayer):  # type: ignore[misc]
     is_sliding = True
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        slots = (torch.arange(keys.shape[2], device=keys.device) + self.cumulative_length) % self.max_cache_len
+        slots = next_slots(self, keys.shape[2])
         self.cumulative_length.add_(keys.shape[2])
         self.keys.index_copy_(2, slots, keys)
         self.values.index_copy_(2, slots, values)

@@ -72,7 +72,7 @@ class SelfCheck:
         # Every step runs whatever the earlier ones gave, or the other ranks of a group would be left in a collective.
         with _using(runner, new):
             errors = [_relative_error(_logits(runner, prompt, checked), expected)]
-            if any(shape.kind == "verify" for shape in new):  # Its rows were too few of those to be sure to count.
+            if any(shape.kind == "verify" for shape in new):  # Above, its few rows could be forgiven as rounding.
                 errors.append(_relative_error(_logits(runner, prompt, checked, all_as_draft=True), expected))
             sampling_fault = self._find_sampling_fault(runner, prompt, checked[0])
         if too_large := [error for error in errors if not error <= self._tolerance]:  # One may be NaN.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils as hf
 
-from tpuchat.engine.runtime.ring_cache import RingLayer, ring_lengths
+from tpuchat.engine.runtime.ring_cache import RingLayer, next_slots, ring_lengths
 from tpuchat.engine.runtime.support import UnsupportedModel
 
 # A sliding window that gets no ring gets a layer of full length. The mask still applies the window.
@@ -45,10 +45,8 @@ def _append_rows(layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tens
     whole cache and back, and so hold it twice.
     """
     _, heads, tokens, _ = keys.shape
-    positions = torch.arange(tokens, device=keys.device) + layer.cumulative_length
-    if isinstance(layer, RingLayer):
-        positions = positions % layer.max_cache_len
-    rows = (torch.arange(heads, device=keys.device)[:, None] * layer.max_cache_len + positions).flatten()
+    slots = next_slots(layer, tokens)
+    rows = (torch.arange(heads, device=keys.device)[:, None] * layer.max_cache_len + slots).flatten()
     layer.cumulative_length.add_(tokens)
     for buffer, new in ((layer.keys, keys), (layer.values, values)):
         buffer.flatten(0, 2).index_copy_(0, rows, new.flatten(0, 2))

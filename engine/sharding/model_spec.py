@@ -29,7 +29,7 @@ class Weight:
     pattern: str
     shape: tuple[int, ...]
     itemsize: int
-    share_read: float = 1  # By one token. It is less for a stack of experts, and nothing for an embedding.
+    share_read: float = 1  # The fraction that one token reads: part of a stack of experts, none of an embedding.
 
     @property
     def bytes(self) -> int:
@@ -74,7 +74,7 @@ class ModelSpec:
 
     @property
     def share_in_int8(self) -> float:
-        """Of the parameters that one token reads."""
+        """The fraction of the parameters that one token reads that are in int8."""
         read = [(math.prod(one.shape) * one.share_read, one.itemsize) for one in self.weights]
         return sum(count for count, itemsize in read if itemsize == 1) / sum(count for count, _ in read)
 

@@ -34,7 +34,7 @@ class CpuBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__()
-        self._skips_masked_positions = False  # Whether the model's attention goes through our kernel, which does.
+        self._skips_masked_positions = False  # True if the model's attention goes through our kernel.
         self._pages: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # What `zeros` mapped, by address.
 
     def default_dtype(self) -> str:
