@@ -15,6 +15,7 @@ from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import failing_alone, fatal_on_error
 from tpuchat.engine.loading import generation_defaults, hot_swap, weights
 from tpuchat.engine.loading.load_plan import LoadPlan
+from tpuchat.engine.loading.tokenizer import load_tokenizer
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.warmup import Warmup
 from tpuchat.engine.sharding.planner import styles_of
@@ -53,7 +54,7 @@ class LoadedModel:
         self._lora_slots: hot_swap.LoraSlots | None = None
         torch.set_grad_enabled(False)  # For the life of the process, since a change of grad mode would recompile.
         weights.download(load_plan, emit)
-        tokenizer = weights.load_tokenizer(load_plan)
+        tokenizer = load_tokenizer(load_plan)
         emit(Progress(Phase.STARTING, f"Starting the {load_plan.hardware.name}"))
         backend.claim()
         self._load(tokenizer)
@@ -78,7 +79,7 @@ class LoadedModel:
         """
         with failing_alone("Loading the adapter"):
             weights.download(wanted, self._emit)
-            tokenizer = weights.load_tokenizer(wanted)
+            tokenizer = load_tokenizer(wanted)
             vocabulary = self._vocabulary_of(tokenizer)
         self._emit(Progress(Phase.LOADING, "Changing the adapter"))
         loaded, slots, scales = self.load_plan, self._lora_slots, wanted.lora_scales

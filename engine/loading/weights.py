@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from transformers import AutoTokenizer, DistributedConfig, GgufConfig, modeling_utils
+from transformers import DistributedConfig, GgufConfig, modeling_utils
 from transformers.utils import logging as transformers_logging
 
 from tpuchat.catalog.download import fetch_weights
@@ -21,13 +21,13 @@ from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.failures import is_out_of_memory
 from tpuchat.engine.loading import adapters, hf_config, int8
 from tpuchat.engine.loading.load_plan import LoadPlan
+from tpuchat.engine.loading.tokenizer import require_tokenizer
 from tpuchat.engine.sharding.planner import overrides_of, require_fit
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
 from tpuchat.protocol.messages import Emit, Phase, Progress
 from tpuchat.text import plural
 
 _PROGRESS_SECONDS = 0.1
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 class _Throttle:
@@ -60,23 +60,7 @@ def require_loadable(load_plan: LoadPlan) -> None:
     source.weight_files()
     if source.commit is None:
         fetch_weights(source, lambda *_: None)  # For a local folder this only checks that the files are whole.
-    if not source.gguf and not any(map(source.has, _TOKENIZER_FILES)):  # transformers would make an empty one.
-        fix = "Save the tokenizer into the model's folder with save_pretrained."
-        raise BadInput(f"{source.name} has no tokenizer files.", fix)
-
-
-def load_tokenizer(load_plan: LoadPlan) -> Any:
-    """Load the tokenizer. An adapter's own comes first, since fine-tuning often changes the chat template."""
-    source = load_plan.adapter if load_plan.adapter and load_plan.adapter.has("tokenizer.json") else load_plan.source
-    for name in ("tokenizer_config.json", "generation_config.json"):
-        source.table(name)  # Refuses a damaged file with a clearer message than transformers gives.
-    try:
-        in_file = {"gguf_file": source.gguf, "config": load_plan.config} if source.gguf else {}
-        trusted = load_plan.options.trust_remote_code
-        return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trusted, **in_file)
-    except Exception as error:
-        cause = f"The tokenizer of {source.name} cannot be read: {summarize(error)}"
-        raise BadInput(cause, source.repair_hint("tokenizer.json")) from error
+    require_tokenizer(load_plan)
 
 
 def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit, base: Any = None) -> Any:

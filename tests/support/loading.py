@@ -4,6 +4,7 @@ from tests.support import backends
 from tpuchat import chips
 from tpuchat.engine.backends import detect
 from tpuchat.engine.loading import load_plan, weights
+from tpuchat.engine.loading.tokenizer import load_tokenizer
 from tpuchat.protocol.options import EngineOptions
 
 
@@ -16,5 +17,5 @@ def load(model, **options):
     prepared = prepare(model, **options)
     weights.require_loadable(prepared)
     weights.download(prepared, lambda _: None)
-    weights.load_tokenizer(prepared)
+    load_tokenizer(prepared)
     return weights.load_model(prepared, backends.cpu(), lambda _: None)
