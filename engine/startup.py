@@ -11,7 +11,7 @@ from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.distributed.rendezvous import Rendezvous
 from tpuchat.engine.distributed.worker import run_driver
 from tpuchat.engine.front_link import FrontLink
-from tpuchat.engine.loading import load_plan, weights
+from tpuchat.engine.loading import load_plan, preflight, weights
 from tpuchat.protocol.messages import Notice, Phase, Planned, Progress
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Problem
@@ -36,7 +36,7 @@ def launch(options: EngineOptions, front: FrontLink) -> Problem:
     for notice in prepared.adapter_notices():
         front.send(Notice(notice, about_adapter=True))
     if prepared.plan.tp_size == 1:
-        if prepared.merges_adapter:
+        if prepared.loads_from_copy:
             weights.prepare_host(prepared, front.send)
         run_driver(front, options, lambda: prepared, backend, ControlGroup())
 
@@ -54,6 +54,7 @@ def _notices(prepared: load_plan.LoadPlan) -> Iterator[str]:
     options, hardware, plan, source = prepared.options, prepared.hardware, prepared.plan, prepared.source
     if source.unreachable:
         yield f"Using the cached copy of {source.name}. {source.unreachable}"
+    yield from preflight.notices(source, prepared.adapter, prepared.config, options.trust_remote_code)
     choice = f"Using {hardware.name}: {hardware.reason}."
     if plan.tp_size > 1 or hardware.count > 1:
         choice += f" Taking {plural(plan.tp_size, backend_for(hardware).rank_noun)}: {plan.reason}."

@@ -14,7 +14,7 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 from tpuchat.catalog import tensors
 from tpuchat.catalog.source import Source
 from tpuchat.catalog.tensors import Tensor
-from tpuchat.engine.loading import adapters, hf_config, quantization
+from tpuchat.engine.loading import adapters, hf_config, preflight, quantization, wrappers
 from tpuchat.engine.sharding import memory, tp_plan
 from tpuchat.engine.sharding.model_spec import ModelSpec, Weight, wildcard
 from tpuchat.engine.sharding.planner import styles_of
@@ -31,7 +31,12 @@ def describe(options: EngineOptions) -> tuple[Description, list[Tensor]]:
     config = hf_config.read_config(source, options.trust_remote_code)
     model = hf_config.skeleton(copy.deepcopy(config), source.name, torch.bfloat16, options.trust_remote_code)
     spec = ModelSpec.from_model(model, source.name, "", "bfloat16", widened=False)
-    notices = [f"{adapter.name} is an adapter. This is its base."] if adapter else []
+    notices, obstacle = preflight.survey(source, adapter, config, options.trust_remote_code, expands=True)
+    if adapter:
+        is_beside = adapter.name == source.name
+        notices.insert(0, f"{adapter.name} {'also holds' if is_beside else 'is'} an adapter. This is its base.")
+    if obstacle:
+        notices.append(f"It cannot be loaded. {obstacle}")
     if source.has_headers:
         stored = tensors.read_all(source)
     else:
@@ -148,6 +153,7 @@ class _Tree:
 
         A checkpoint may use other name prefixes than the model does, and may store each expert separately.
         """
+        pattern = wrappers.bare_name(pattern)
         inner = pattern.removeprefix("language_model.").removeprefix("model.").removeprefix("language_model.")
         weight: Weight | None = self._weights.get(pattern) or next(
             (weight for name, weight in self._weights.items() if name.endswith(f".{inner}")), None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tpuchat.engine.backends import int8
 from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.loading import wrappers
 from tpuchat.engine.sharding.readback import local
 from tpuchat.errors import Failure, nearest
 from tpuchat.protocol.queries import TensorStats
@@ -20,7 +21,7 @@ _SLICE = 2**22  # Values are converted to float64 this many at a time.
 def find_tensor(model: Any, name: str) -> str:
     """Find a loaded tensor by its name in the checkpoint, which may have other prefixes."""
     names = list(model.state_dict())
-    parts = name.split(".")
+    parts = wrappers.bare_name(name).split(".")
     for first in range(len(parts) - 1):
         ending = "." + ".".join(parts[first:])
         if len(matches := [own for own in names if f".{own}".replace(".base_layer", "").endswith(ending)]) == 1:

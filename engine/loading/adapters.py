@@ -4,21 +4,28 @@ On one chip an adapter stays separate from the base weights. For a group, or for
 """
 
 import importlib.util
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
-from tpuchat import paths
-from tpuchat.catalog import tensors
-from tpuchat.catalog.download import fetch_weights
+from tpuchat.catalog import contents
 from tpuchat.catalog.source import Source, locate
+from tpuchat.catalog.weight_files import ADAPTER_CONFIG
 from tpuchat.config.settings import model_key
-from tpuchat.engine.loading import hot_swap
+from tpuchat.engine.loading import adapter_weights, embeddings, hot_swap, leftovers, peft_keys, wrappers
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
 from tpuchat.protocol.options import EngineOptions
 
-CONFIG = "adapter_config.json"
+
+class Fit(NamedTuple):
+    """How an adapter goes onto its base model."""
+
+    lora_scales: dict[str, float] | None = None  # By layer. None unless it is a LoRA that can be hot-swapped.
+    vocabulary: int | None = None  # The size that the base's embeddings are resized to first, if they are.
+    unties: bool = False  # Whether it changes the embedding or the output layer of a base that ties them.
+    notices: tuple[str, ...] = ()
 
 
 def locate_with_base(
@@ -26,45 +33,53 @@ def locate_with_base(
 ) -> tuple[Source, Source | None]:
     """Return the base model and the adapter, if any. The adapter may be given by `--adapter` or as the model."""
     source = locate(model, options.revision, options.trust_remote_code)
-    adapter = locate(options.adapter, adapter_commit) if options.adapter else None
-    if adapter and not adapter.has(CONFIG):
-        raise BadInput(f"{adapter.name} has no {CONFIG}, so it is not a PEFT adapter.", "Give it as the model.")
+    adapter = replace(locate(options.adapter, adapter_commit), as_adapter=True) if options.adapter else None
+    if adapter and not adapter.has(ADAPTER_CONFIG):
+        raise BadInput(f"{adapter.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.", "Give it as the model.")
     if not source.is_adapter:
-        return source, adapter
+        return source, adapter or leftovers.adapter_beside(source)
+    source.weight_files()  # A run's folder may have the adapter's config, with its weights only in the checkpoints.
     fix = f"Give the base as the model, with --adapter {model}."
     if not (base := declared_base(source)):
         raise BadInput(f"The adapter {model} does not name its base model.", fix)
     try:
-        found = locate(model_key(base), source.table(CONFIG).get("revision"), options.trust_remote_code)
+        found = locate(model_key(base), source.table(ADAPTER_CONFIG).get("revision"), options.trust_remote_code)
     except Failure as failure:
         raise BadInput(f"The base of the adapter {model} is not available. {failure.problem.cause}", fix) from failure
+    if found.is_adapter:
+        raise BadInput(f"The base that the adapter {model} names, {found.name}, is an adapter too.", fix)
     return found, adapter or source
 
 
 def declared_base(adapter: Source) -> str:
     """Return the base model that the adapter's config names, or "" if it names none."""
-    return str(adapter.table(CONFIG).get("base_model_name_or_path") or "")
+    return str(adapter.table(ADAPTER_CONFIG).get("base_model_name_or_path") or "")
 
 
-def check(adapter: Source, base: Source, skeleton: Any) -> dict[str, float] | None:
+def check(adapter: Source, base: Source, skeleton: Any) -> Fit:
     """Raise BadInput unless the adapter fits the base model. `skeleton` is that model on the meta device.
 
     This runs before any weights are loaded. peft itself would only warn about unmatched weights, and then skip them.
-    For an adapter that can be hot-swapped, it returns the scale of each layer.
     """
     if importlib.util.find_spec("peft") is None:
         raise BadInput("Adapters need peft.", install_hint("adapters"))
     import peft
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
     try:
         config = peft.PeftConfig.from_pretrained(str(adapter.folder))
     except Exception as error:
         raise BadInput(
-            f"{CONFIG} of {adapter.name} is not valid: {summarize(error)}", adapter.repair_hint(CONFIG)
+            f"{ADAPTER_CONFIG} of {adapter.name} is not valid: {summarize(error)}", adapter.repair_hint(ADAPTER_CONFIG)
         ) from error
     if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):
         cause = f"{adapter.name} is a kind of adapter ({config.peft_type.value}) that works on the prompt."
         raise BadInput(cause, "Only those that work on weights, such as LoRA, DoRA and IA3, can be used here.")
+    if config.task_type not in (None, "CAUSAL_LM"):
+        cause = (
+            f"{adapter.name} was trained for the task {config.task_type}, as a reward model may be, and not to write."
+        )
+        raise BadInput(cause, "Give an adapter whose task_type is CAUSAL_LM.")
 
     def wrong_base(how: str) -> BadInput:
         declared = declared_base(adapter)
@@ -75,40 +90,65 @@ def check(adapter: Source, base: Source, skeleton: Any) -> dict[str, float] | No
         )
         return BadInput(f"The adapter {adapter.name} does not fit {base.name}: {how}", fix)
 
+    stored, notices = adapter_weights.read(adapter), list(_file_notices(adapter, base))
+    if vocabulary := adapter_weights.trained_vocabulary(adapter, stored, base, skeleton):
+        rows = skeleton.get_input_embeddings().weight.shape[0]
+        notices.append(
+            f"The embeddings are resized from {rows:,} to {vocabulary:,} tokens, as the adapter was trained."
+        )
+        embeddings.resize(skeleton, vocabulary)
+    tied_layers = _outer_layers(skeleton) if embeddings.are_tied(skeleton) else None
     base_shapes = {name: list(weight.shape) for name, weight in skeleton.state_dict().items()}
     try:
         with torch.device("meta"):
             adapted = peft.get_peft_model(skeleton, config, low_cpu_mem_usage=True)
         state = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    except ValueError as error:
+        optional = peft.get_peft_model_state_dict(adapted, save_embedding_layers=True)
+        # peft renames and fuses the weights of an adapter that was trained on an older layout of the model.
+        on_meta = {name: tensor.on_meta() for name, tensor in stored.items()}
+        converted = convert_peft_adapter_state_dict_for_transformers(adapted, config, on_meta, "default")
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
         raise wrong_base(summarize(error, 200)) from error
-    needed, saved = {name: list(weight.shape) for name, weight in state.items()}, _saved_shapes(adapter)
+    needed, saved = ({name: list(weight.shape) for name, weight in one.items()} for one in (state, converted))
     for name in sorted(needed.keys() | saved.keys()):
         # An adapter may also carry whole layers of the base, such as its embedding.
-        base_name = name.removeprefix("base_model.model.").replace(".base_layer", "")
-        if (wanted := needed.get(name, base_shapes.get(base_name))) != saved.get(name):
+        base_name = peft_keys.name_in_base(name)
+        wanted = needed.get(name, list(optional[name].shape) if name in optional else base_shapes.get(base_name))
+        if wanted != saved.get(name):
             raise wrong_base(
                 f"{base_name} is {saved.get(name, 'missing')} in it, and the model takes {wanted or 'none'}."
             )
-    return hot_swap.plain_scales(adapted, set(saved))
+    unties = tied_layers is not None and _outer_layers(skeleton) != tied_layers  # peft has wrapped one of them.
+    return Fit(hot_swap.plain_scales(adapted, set(stored)), vocabulary, unties, tuple(notices))
 
 
-def _saved_shapes(adapter: Source) -> dict[str, list[int]]:
-    [name] = adapter.weight_files()
-    if name.endswith(".safetensors"):
-        return {tensor.name: tensor.shape for tensor in tensors.read_header(adapter, name)}
-    fetch_weights(adapter, lambda *_: None)
-    saved = torch.load(adapter.folder / name, map_location="meta", weights_only=True)
-    return {key: list(weight.shape) for key, weight in saved.items()}
+def _outer_layers(model: Any) -> tuple[Any, Any]:
+    return model.get_input_embeddings(), model.get_output_embeddings()
+
+
+def _file_notices(adapter: Source, base: Source) -> Iterator[str]:
+    if adapter.name == base.name:
+        yield f"The adapter in {adapter.name} is applied to the full model beside it."
+    else:
+        yield from contents.notices(adapter)
+        yield from wrappers.unwrap(adapter_weights.stored(adapter), adapter.name).notices(adapter.name)
 
 
 def attach(model: Any, adapter: Source) -> Any:
     """Add the adapter to `model` in place, and return peft's wrapper around it."""
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(model, str(adapter.folder), torch_device="cpu")
+    with adapter_weights.folder_for_peft(adapter) as folder:
+        return PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
 
 
-def merged_folder() -> Path:
-    """Return the folder for the copy of the model that has the adapter merged in."""
-    return paths.scratch_folder() / "merged"
+def merge(model: Any, adapter: Source, fit: Fit) -> Any:
+    """Return the model with the adapter's changes in its own weights."""
+    head = model.get_output_embeddings()
+    adapted = attach(model, adapter)
+    if fit.unties:  # Otherwise a change to one layer would be merged into both.
+        embeddings.untie(model, head)
+    merged = adapted.merge_and_unload(safe_merge=True)
+    if fit.unties and embeddings.are_tied(merged):  # The adapter has brought a tied pair of its own.
+        embeddings.untie(merged, merged.get_output_embeddings())
+    return merged

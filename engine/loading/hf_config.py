@@ -10,6 +10,10 @@ from tpuchat.catalog import gguf, tensors
 from tpuchat.catalog.source import Source
 from tpuchat.errors import BadInput, summarize
 
+CUSTOM_GENERATE = "custom_generate/generate.py"
+TRUST_IT = "Read that code, and if you trust it, give --trust-remote-code."
+# The causal LM class of these types cannot read the checkpoint of the whole model, which has other names.
+_LOADED_WHOLE = ("Emu3ForConditionalGeneration",)
 _NOT_GENERATIVE = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForCTC")
 _GIVE_ANOTHER = "Give a text-generation model, such as Qwen/Qwen3-0.6B."
 
@@ -19,17 +23,40 @@ def read_config(source: Source, trust_remote_code: bool) -> Any:
     if source.gguf:
         return _from_gguf(source)
     raw = source.table("config.json")
-    if raw.get("model_type") not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in raw):
-        if "auto_map" in raw:
-            fix = "Read that code, and if you trust it, give --trust-remote-code."
-            raise BadInput(f"{source.name} needs Python code from its own repository.", fix)
+    has_code = bool(raw.get("auto_map"))
+    if str(raw.get("model_type")) not in transformers.CONFIG_MAPPING and not (trust_remote_code and has_code):
+        if has_code:
+            raise BadInput(f"{source.name} needs Python code from its own repository.", TRUST_IT)
         cause = f"transformers {transformers.__version__} does not know the model type {raw.get('model_type')!r}"
         raise BadInput(f"{cause} of {source.name}.", _GIVE_ANOTHER)
     try:
         return AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # Each config class validates in its own way.
+        if has_code and not trust_remote_code:
+            raise _needs_own_code(source.name, error) from error
         cause = f"config.json of {source.name} is not valid: {summarize(error)}"
         raise BadInput(cause, source.repair_hint("config.json")) from error
+
+
+def has_own_code(config: Any) -> bool:
+    return bool(getattr(config, "auto_map", None))
+
+
+def _needs_own_code(name: str, error: Exception) -> BadInput:
+    cause = f"{name} needs Python code from its own repository, since transformers' own fails on its config"
+    return BadInput(f"{cause}: {summarize(error, 200)}", TRUST_IT)
+
+
+def other_inputs(config: Any) -> str:
+    """Return what the model takes besides text, such as "images and audio", or "" if it takes only text."""
+    parts = " ".join(name for name, value in vars(config).items() if name.endswith("_config") and value)
+    sees = "vis" in parts or "vq_" in parts or not _is_causal_lm(config)
+    return " and ".join(kind for kind, is_taken in (("images", sees), ("audio", "audio" in parts)) if is_taken)
+
+
+def _is_causal_lm(config: Any) -> bool:
+    own_classes = getattr(config, "auto_map", None) or {}
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_classes
 
 
 def _from_gguf(source: Source) -> Any:
@@ -44,9 +71,7 @@ def auto_class(config: Any, name: str) -> Any:
     """Return the Auto class that loads this model. Raise BadInput if the model does not generate text."""
     architecture = (config.architectures or [config.model_type])[0]
     if not config.is_encoder_decoder and not architecture.endswith(_NOT_GENERATIVE):
-        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            return AutoModelForCausalLM
-        if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        if _is_causal_lm(config) and architecture not in _LOADED_WHOLE:
             return AutoModelForCausalLM
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return AutoModelForImageTextToText
@@ -60,6 +85,8 @@ def skeleton(config: Any, name: str, dtype: torch.dtype, trust_remote_code: bool
         with torch.device("meta"):
             return auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code).eval()
     except Exception as error:
+        if has_own_code(config) and not trust_remote_code:
+            raise _needs_own_code(name, error) from error
         raise BadInput(
             f"{name} cannot be built from its config.json: {summarize(error)}", "Check its sizes."
         ) from error

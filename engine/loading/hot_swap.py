@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpuchat.catalog.source import Source
+from tpuchat.engine.loading import adapter_weights
+from tpuchat.engine.loading.peft_keys import PREFIX
 from tpuchat.errors import BadInput, summarize
 
 _NAME = "default"  # peft's name for a model's only adapter.
-_PREFIX = "base_model.model."
 _HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base weights as they load.
 
 
@@ -39,7 +40,7 @@ def plain_scales(adapted: Any, saved_names: set[str]) -> dict[str, float] | None
         and all(type(layer) is Linear and not layer.lora_variant for layer in layers.values())
         and saved_names == {f"{name}.lora_{factor}.weight" for name in layers for factor in "AB"}
     )
-    return {name.removeprefix(_PREFIX): layer.scaling[_NAME] for name, layer in layers.items()} if is_plain else None
+    return {name.removeprefix(PREFIX): layer.scaling[_NAME] for name, layer in layers.items()} if is_plain else None
 
 
 class LoraSlots:
@@ -71,14 +72,12 @@ class LoraSlots:
 
 
 def read(adapter: Source, scales: dict[str, float]) -> dict[str, Factors]:
-    from peft import load_peft_weights
-
     try:
-        saved = load_peft_weights(str(adapter.folder), device="cpu")
+        saved = adapter_weights.read(adapter)
         return {
             name: Factors(
-                saved[f"{_PREFIX}{name}.lora_A.weight"].to(torch.float32, copy=True),
-                saved[f"{_PREFIX}{name}.lora_B.weight"].float() * scale,
+                saved[f"{PREFIX}{name}.lora_A.weight"][...].float(),
+                saved[f"{PREFIX}{name}.lora_B.weight"][...].float() * scale,
             )
             for name, scale in scales.items()
         }

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tpuchat.catalog import fingerprints
 from tpuchat.catalog.source import Source
 from tpuchat.engine.backends.registry import backend_for
-from tpuchat.engine.loading import adapters, hf_config, int8, quantization
+from tpuchat.engine.loading import adapters, embeddings, hf_config, int8, quantization
 from tpuchat.engine.sharding.model_spec import ModelSpec, Weight, wildcard
 from tpuchat.engine.sharding.planner import make_plan
 from tpuchat.errors import BadInput
@@ -27,7 +27,7 @@ class LoadPlan:
     hardware: Hardware
     source: Source
     adapter: Source | None
-    lora_scales: dict[str, float] | None  # By layer. None unless the adapter is a LoRA that can be hot-swapped.
+    adapter_fit: adapters.Fit
     files: Fingerprints  # Taken before they were read, so that a change during the load is noticed too.
     config: Any
     quantization: quantization.Quantized | None
@@ -41,6 +41,15 @@ class LoadPlan:
     def spec(self) -> ModelSpec:
         return self._spec_for(self.options)
 
+    @property
+    def lora_scales(self) -> dict[str, float] | None:
+        return self.adapter_fit.lora_scales
+
+    @property
+    def expands(self) -> bool:
+        """Whether the checkpoint is quantized, and is turned into plain weights as it loads."""
+        return self.quantization is not None and self.quantization.expands
+
     @cached_property
     def plan(self) -> Plan:
         return self.planned()
@@ -50,12 +59,19 @@ class LoadPlan:
         """Whether an adapter is merged into the base weights, which has to come before sharding or quantizing."""
         return self.adapter is not None and (self.plan.tp_size > 1 or self.options.quantize != "off")
 
+    @property
+    def loads_from_copy(self) -> bool:
+        """Whether each host first writes a plain copy of the model, because a rank cannot load the original."""
+        quantized = self.quantization
+        must_expand_whole = quantized is not None and not quantized.by_tensor and self.plan.tp_size > 1
+        return self.merges_adapter or must_expand_whole
+
     def differs_only_in_adapter(self, other: "LoadPlan") -> bool:
         """Whether both plans put the same base model, from the same files, on one chip with the same settings."""
 
         def base_of(plan: LoadPlan) -> object:
             source, settings = plan.source, replace(plan.options, model=None, revision=None, adapter=None)
-            return source.name, source.commit, plan.files.get(source.name), settings
+            return source.name, source.commit, plan.files.get(source.name), plan.adapter_fit.vocabulary, settings
 
         is_on_one_chip = self.plan.tp_size == other.plan.tp_size == 1
         return is_on_one_chip and not (self.merges_adapter or other.merges_adapter) and base_of(self) == base_of(other)
@@ -64,7 +80,8 @@ class LoadPlan:
         if self.adapter is None:
             return
         declared, base = adapters.declared_base(self.adapter), self.source.name
-        if declared and Path(declared).name != Path(base).name:
+        yield from self.adapter_fit.notices
+        if declared and Path(declared).name != Path(base).name and self.adapter.name != base:
             yield f"The adapter was trained on {declared}. It loads on {base}, but may not work as intended."
         if self.plan.quantize:
             yield "The adapter is merged before quantizing, and int8 rounds its smallest changes away."
@@ -74,12 +91,20 @@ class LoadPlan:
     def planned(self, **changes: Any) -> Plan:
         """The sharding and memory that the model would have with these changes to the options."""
         options = replace(self.options, **changes)
-        if not (quantized := self.quantization):
+        quantized = self.quantization
+        if quantized and not quantized.expands:
+            if _is_group(options, self.hardware):
+                cause = f"{self.source.name} is quantized with {quantized.scheme}, which runs on one chip only."
+                raise BadInput(cause, "Give --tp 1.")
+            plan = make_plan(self._spec_for(replace(options, tp=1)), replace(self.hardware, tp_sizes=[1]), options)
+        else:
             plan = make_plan(self._spec_for(options), self.hardware, options)
-            return plan if plan.fits or plan.quantize else self._offering_int8(plan, options)
-        if options.tp not in ("auto", 1) or self.hardware.hosts > 1:
-            raise BadInput(f"{self.source.name} is quantized, and such a model runs on one chip only.", "Give --tp 1.")
-        plan = make_plan(self._spec_for(replace(options, tp=1)), replace(self.hardware, tp_sizes=[1]), options)
+            plan = plan if plan.fits or plan.quantize else self._offering_int8(plan, options)
+        if not quantized:
+            return plan
+        if plan.tp_size > 1:
+            warning = f"# Use a copy with plain weights: transformers may cut {quantized.scheme} blocks apart."
+            plan = replace(plan, snippet=f"{warning}\n{plan.snippet}")
         return replace(
             plan, quantization=quantized.scheme, quantized_bytes=quantized.stored_bytes, obstacle=quantized.obstacle
         )
@@ -96,8 +121,13 @@ class LoadPlan:
         return replace(plan, advice=f"{plan.advice} With --quantize int8 it fits, at a small cost in accuracy.")
 
     def _spec_for(self, options: EngineOptions) -> ModelSpec:
-        spec = self.alone if self.hardware.hosts == 1 and options.tp in ("auto", 1) else self.sharded
+        spec = self.sharded if _is_group(options, self.hardware) else self.alone
         return spec if options.quantize == "off" else spec.in_int8(self.int8_patterns)
+
+
+def _is_group(options: EngineOptions, hardware: Hardware) -> bool:
+    """Whether several ranks are certain. With `--tp auto` the planner may still choose several."""
+    return hardware.hosts > 1 or options.tp not in ("auto", 1)
 
 
 def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | None = None) -> LoadPlan:
@@ -106,7 +136,7 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
     source, adapter = adapters.locate_with_base(options.model or backend.default_model, options, adapter_commit)
     files = fingerprints.take(one.name for one in (source, adapter) if one and one.commit is None)
     config = hf_config.read_config(source, options.trust_remote_code)
-    quantized = quantization.examine(source, config, backend)
+    quantized = quantization.examine(source, config, backend, _is_group(options, hardware))
     if quantized and not quantized.expands and options.quantize != "off":
         raise BadInput(f"{source.name} is already quantized with {quantized.scheme}.", "Leave out --quantize.")
     int8_patterns: set[str] = set()
@@ -114,8 +144,14 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
     def skeleton(dtype: str) -> Any:
         return hf_config.skeleton(copy.deepcopy(config), source.name, getattr(torch, dtype), options.trust_remote_code)
 
+    fit = adapters.check(adapter, source, skeleton("float32")) if adapter else adapters.Fit()
+
     def spec(dtype: str, try_widening: bool) -> ModelSpec:
         model, auto_class = skeleton(dtype), hf_config.auto_class(config, source.name).__name__
+        if fit.vocabulary:
+            embeddings.resize(model, fit.vocabulary)
+        if fit.unties:
+            embeddings.untie(model, model.get_output_embeddings())
         int8_patterns.update(map(wildcard, int8.weight_names(model)))
         return ModelSpec.from_model(
             model, source.name, auto_class, dtype, widened=try_widening and backend.widen_bfloat16(model)
@@ -128,7 +164,4 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
         alone = spec("bfloat16", try_widening=True)
     if quantized and not quantized.expands:
         alone = sharded = dataclasses.replace(alone, weights=[Weight("", (quantized.stored_bytes,), 1)])
-    lora_scales = adapters.check(adapter, source, skeleton("float32")) if adapter else None
-    return LoadPlan(
-        options, hardware, source, adapter, lora_scales, files, config, quantized, alone, sharded, int8_patterns
-    )
+    return LoadPlan(options, hardware, source, adapter, fit, files, config, quantized, alone, sharded, int8_patterns)

@@ -1,8 +1,8 @@
 """Loading the weights and the tokenizer that a load plan names."""
 
-import copy
 import gc
 import importlib.util
+import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -12,20 +12,23 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from transformers import DistributedConfig, GgufConfig, modeling_utils
+from transformers import DistributedConfig
 from transformers.utils import logging as transformers_logging
 
+from tpuchat import paths
 from tpuchat.catalog.download import fetch_weights
+from tpuchat.catalog.source import Source
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.failures import is_out_of_memory
-from tpuchat.engine.loading import adapters, hf_config, int8
+from tpuchat.engine.loading import adapters, embeddings, hf_config, int8, preflight
+from tpuchat.engine.loading.checkpoint import Checkpoint, use_custom_generate
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.engine.loading.tokenizer import require_tokenizer
 from tpuchat.engine.sharding.planner import overrides_of, require_fit
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
-from tpuchat.protocol.messages import Emit, Phase, Progress
-from tpuchat.text import plural
+from tpuchat.protocol.messages import Emit, Notice, Phase, Progress
+from tpuchat.text import size
 
 _PROGRESS_SECONDS = 0.1
 
@@ -56,18 +59,16 @@ def require_loadable(load_plan: LoadPlan) -> None:
     needed = backend.hub_kernel_packages if load_plan.options.kernels else ()
     if missing := [package for package in needed if importlib.util.find_spec(package) is None]:
         raise BadInput(f"--kernels needs {' and '.join(missing)}.", install_hint(backend.hub_kernel_extra))
-    source = load_plan.source
-    source.weight_files()
-    if source.commit is None:
-        fetch_weights(source, lambda *_: None)  # For a local folder this only checks that the files are whole.
+    preflight.check_weights(load_plan.source, load_plan.config, load_plan.options.trust_remote_code, load_plan.expands)
     require_tokenizer(load_plan)
 
 
 def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit, base: Any = None) -> Any:
     """Load the model with its adapter. `base` is the same model without one, if that is on the device already."""
-    plan = load_plan.plan
-    folder = adapters.merged_folder() if load_plan.merges_adapter else load_plan.source.folder
-    placement: dict[str, Any] = {"device_map": "cpu" if plan.quantize else backend.device}
+    plan, source = load_plan.plan, load_plan.source
+    load = _load_copy if load_plan.loads_from_copy else _load_original
+    finishes_on_host = plan.tp_size == 1 and bool(plan.quantize or load_plan.adapter_fit.vocabulary)
+    placement: dict[str, Any] = {"device_map": "cpu" if finishes_on_host else backend.device}
     if plan.tp_size > 1:
         placement = {"distributed_config": DistributedConfig(tp_size=plan.tp_size, tp_plan=overrides_of(plan))}
     if base is not None:
@@ -75,80 +76,74 @@ def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit, base: Any = No
     elif plan.quantize:
         quantizer = int8.Quantizer(load_plan.spec.vocabulary, backend)
         with quantizer.watching():
-            model = _load(load_plan, folder, emit, **placement)
+            model = load(load_plan, emit, **placement)
         quantizer.finish(model)
-        if plan.tp_size == 1:
-            model.to(backend.device)
     else:
-        model = _load(load_plan, folder, emit, **placement)
+        model = load(load_plan, emit, **placement)
+    if finishes_on_host:
+        model.to(backend.device)
     if load_plan.adapter and not load_plan.merges_adapter:
         adapters.attach(model, load_plan.adapter)
     if load_plan.spec.widened:
         backend.widen_bfloat16(model)
+    if load_plan.options.trust_remote_code and source.has(hf_config.CUSTOM_GENERATE):
+        use_custom_generate(model, source)
     return model.eval().requires_grad_(False)
 
 
 def prepare_host(load_plan: LoadPlan, emit: Emit) -> None:
-    """Do once for this host what its ranks would otherwise each do: download the model and merge its adapter."""
+    """Do once for this host what its ranks would otherwise each do: download the model, and write any plain copy."""
     download(load_plan, emit)
+    if not load_plan.loads_from_copy:
+        return
+    folder = folder_of_copy()
+    shutil.rmtree(folder, ignore_errors=True)
+    needed, free = sum(weight.bytes for weight in load_plan.sharded.weights), shutil.disk_usage(folder.parent).free
+    if needed > free:
+        cause = f"A plain copy of the model needs {size(needed)} in {folder.parent}, and {size(free)} is free."
+        raise Failure(cause, "Free some space, or set TPUCHAT_HOME to a larger disk.")
+    model = _load_original(load_plan, emit, device_map="cpu")
     if load_plan.adapter:
-        model = _load(load_plan, load_plan.source.folder, emit, device_map="cpu")
         emit(Progress(Phase.LOADING, "Merging the adapter"))
-        adapters.attach(model, load_plan.adapter).merge_and_unload(safe_merge=True).save_pretrained(
-            adapters.merged_folder()
-        )
-        del model
-        gc.collect()  # This process lives on, as torchrun or as the one rank.
+        model = adapters.merge(model, load_plan.adapter, load_plan.adapter_fit)
+    emit(Progress(Phase.LOADING, "Writing a plain copy of the model"))
+    model.save_pretrained(folder)
+    del model
+    gc.collect()  # This process lives on, as torchrun or as the one rank.
 
 
-def _load(load_plan: LoadPlan, folder: Path, emit: Emit, **placement: Any) -> Any:
+def folder_of_copy() -> Path:
+    """Return the folder for the copy of the model that is expanded, or has the adapter merged in."""
+    return paths.scratch_folder() / "plain-copy"
+
+
+def _load_original(load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
+    checkpoint = Checkpoint(load_plan.source, load_plan.config, load_plan.options.trust_remote_code, load_plan.expands)
+    model = _load(checkpoint, load_plan, emit, **placement)
+    if vocabulary := load_plan.adapter_fit.vocabulary:
+        embeddings.resize(model, vocabulary)
+    return model
+
+
+def _load_copy(load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
+    source, trusted = Source(load_plan.source.name, folder_of_copy()), load_plan.options.trust_remote_code
+    checkpoint = Checkpoint(source, hf_config.read_config(source, trusted), trusted, expands=False)
+    return _load(checkpoint, load_plan, emit, **placement)
+
+
+def _load(checkpoint: Checkpoint, load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
     plan, source = load_plan.plan, load_plan.source
-    if source.gguf:  # Always expanded: to stay packed it would fetch kernels, which are code, from the Hub.
-        placement |= {"gguf_file": source.gguf, "quantization_config": GgufConfig(dequantize=True)}
-        placement["config"] = copy.deepcopy(load_plan.config)  # Reading it from the file again would take seconds.
-    _report_loading(_Throttle(emit, Progress(Phase.LOADING, "Loading weights")))
     try:
-        with _reading_without_mmap():
-            model, report = hf_config.auto_class(load_plan.config, source.name).from_pretrained(
-                folder,
-                dtype=getattr(torch, plan.dtype),
-                trust_remote_code=load_plan.options.trust_remote_code,
-                ignore_mismatched_sizes=True,  # So that they come back by name, to be refused below.
-                output_loading_info=True,
-                **placement,
-            )
+        with _reporting_progress(_Throttle(emit, Progress(Phase.LOADING, "Loading weights"))):
+            model, notices = checkpoint.load(dtype=getattr(torch, plan.dtype), **placement)
     except (OSError, ValueError, EOFError, RuntimeError) as error:
         if is_out_of_memory(error) or plan.tp_size > 1:
             raise
         fix = source.repair_hint(source.weight_files()[0])
         raise BadInput(f"The weights of {source.name} cannot be loaded: {summarize(error)}", fix) from error
-    # transformers fills such weights with random numbers and carries on.
-    if unfilled := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
-        cause = f"{source.name} lacks {plural(len(unfilled), 'weight')} of the size its config asks for"
-        raise BadInput(f"{cause}, such as {unfilled[0]}.", "Check that config.json and the weights belong together.")
+    for notice in notices:
+        emit(Notice(notice))
     return model
-
-
-@contextmanager
-def _reading_without_mmap() -> Iterator[None]:
-    """Make transformers read each tensor into memory of its own.
-
-    By default a weight on the CPU stays a view of its file, so a file that is overwritten would change the running
-    model. transformers' own `disable_mmap` holds each file in memory twice, and does nothing for pytorch_model.bin.
-    """
-    safe_open, load_state_dict = modeling_utils.safe_open, modeling_utils.load_state_dict
-
-    def open_for_pread(*args: Any, **options: Any) -> Any:
-        return safe_open(*args, **options | {"backend": "pread"})
-
-    def load_copies(*args: Any, **options: Any) -> Any:
-        return {name: tensor.clone() for name, tensor in load_state_dict(*args, **options).items()}
-
-    modeling_utils.safe_open, modeling_utils.load_state_dict = open_for_pread, load_copies
-    try:
-        yield
-    finally:
-        modeling_utils.safe_open, modeling_utils.load_state_dict = safe_open, load_state_dict
 
 
 def swap_in_kernels(model: Any) -> dict[str, int]:
@@ -163,7 +158,8 @@ def swap_in_kernels(model: Any) -> dict[str, int]:
     return dict(Counter(type(module).__name__ for module in changed))
 
 
-def _report_loading(report: _Throttle) -> None:
+@contextmanager
+def _reporting_progress(report: _Throttle) -> Iterator[None]:
     """Send the progress of loading to `report`, in place of transformers' progress bar."""
 
     def counted(weights: Any) -> Iterator[Any]:
@@ -174,4 +170,8 @@ def _report_loading(report: _Throttle) -> None:
     def hook(make_bar: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return counted(args[0]) if kwargs.get("desc") == "Loading weights" else make_bar(*args, **kwargs)
 
-    transformers_logging.set_tqdm_hook(hook)
+    previous = transformers_logging.set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous)

@@ -28,6 +28,7 @@ def fetch_weights(source: Source, on_progress: OnProgress) -> None:
             raise BadInput(f"{cause} {source.unreachable}".strip(), fix)
         _download(source, missing, on_progress)
     for name in names:
+        source.refuse_lfs_pointer(name)
         if name.endswith(".safetensors"):
             tensors.read_header(source, name)
 
@@ -51,7 +52,8 @@ def _download(source: Source, names: list[str], on_progress: OnProgress) -> None
         report(0)
         with hub.translate_errors(source.name):
             _fetch_resumably(source, name, _progress_bar_class(report))
-            hf_hub_download(source.repo, name, revision=source.commit, tqdm_class=_progress_bar_class(report))
+            path = source.path_in_repo(name)
+            hf_hub_download(source.repo, path, revision=source.commit, tqdm_class=_progress_bar_class(report))
         report(source.remote_sizes[name])
 
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
@@ -69,12 +71,13 @@ def _fetch_resumably(source: Source, name: str, bar: Any) -> None:
     from huggingface_hub.utils._headers import build_hf_headers
     from huggingface_hub.utils._runtime import is_xet_available
 
-    url = hf_hub_url(source.repo, name, revision=source.commit)
+    url = hf_hub_url(source.repo, source.path_in_repo(name), revision=source.commit)
     metadata = get_hf_file_metadata(url)
     is_sha256 = metadata.etag and len(metadata.etag) == 64 and metadata.etag.isalnum()
     if not is_sha256 or (metadata.xet_file_data and is_xet_available()):
         return
-    blob = source.folder.parents[1] / "blobs" / str(metadata.etag)
+    repo_folder = source.folder.parents[1 + len(Path(source.subfolder).parts)]
+    blob = repo_folder / "blobs" / str(metadata.etag)
     if blob.exists():
         return
     blob.parent.mkdir(exist_ok=True)

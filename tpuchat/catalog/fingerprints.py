@@ -40,6 +40,7 @@ def _digest(path: Path) -> str:
     files, facts = [path], []
     with suppress(OSError):  # It is one file, or it is gone.
         files = [path / name for name in os.listdir(path) if any(fnmatch(name, kind) for kind in _MODEL_FILES)]
+        files += path.glob("custom_generate/*.py")
     for file in sorted(files):
         with suppress(OSError):
             stat = file.stat()

@@ -1,18 +1,19 @@
 """Locates a model and fetches its small files, so that it can be planned before its weights are downloaded."""
 
 import json
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tpuchat.catalog import hub
+from tpuchat.catalog import contents, hub, weight_files
+from tpuchat.catalog.weight_files import ADAPTER_CONFIG
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
 from tpuchat.text import one_line
 
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", "README.md")
-_CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")  # In the order that transformers prefers.
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -22,24 +23,37 @@ class Source:
     name: str
     folder: Path
     commit: str | None = None  # None for a local folder.
-    # The size of every file in the repo, if the Hub answered.
+    # The size of every file in the repo, or in its subfolder, if the Hub answered.
     remote_sizes: dict[str, int] = field(default_factory=dict)
     unreachable: str = ""  # Why the Hub could not be reached, if the cache was used instead.
     gguf: str | None = None  # The file's name, if the model is a single GGUF file.
+    subfolder: str = ""  # Where `folder` is within the Hub repo.
+    as_adapter: bool = False  # Whether this stands for the folder's adapter, even if a full model lies beside it.
 
     @property
     def repo(self) -> str:
-        return self.name.removesuffix(f"/{self.gguf}")
+        return self.name.removesuffix(f"/{self.gguf or self.subfolder}")
+
+    def path_in_repo(self, name: str) -> str:
+        return str(Path(self.subfolder, name))
 
     @property
     def is_adapter(self) -> bool:
-        has_checkpoint = any(self.has(name) or self.has(f"{name}.index.json") for name in _CHECKPOINTS)
-        return self.has("adapter_config.json") and not has_checkpoint and not self.gguf
+        if self.gguf or not self.has(ADAPTER_CONFIG):
+            return False
+        return self.as_adapter or not (self.has("config.json") and weight_files.of_model(self))
 
     @property
     def has_headers(self) -> bool:
         """Whether the tensors' names and shapes can be read without loading the weights."""
-        return bool(self.gguf) or self.has("model.safetensors") or self.has("model.safetensors.index.json")
+        names = weight_files.chosen(self)
+        return bool(names) and names[0].endswith((".safetensors", ".gguf")) and not weight_files.are_by_rank(names)
+
+    def weight_files(self) -> list[str]:
+        """Return the files of the checkpoint that will be loaded. Repos often hold other formats too."""
+        if names := weight_files.chosen(self):
+            return names
+        raise contents.refusal_without_weights(self)
 
     def size(self, name: str) -> int:
         path = self.folder / name
@@ -49,9 +63,16 @@ class Source:
         """Return whether the model has this file, locally or on the Hub."""
         return name in self.remote_sizes or (self.folder / name).is_file()
 
+    def files(self, depth: int = 1) -> set[str]:
+        """Return the model's files, locally or on the Hub. A depth of 1 leaves out those in subfolders."""
+        paths = (path for level in range(depth) for path in self.folder.glob("*/" * level + "*"))
+        local = {str(path.relative_to(self.folder)) for path in paths if os.path.isfile(path)}
+        return local | {name for name in self.remote_sizes if name.count("/") < depth}
+
     def text(self, name: str) -> str:
         """Return the text of a small file, or "" if the model lacks it."""
         path = self.folder / name
+        self.refuse_lfs_pointer(name)
         return read_text(path, 1024**3) if path.is_file() else ""
 
     def table(self, name: str) -> dict[str, Any]:
@@ -69,48 +90,48 @@ class Source:
             raise BadInput(cause, "Save it as plain UTF-8.")
         return table
 
-    def weight_files(self) -> list[str]:
-        """Return the files of the checkpoint that will be loaded. Repos often hold other formats too."""
-        if self.gguf:
-            return [self.gguf]
-        for single in (*_CHECKPOINTS, *_ADAPTER_WEIGHTS):
-            if self.has(single):
-                return [single]
-            if weight_map := self.table(f"{single}.index.json").get("weight_map"):
-                names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
-                if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
-                    raise BadInput(f"{single}.index.json of {self.name} does not list files of its own folder.")
-                return names
-        if self.unreachable:
-            raise BadInput(f"{self.name} is only partly downloaded. {self.unreachable}", "Run it once online.")
-        raise BadInput(f"{self.name} has no weights.", "It needs model.safetensors, or shards and their index.")
+    def refuse_lfs_pointer(self, name: str) -> None:
+        if self._is_lfs_pointer(name):
+            cause = f"{name} of {self.name} is a Git LFS pointer, not the file itself."
+            raise BadInput(cause, "Run `git lfs pull` there.")
+
+    def _is_lfs_pointer(self, name: str) -> bool:
+        try:
+            with (self.folder / name).open("rb") as file:
+                return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+        except OSError:  # Whoever reads the file reports this.
+            return False
 
     def repair_hint(self, name: str) -> str:
         """Return advice for the user on how to repair a damaged file."""
         if self.commit:
-            return f"Fetch it again: hf download {self.repo} {name} --force-download"
+            return f"Fetch it again: hf download {self.repo} {self.path_in_repo(name)} --force-download"
+        # The caller may not know which file failed: a tokenizer, for one, reads several.
+        related = (other for other in sorted(self.files()) if Path(other).stem == Path(name).stem)
+        if pointer := next(filter(self._is_lfs_pointer, related), None):
+            return f"{pointer} is a Git LFS pointer. Run `git lfs pull` in {self.folder}."
         if name.endswith((".safetensors", ".bin", ".gguf")):
             return f"If {self.folder / name} is still being written, wait for that. Otherwise save or copy it again."
         return f"Correct {self.folder / name}, or copy it again."
 
 
 def locate(model: str, revision: str | None = None, with_code: bool = False) -> Source:
-    """Find a model by its absolute path or Hub id, either of which may end in the name of a GGUF file.
+    """Find a model by its absolute path or Hub id. A GGUF file's name may follow either, and a subfolder the id.
 
     For a Hub model, this downloads the config and tokenizer files, and with `with_code` also the Python files.
     """
-    location, gguf = model, None
-    if model.endswith(".gguf") and not Path(model).is_dir():
-        parts = model.split("/")
-        split = -1 if Path(model).is_absolute() else 2  # A Hub id has two parts, and the rest is the file's path.
-        location, gguf = "/".join(parts[:split]) or "/", "/".join(parts[split:]) or None
-    if Path(location).is_absolute():
-        source = _in_folder(Path(location))
+    is_gguf = model.endswith(".gguf") and not Path(model).is_dir()
+    if Path(model).is_absolute():
+        gguf = Path(model).name if is_gguf else None
+        source = _in_folder(Path(model).parent if is_gguf else Path(model))
     else:
+        parts = model.split("/")
+        repo, rest = "/".join(parts[:2]), "/".join(parts[2:])  # A Hub id has two parts, and the rest is a path in it.
+        gguf, subfolder = (rest or None, "") if is_gguf else (None, rest)
         try:
-            source = _on_hub(location, revision, with_code)
+            source = _on_hub(repo, subfolder, revision, with_code)
         except hub.Unreachable as error:
-            source = _in_cache(location, revision, gguf, error)
+            source = _in_cache(repo, subfolder, revision, gguf, error)
     if gguf or not (source.has("config.json") or source.is_adapter):
         return _as_gguf(source, gguf)
     source.table("config.json")  # Raises now if the config is not valid JSON.
@@ -119,16 +140,16 @@ def locate(model: str, revision: str | None = None, with_code: bool = False) -> 
 
 def _as_gguf(source: Source, name: str | None) -> Source:
     """Narrow a source to the GGUF file `name`, or to its only GGUF file."""
-    available = {*source.remote_sizes, *(path.name for path in source.folder.glob("*.gguf"))}
-    files = sorted(file for file in available if file.endswith(".gguf"))
+    files = sorted(file for file in {*source.remote_sizes, *source.files()} if file.endswith(".gguf"))
     choices = f"Name one of its files, such as {source.name}/{files[0]}." if files else ""
     if name and not source.has(name):
         raise BadInput(f"{source.name} has no file {name}.", choices or "Check the name.")
     if not name and len(files) > 1:
         raise BadInput(f"{source.name} holds {len(files)} GGUF files: {one_line(', '.join(files), 300)}.", choices)
     if not name and not files:
-        fix = "Give a model that was saved with transformers' save_pretrained."
-        raise BadInput(f"{source.name} has no config.json, so it is not a transformers model.", fix)
+        raise contents.refusal_without_config(source)
+    if source.subfolder:  # A GGUF file is named by its whole path in the repo.
+        return locate(f"{source.name}/{files[0]}", source.commit)
     name = name or files[0]
     return replace(source, name=f"{source.name}/{name}", gguf=name)
 
@@ -140,30 +161,30 @@ def _in_folder(folder: Path) -> Source:
     return Source(str(folder), folder)
 
 
-def _on_hub(model: str, revision: str | None, with_code: bool) -> Source:
+def _on_hub(repo: str, subfolder: str, revision: str | None, with_code: bool) -> Source:
     from huggingface_hub import HfApi, snapshot_download
 
+    name, prefix = (f"{repo}/{subfolder}", f"{subfolder}/") if subfolder else (repo, "")
     suffixes = (*_SMALL_SUFFIXES, ".py") if with_code else _SMALL_SUFFIXES
-    with hub.translate_errors(model):
-        info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=hub.TIMEOUT_SECONDS)
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-        small = [
-            name
-            for name in sizes
-            if name.endswith(suffixes) and ("/" not in name or name.startswith("additional_chat_templates/"))
-        ]
-        folder = Path(snapshot_download(model, revision=revision, allow_patterns=small))
-        folder.mkdir(parents=True, exist_ok=True)  # A repo of GGUF files may have no small files to download.
-    return Source(model, folder, folder.name, sizes)
+    folders = ("", "additional_chat_templates", *(["custom_generate"] if with_code else []))
+    with hub.translate_errors(name):
+        info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=hub.TIMEOUT_SECONDS)
+        files = (file for file in info.siblings or [] if file.rfilename.startswith(prefix))
+        sizes = {file.rfilename.removeprefix(prefix): file.size or 0 for file in files}
+        if subfolder and not sizes:
+            raise BadInput(f"{repo} has no folder {subfolder}.", "Check the name.")
+        small = [prefix + file for file in sizes if file.endswith(suffixes) and file.rpartition("/")[0] in folders]
+        snapshot = Path(snapshot_download(repo, revision=revision, allow_patterns=small))
+        (snapshot / subfolder).mkdir(parents=True, exist_ok=True)  # A repo of GGUF files may have no small files.
+    return Source(name, snapshot / subfolder, snapshot.name, sizes, subfolder=subfolder)
 
 
-def _in_cache(model: str, revision: str | None, gguf: str | None, why: hub.Unreachable) -> Source:
+def _in_cache(repo: str, subfolder: str, revision: str | None, gguf: str | None, why: hub.Unreachable) -> Source:
     from huggingface_hub import try_to_load_from_cache
 
-    names = [gguf] if gguf else ["config.json", "adapter_config.json"]
-    found = (try_to_load_from_cache(model, name, revision=revision) for name in names)
-    config = next((path for path in found if isinstance(path, str)), None)
-    if config is None:
-        raise hub.Unreachable(f"{model} is not in the local cache. {why.problem.cause}", why.problem.fix)
-    folder = Path(config).parents[(gguf or "").count("/")]
-    return Source(model, folder, folder.name, unreachable=why.problem.cause)
+    name = f"{repo}/{subfolder}" if subfolder else repo
+    for marker in [Path(gguf)] if gguf else [Path(subfolder, "config.json"), Path(subfolder, ADAPTER_CONFIG)]:
+        if isinstance(cached := try_to_load_from_cache(repo, str(marker), revision=revision), str):
+            snapshot = Path(cached).parents[len(marker.parts) - 1]
+            return Source(name, snapshot / subfolder, snapshot.name, unreachable=why.problem.cause, subfolder=subfolder)
+    raise hub.Unreachable(f"{name} is not in the local cache. {why.problem.cause}", why.problem.fix)

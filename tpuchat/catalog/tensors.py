@@ -40,6 +40,7 @@ def read_all(source: Source) -> list[Tensor]:
 
 
 def _read_gguf(source: Source, name: str) -> list[Tensor]:
+    source.refuse_lfs_pointer(name)
     path = gguf.folder_with_head(source) / name
     try:
         table = gguf.table_of_tensors(path)
@@ -58,10 +59,8 @@ def read_header(source: Source, name: str) -> list[Tensor]:
     if not source.has(name):
         raise damaged("is missing")
     size = source.size(name)
-    start = _read(source, name, 0, 8)
-    if start == b"version ":
-        raise BadInput(f"{name} of {source.name} is a Git LFS pointer, not the weights.", "Run `git lfs pull` there.")
-    length = int.from_bytes(start, "little")
+    source.refuse_lfs_pointer(name)
+    length = _header_length(source, name)
     if length > _MAX_HEADER_BYTES:
         raise damaged(f"is not a safetensors file: it claims a header of {length:,} bytes")
     if 8 + length > size:
@@ -89,6 +88,22 @@ def read_header(source: Source, name: str) -> list[Tensor]:
     return tensors
 
 
+def read_start(source: Source, tensor_name: str, elements: int) -> tuple[Tensor, bytes] | None:
+    """Return a tensor of a safetensors checkpoint with the bytes of its first elements, or None if there is none."""
+    for name in source.weight_files():
+        offset = 0
+        for tensor in read_header(source, name):
+            if tensor.name == tensor_name and tensor.elements:
+                length = tensor.bytes * min(elements, tensor.elements) // tensor.elements
+                return tensor, _read(source, name, 8 + _header_length(source, name) + offset, length)
+            offset += tensor.bytes
+    return None
+
+
+def _header_length(source: Source, name: str) -> int:
+    return int.from_bytes(_read(source, name, 0, 8), "little")
+
+
 def _read(source: Source, name: str, start: int, length: int) -> bytes:
     path = source.folder / name
     if path.is_file():
@@ -98,4 +113,4 @@ def _read(source: Source, name: str, start: int, length: int) -> bytes:
                 return file.read(length)
         except OSError as error:
             raise BadInput(f"Cannot read {path}: {error.strerror}.", "Check its permissions.") from error
-    return hub.read_range(source.name, source.commit, name, start, length)
+    return hub.read_range(source.repo, source.commit, source.path_in_repo(name), start, length)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from tpuchat import chips, text
 from tpuchat.cli import flags, output
@@ -33,10 +34,17 @@ def make_plan(options: EngineOptions, chip: str | None) -> Plan:
     load_backend_only_for("cpu" if chip else options.device)
     with output.library_noise_logged():
         from tpuchat.engine.backends import detect
-        from tpuchat.engine.loading import load_plan
+        from tpuchat.engine.loading import load_plan, preflight
 
         hardware = detect.hypothetical(chips.GENERATIONS[chip]) if chip else detect.find_hardware(options)[1]
-        return load_plan.prepare(options, hardware).plan
+        prepared = load_plan.prepare(options, hardware)
+        notices, obstacle = preflight.survey(
+            prepared.source, prepared.adapter, prepared.config, options.trust_remote_code, prepared.expands
+        )
+        plan = replace(prepared.plan, obstacle=prepared.plan.obstacle or obstacle)
+    for notice in (*notices, *prepared.adapter_notices()):
+        output.note(notice)
+    return plan
 
 
 def _print(plan: Plan) -> None:

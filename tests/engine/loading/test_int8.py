@@ -15,6 +15,7 @@ from tpuchat.engine.backends import int8
 from tpuchat.engine.backends.libtpu_flags import set_libtpu_flags
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.inspect import tensor_stats
+from tpuchat.engine.loading import weights
 from tpuchat.engine.loading.int8 import Quantizer
 from tpuchat.protocol.options import EngineOptions
 
@@ -71,10 +72,11 @@ def test_float16_does_not_overflow_and_a_row_of_zeros_stays_zero():
 
 
 def test_each_weight_is_quantized_before_the_next_is_read(saved, monkeypatch):
+    prepared = prepare(saved("llama"), quantize="int8")
     events, read, quantize = [], core_model_loading._materialize_copy, int8.quantize
     monkeypatch.setattr(core_model_loading, "_materialize_copy", lambda *given: events.append("r") or read(*given))
     monkeypatch.setattr(int8, "quantize", lambda *given: events.append("q") or quantize(*given))
-    load(saved("llama"), quantize="int8")
+    weights.load_model(prepared, backends.cpu(), lambda _: None)
     assert events.count("q") == 2 * 7 + 1
     assert "rrrrr" not in "".join(events)  # The embedding, the output layer and a norm come before the first.
 
