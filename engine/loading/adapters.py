@@ -56,6 +56,11 @@ def declared_base(adapter: Source) -> str:
     return str(adapter.table(ADAPTER_CONFIG).get("base_model_name_or_path") or "")
 
 
+def needs_whole_model(adapter: Source) -> bool:
+    """Whether the adapter was trained on a model with its vision tower, in which the text layers have longer names."""
+    return any(".language_model." in name for name in adapter_weights.read(adapter))
+
+
 def check(adapter: Source, base: Source, skeleton: Any) -> Fit:
     """Raise BadInput unless the adapter fits the base model. `skeleton` is that model on the meta device.
 

@@ -23,10 +23,16 @@ log = logging.getLogger(__name__)
 class Checkpoint:
     """A model's weights, once their files are on this host. Opening them reads only their names and shapes."""
 
-    def __init__(self, source: Source, config: Any, trust_remote_code: bool, expands: bool) -> None:
-        """`expands` says that a quantized checkpoint is to be turned into plain weights."""
+    def __init__(
+        self, source: Source, config: Any, trust_remote_code: bool, expands: bool, whole: bool = False
+    ) -> None:
+        """`expands` says that a quantized checkpoint is to be turned into plain weights.
+
+        `whole` asks for the class with the vision tower, where there is also one without.
+        """
+        self._auto_class = hf_config.auto_class(config, source.name, whole)
         self._source, self._config, self._trusted = source, config, trust_remote_code
-        self._skeleton = hf_config.skeleton(copy.deepcopy(config), source.name, torch.float32, trust_remote_code)
+        self._skeleton = hf_config.skeleton(copy.deepcopy(config), source.name, torch.float32, trust_remote_code, whole)
         self._notices: list[str] = []
         settings = quantization.settings_of(config)
         self._dequantizes = expands and settings.get("quant_method") in dequantize.METHODS
@@ -90,7 +96,7 @@ class Checkpoint:
             options["config"] = copy.deepcopy(self._config)  # Reading it from the file again would take seconds.
         with _reading_without_mmap():
             return _from_pretrained(
-                hf_config.auto_class(self._config, source.name),
+                self._auto_class,
                 source.folder,
                 trust_remote_code=self._trusted,
                 **options,

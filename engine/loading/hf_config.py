@@ -67,20 +67,24 @@ def _from_gguf(source: Source) -> Any:
         raise BadInput(f"transformers cannot read {source.name}: {summarize(error)}", _GIVE_ANOTHER) from error
 
 
-def auto_class(config: Any, name: str) -> Any:
-    """Return the Auto class that loads this model. Raise BadInput if the model does not generate text."""
+def auto_class(config: Any, name: str, whole: bool = False) -> Any:
+    """Return the Auto class that loads this model. Raise BadInput if the model does not generate text.
+
+    Some models that can see have a class for their text part alone. That one is taken, unless `whole` is set.
+    """
     architecture = (config.architectures or [config.model_type])[0]
     if not config.is_encoder_decoder and not architecture.endswith(_NOT_GENERATIVE):
-        if _is_causal_lm(config) and architecture not in _LOADED_WHOLE:
+        can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if _is_causal_lm(config) and not (can_see and (whole or architecture in _LOADED_WHOLE)):
             return AutoModelForCausalLM
-        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        if can_see:
             return AutoModelForImageTextToText
     raise BadInput(f"{name} is a {architecture}, not a causal language model.", _GIVE_ANOTHER)
 
 
-def skeleton(config: Any, name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def skeleton(config: Any, name: str, dtype: torch.dtype, trust_remote_code: bool, whole: bool = False) -> Any:
     """Build the model on the meta device, so that it has every module and shape but uses no memory."""
-    auto = auto_class(config, name)
+    auto = auto_class(config, name, whole)
     try:
         with torch.device("meta"):
             return auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code).eval()

@@ -28,6 +28,7 @@ class LoadPlan:
     source: Source
     adapter: Source | None
     adapter_fit: adapters.Fit
+    whole: bool  # Whether the adapter needs the class with the vision tower.
     files: Fingerprints  # Taken before they were read, so that a change during the load is noticed too.
     config: Any
     quantization: quantization.Quantized | None
@@ -71,7 +72,8 @@ class LoadPlan:
 
         def base_of(plan: LoadPlan) -> object:
             source, settings = plan.source, replace(plan.options, model=None, revision=None, adapter=None)
-            return source.name, source.commit, plan.files.get(source.name), plan.adapter_fit.vocabulary, settings
+            shape = plan.alone.auto_class, plan.adapter_fit.vocabulary
+            return source.name, source.commit, plan.files.get(source.name), shape, settings
 
         is_on_one_chip = self.plan.tp_size == other.plan.tp_size == 1
         return is_on_one_chip and not (self.merges_adapter or other.merges_adapter) and base_of(self) == base_of(other)
@@ -140,14 +142,16 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
     if quantized and not quantized.expands and options.quantize != "off":
         raise BadInput(f"{source.name} is already quantized with {quantized.scheme}.", "Leave out --quantize.")
     int8_patterns: set[str] = set()
+    whole = adapter is not None and adapters.needs_whole_model(adapter)
 
     def skeleton(dtype: str) -> Any:
-        return hf_config.skeleton(copy.deepcopy(config), source.name, getattr(torch, dtype), options.trust_remote_code)
+        trusted = options.trust_remote_code
+        return hf_config.skeleton(copy.deepcopy(config), source.name, getattr(torch, dtype), trusted, whole)
 
     fit = adapters.check(adapter, source, skeleton("float32")) if adapter else adapters.Fit()
 
     def spec(dtype: str, try_widening: bool) -> ModelSpec:
-        model, auto_class = skeleton(dtype), hf_config.auto_class(config, source.name).__name__
+        model, auto_class = skeleton(dtype), hf_config.auto_class(config, source.name, whole).__name__
         if fit.vocabulary:
             embeddings.resize(model, fit.vocabulary)
         if fit.unties:
@@ -164,4 +168,6 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
         alone = spec("bfloat16", try_widening=True)
     if quantized and not quantized.expands:
         alone = sharded = dataclasses.replace(alone, weights=[Weight("", (quantized.stored_bytes,), 1)])
-    return LoadPlan(options, hardware, source, adapter, fit, files, config, quantized, alone, sharded, int8_patterns)
+    return LoadPlan(
+        options, hardware, source, adapter, fit, whole, files, config, quantized, alone, sharded, int8_patterns
+    )

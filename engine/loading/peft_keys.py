@@ -34,14 +34,19 @@ def as_saved_by_peft(state: StateDict, with_base: bool) -> StateDict:
     wanted = next(iter(names)) if len(names) == 1 else "default"
     own = re.compile(rf"(\.modules_to_save)?\.{re.escape(wanted)}(?=\.|$)")
     if not any(map(own.search, state)):
-        return {PREFIX + key.removeprefix(PREFIX): tensor for key, tensor in state.items()}
+        return {_prefixed(key): tensor for key, tensor in state.items()}
     others = {f".{name}." for name in names - {wanted}} | {".original_module."}
     return {
         # peft also drops the last word of the name of DoRA's magnitudes.
-        PREFIX + own.sub("", key.removeprefix(PREFIX)).replace("_vector.weight", "_vector"): tensor
+        _prefixed(own.sub("", key)).replace("_vector.weight", "_vector"): tensor
         for key, tensor in state.items()
         if own.search(key) or (with_base and not any(mark in f"{key}." for mark in others))
     }
+
+
+def _prefixed(key: str) -> str:
+    """A model that got its adapter from transformers' add_adapter has no wrapper, and so no prefix."""
+    return key if key.startswith("base_model.") else PREFIX + key
 
 
 def _adapter_names(state: StateDict) -> set[str]:

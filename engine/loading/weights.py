@@ -118,7 +118,8 @@ def folder_of_copy() -> Path:
 
 
 def _load_original(load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
-    checkpoint = Checkpoint(load_plan.source, load_plan.config, load_plan.options.trust_remote_code, load_plan.expands)
+    trusted = load_plan.options.trust_remote_code
+    checkpoint = Checkpoint(load_plan.source, load_plan.config, trusted, load_plan.expands, load_plan.whole)
     model = _load(checkpoint, load_plan, emit, **placement)
     if vocabulary := load_plan.adapter_fit.vocabulary:
         embeddings.resize(model, vocabulary)
@@ -127,7 +128,9 @@ def _load_original(load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
 
 def _load_copy(load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
     source, trusted = Source(load_plan.source.name, folder_of_copy()), load_plan.options.trust_remote_code
-    checkpoint = Checkpoint(source, hf_config.read_config(source, trusted), trusted, expands=False)
+    checkpoint = Checkpoint(
+        source, hf_config.read_config(source, trusted), trusted, expands=False, whole=load_plan.whole
+    )
     return _load(checkpoint, load_plan, emit, **placement)
 
 

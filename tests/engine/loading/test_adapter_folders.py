@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support import tiny
 from tests.support.driving import refusal, tpuchat_json
@@ -159,6 +159,18 @@ def test_a_raw_state_dict_as_the_model_needs_only_the_adapters_config(lora, save
     assert "Put the run's adapter_config.json in the folder" in refusal(load, folder)
     adapted.peft_config["default"].save_pretrained(folder)
     assert_same_model(load(folder), adapted)
+
+
+def test_an_adapter_trained_with_the_vision_tower_gets_the_whole_model(tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+    config = AutoConfig.for_model("qwen3_5", text_config=tiny.config("qwen3_5").to_dict(), vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    settings = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(tmp_path / "base"), settings)
+    adapted.save_pretrained(tmp_path / "lora")
+    assert_same_model(load(tmp_path / "lora"), adapted)
+    assert not prepare(tmp_path / "lora").differs_only_in_adapter(prepare(tmp_path / "base"))
 
 
 def test_a_reward_models_adapter_is_refused(saved, tmp_path):
