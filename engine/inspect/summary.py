@@ -18,6 +18,7 @@ from tpuchat.engine.loading import adapters, hf_config, preflight, quantization,
 from tpuchat.engine.sharding import memory, tp_plan
 from tpuchat.engine.sharding.model_spec import ModelSpec, Weight, wildcard
 from tpuchat.engine.sharding.planner import styles_of
+from tpuchat.errors import BadInput
 from tpuchat.protocol.description import Description, Module
 from tpuchat.protocol.options import EngineOptions
 
@@ -31,12 +32,7 @@ def describe(options: EngineOptions) -> tuple[Description, list[Tensor]]:
     config = hf_config.read_config(source, options.trust_remote_code)
     model = hf_config.skeleton(copy.deepcopy(config), source.name, torch.bfloat16, options.trust_remote_code)
     spec = ModelSpec.from_model(model, source.name, "", "bfloat16", widened=False)
-    notices, obstacle = preflight.survey(source, adapter, config, options.trust_remote_code, expands=True)
-    if adapter:
-        is_beside = adapter.name == source.name
-        notices.insert(0, f"{adapter.name} {'also holds' if is_beside else 'is'} an adapter. This is its base.")
-    if obstacle:
-        notices.append(f"It cannot be loaded. {obstacle}")
+    notices = list(_notices(source, adapter, config, options.trust_remote_code))
     if source.has_headers:
         stored = tensors.read_all(source)
     else:
@@ -71,6 +67,22 @@ def describe(options: EngineOptions) -> tuple[Description, list[Tensor]]:
         model_card=card,
     )
     return description, stored
+
+
+def _notices(source: Source, adapter: Source | None, config: Any, trusted: bool) -> Iterator[str]:
+    """Yield what loading the model would report, and what would stop it."""
+    notices, obstacle = preflight.survey(source, adapter, config, trusted, expands=True)
+    if adapter:
+        yield f"{adapter.name} {'also holds' if adapter.name == source.name else 'is'} an adapter. This is its base."
+        try:
+            whole = adapters.needs_whole_model(adapter)
+            skeleton = hf_config.skeleton(copy.deepcopy(config), source.name, torch.float32, trusted, whole)
+            notices += adapters.check(adapter, source, skeleton).notices
+        except BadInput as failure:
+            obstacle = obstacle or failure.problem
+    yield from notices
+    if obstacle:
+        yield f"It cannot be loaded. {obstacle}"
 
 
 def _license(card: str) -> str | None:

@@ -71,12 +71,15 @@ def check(adapter: Source, base: Source, skeleton: Any) -> Fit:
     import peft
     from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
+    def invalid(how: str) -> BadInput:
+        return BadInput(f"{ADAPTER_CONFIG} of {adapter.name} is not valid: {how}", adapter.repair_hint(ADAPTER_CONFIG))
+
+    if (kind := adapter.table(ADAPTER_CONFIG).get("peft_type")) not in list(peft.PeftType):
+        raise invalid(f"peft {peft.__version__} does not know the peft_type {kind!r}.")
     try:
         config = peft.PeftConfig.from_pretrained(str(adapter.folder))
     except Exception as error:
-        raise BadInput(
-            f"{ADAPTER_CONFIG} of {adapter.name} is not valid: {summarize(error)}", adapter.repair_hint(ADAPTER_CONFIG)
-        ) from error
+        raise invalid(summarize(error)) from error
     if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):
         cause = f"{adapter.name} is a kind of adapter ({config.peft_type.value}) that works on the prompt."
         raise BadInput(cause, "Only those that work on weights, such as LoRA, DoRA and IA3, can be used here.")
@@ -112,7 +115,9 @@ def check(adapter: Source, base: Source, skeleton: Any) -> Fit:
         # peft renames and fuses the weights of an adapter that was trained on an older layout of the model.
         on_meta = {name: tensor.on_meta() for name, tensor in stored.items()}
         converted = convert_peft_adapter_state_dict_for_transformers(adapted, config, on_meta, "default")
-    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+    except TypeError as error:
+        raise invalid(f"one of its values has the wrong type ({summarize(error, 200)}).") from error
+    except (ValueError, IndexError, RuntimeError) as error:
         raise wrong_base(summarize(error, 200)) from error
     needed, saved = ({name: list(weight.shape) for name, weight in one.items()} for one in (state, converted))
     for name in sorted(needed.keys() | saved.keys()):

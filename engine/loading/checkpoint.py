@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint.api import CheckpointException
 from transformers import GenerationConfig, GgufConfig, modeling_utils
 
 from tpuchat.catalog import weight_files
@@ -46,7 +47,7 @@ class Checkpoint:
 
     def check(self) -> list[str]:
         """Load on the meta device, to find out what `load` would refuse or report without reading any weights."""
-        if not self._state or self._stays_packed:
+        if not self._state or self._stays_packed or self._config.extra_files:
             return self._notices
         on_meta = {key: tensor.on_meta() for key, tensor in self._state.items()}
         try:
@@ -80,21 +81,21 @@ class Checkpoint:
 
     def _folder_reads_correctly(self) -> bool:
         source = self._source
-        return (
-            not self._dequantizes
-            and self._state.keys() == self._stored.keys()
-            and source.weight_files() == weight_files.found_by_transformers(source)
-            and not source.has(ADAPTER_CONFIG)  # from_pretrained would attach that adapter, wanted or not.
-            # It misses a state dict that is nested in a pickle. A model's own code may need the folder, though.
-            and (source.has_headers or self._skeleton.is_remote_code())
-        )
+        is_mended = self._dequantizes or self._state.keys() != self._stored.keys()
+        # transformers misses a state dict that is nested in a pickle, but a quantizer or remote code may need the file.
+        is_ours_to_read = not (source.has_headers or self._stays_packed or self._skeleton.is_remote_code())
+        has_other_files = source.weight_files() != weight_files.found_by_transformers(source)
+        index = "model.safetensors.index.json"  # transformers fails on one that has no metadata.
+        has_bare_index = source.has(index) and "metadata" not in source.table(index)
+        would_attach_an_adapter = source.has(ADAPTER_CONFIG)
+        return not (is_mended or is_ours_to_read or has_other_files or has_bare_index or would_attach_an_adapter)
 
     def _from_folder(self, **options: Any) -> tuple[Any, load_report.Report]:
         source = self._source
         if source.gguf:  # Always expanded: to stay packed it would fetch kernels, which are code, from the Hub.
             options |= {"gguf_file": source.gguf, "quantization_config": GgufConfig(dequantize=True)}
             options["config"] = copy.deepcopy(self._config)  # Reading it from the file again would take seconds.
-        with _reading_without_mmap():
+        with _reading_without_mmap(), _explaining_dcp_errors(source):
             return _from_pretrained(
                 self._auto_class,
                 source.folder,
@@ -138,6 +139,17 @@ def _from_pretrained(model_class: Any, folder: Any, **options: Any) -> tuple[Any
         folder, ignore_mismatched_sizes=True, output_loading_info=True, **options
     )
     return model, report
+
+
+@contextmanager
+def _explaining_dcp_errors(source: Source) -> Iterator[None]:
+    """torch raises a BaseException for a distributed checkpoint that does not fit, which no other handler catches."""
+    try:
+        yield
+    except CheckpointException as error:
+        (first, _), *_ = error.failures.values()
+        cause = f"The weights of {source.name} cannot be loaded: {summarize(first)}"
+        raise BadInput(cause, "Check that every rank's files are there, and that config.json is theirs.") from error
 
 
 @contextmanager

@@ -25,11 +25,14 @@ def adapter_beside(model: Source) -> Source | None:
     if model.gguf or not model.has(ADAPTER_CONFIG):
         return None
     adapter = replace(model, as_adapter=True)
-    if not any(map(model.has, ADAPTER_WEIGHTS)):
-        return adapter if peft_keys.is_raw(adapter_weights.stored(adapter)) else None
+    if model.has_headers or model.commit is None:  # A pickle on the Hub would have to be downloaded to look into it.
+        if peft_keys.is_raw(state_dict.read(model)):
+            return adapter
+        if not any(map(model.has, ADAPTER_WEIGHTS)):
+            return None
     settings = model.table(ADAPTER_CONFIG)
     declared = model_key(str(settings.get("base_model_name_or_path") or ""))
-    if declared == model.name or peft_keys.is_raw(adapter_weights.stored(model)):
+    if declared == model.name:
         return adapter
     try:
         is_unchanged = _has_the_weights_of(model, locate(declared, settings.get("revision")), adapter)

@@ -139,6 +139,8 @@ def _load(checkpoint: Checkpoint, load_plan: LoadPlan, emit: Emit, **placement: 
     try:
         with _reporting_progress(_Throttle(emit, Progress(Phase.LOADING, "Loading weights"))):
             model, notices = checkpoint.load(dtype=getattr(torch, plan.dtype), **placement)
+    except ImportError as error:
+        raise BadInput(f"{source.name} needs a package that is missing.", summarize(error)) from error
     except (OSError, ValueError, EOFError, RuntimeError) as error:
         if is_out_of_memory(error) or plan.tp_size > 1:
             raise

@@ -64,7 +64,7 @@ def _misnamed_weights(source: "Source") -> list[str]:
 def _refusal_of_other_contents(source: "Source") -> BadInput | None:
     """Return an error if the folder holds a format that needs converting, or checkpoints in its subfolders."""
     inside = _subfolders_with(source, _CHECKPOINT_MARKERS)
-    own_files = (name for name in source.files(depth=3) if name.partition("/")[0] not in inside)
+    own_files = (name for name in source.files(depth=2) if name.partition("/")[0] not in inside)
     has_config = source.has("config.json") or source.has(ADAPTER_CONFIG)
     if refusal := foreign_formats.refusal(source.name, own_files, has_config):
         return refusal

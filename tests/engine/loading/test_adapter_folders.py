@@ -13,7 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tests.support import tiny
 from tests.support.driving import refusal, tpuchat_json
 from tests.support.loading import load, load_with_notices, prepare
+from tpuchat.engine.inspect.summary import describe
 from tpuchat.engine.loading import weights
+from tpuchat.protocol.options import EngineOptions
 
 NEW_TOKENS = ["<tool>", "</tool>"]
 PROMPT = [9, 250, 10, 251]
@@ -173,7 +175,16 @@ def test_an_adapter_trained_with_the_vision_tower_gets_the_whole_model(tmp_path)
     assert not prepare(tmp_path / "lora").differs_only_in_adapter(prepare(tmp_path / "base"))
 
 
-def test_a_reward_models_adapter_is_refused(saved, tmp_path):
-    folder, _ = tiny.save_adapter(tmp_path / "lora", saved("llama"))
-    peft.LoraConfig(task_type="SEQ_CLS", base_model_name_or_path=saved("llama")).save_pretrained(folder)
-    assert "SEQ_CLS" in refusal(prepare, folder)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"task_type": "SEQ_CLS"}, "reward model"),
+        ({"peft_type": "lora"}, "peft_type 'lora'"),
+        ({"r": "4"}, "wrong type"),
+    ],
+)
+def test_an_adapter_whose_config_cannot_work_is_refused_and_inspect_says_so(lora, change, message):
+    config = lora[0] / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    assert message in refusal(prepare, lora[0])
+    assert message in describe(EngineOptions(model=str(lora[0])))[0].notices[-1]

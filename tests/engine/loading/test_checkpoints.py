@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from benchmarks import as_gguf
@@ -121,6 +122,8 @@ async def test_a_gguf_file_gives_transformers_tokens(tmp_path, with_a_real_token
         )["input_ids"]
     )
     assert plan.quantization == "GGUF Q8_0"
+    weights.prepare_host(prepare(file, tp=2), lambda _: None)  # The ranks of a group load this copy.
+    torch.testing.assert_close(load_file(weights.folder_of_copy() / "model.safetensors"), reference.state_dict())
     assert 0.9 * file.stat().st_size < plan.quantized_bytes < file.stat().st_size
 
 

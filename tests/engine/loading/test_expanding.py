@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import packed, tiny
-from tests.support.driving import play_models, refusal
+from tests.support.driving import play_models, refusal, tpuchat_json
 from tests.support.loading import load, prepare
 from tests.support.loop import assert_tokens_are_transformers
 
@@ -53,7 +53,10 @@ def test_scales_are_never_dropped_for_want_of_a_quantization_config(tmp_path):
     assert "scales would be ignored" in refusal(load, folder)
 
 
-def assert_plays_as_predicted(results, cases):
+@pytest.mark.slow
+def test_two_ranks_give_the_tokens_of_one(checkpoints, tmp_path):
+    cases = list(checkpoints.values())
+    results = play_models(tmp_path, "cpu", "never", [(folder, {}) for folder, _ in cases], ranks=2)
     for (folder, reference), result in zip(cases, results, strict=True):
         assert (folder, result["real"]["weights"]) == (folder, result["predicted"]["weights"])
         assert result["real"]["weights"][0] < sum(weight.nbytes for weight in reference.parameters())
@@ -61,6 +64,8 @@ def assert_plays_as_predicted(results, cases):
 
 
 @pytest.mark.slow
-def test_two_ranks_give_the_tokens_of_one(checkpoints, tmp_path):
-    cases = list(checkpoints.values())
-    assert_plays_as_predicted(play_models(tmp_path, "cpu", "never", [(one, {}) for one, _ in cases], ranks=2), cases)
+def test_fp8_loads_on_a_tpu(tmp_path, tpu):
+    folder, reference = packed.save_fp8(tmp_path / "model", "qwen3", block=32, num_hidden_layers=1)
+    flags = ["--compile", "never", "--dtype", "float32", "--context", 64, "--max-new-tokens", 3]
+    reply = tpuchat_json("ask", "w9", "-m", folder, *flags)
+    assert (reply["device"], reply["token_ids"]) == ("tpu", tiny.greedy(reference, reply["prompt_token_ids"], 3))

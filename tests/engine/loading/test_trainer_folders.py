@@ -133,11 +133,19 @@ def test_the_converter_that_is_named_for_dcp_gives_a_model_that_loads(no_weights
     assert_loads(no_weights, trained)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_shards_that_transformers_saves_for_each_rank_load_as_they_are(no_weights, trained):
+    dcp.save(trained.state_dict(), storage_writer=dcp.HuggingFaceStorageWriter(str(no_weights), save_distributed=True))
+    assert_loads(no_weights, trained)
+    set_config(no_weights, num_hidden_layers=3)
+    assert "model.layers.2" in refusal(load, no_weights)
+
+
 @pytest.mark.parametrize(
     ("file", "converter"),
     [
         ("global_step20/zero_pp_rank_0_mp_rank_00_model_states.pt", "zero_to_fp32.py"),
-        ("0/items/manifest.ocdbt", "Orbax"),
+        ("0/_CHECKPOINT_METADATA", "Orbax"),
         ("model_world_size_8_rank_0.pt", "verl.model_merger"),
         ("model-00001-of-00002.safetensors", "shards and their index"),
     ],
@@ -170,6 +178,13 @@ def test_new_shards_win_over_an_older_file_and_both_are_named(folder, trained):
     assert "holds two saves" in assert_refused(folder)
     tiny.model("llama", seed=2).save_pretrained(folder)  # This deletes the shards, and leaves their index.
     assert assert_loads(folder, tiny.model("llama", seed=2)) == ""
+
+
+def test_an_index_needs_only_its_weight_map(no_weights, trained):
+    trained.save_pretrained(no_weights, max_shard_size="200KB")
+    index = no_weights / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": json.loads(index.read_text())["weight_map"]}))
+    assert_loads(no_weights, trained)
 
 
 def test_a_newer_pickle_is_refused_only_if_its_weights_differ(folder, trained):
