@@ -47,10 +47,13 @@ def _from_mxfp4(blocks: LazyTensor, scales: LazyTensor) -> LazyTensor:
     experts, outputs, groups, group_bytes = blocks.shape
 
     def read(index: Any) -> Tensor:
-        # bfloat16 holds every MXFP4 value exactly. One expert at a time keeps the temporaries small.
-        pairs = zip(blocks[...].split(1), scales[...].split(1), strict=True)
-        whole = torch.cat([convert_moe_packed_tensors(*pair, dtype=torch.bfloat16) for pair in pairs])
-        return copy_of(whole[index])
+        # Each expert is cut as soon as it is expanded, since a whole stack of them takes gigabytes.
+        wanted_experts, *within = (slice(None),) if index is ... else index
+        shards = []
+        for pair in zip(blocks[wanted_experts].split(1), scales[wanted_experts].split(1), strict=True):
+            expert = convert_moe_packed_tensors(*pair, dtype=torch.bfloat16)  # [1, inputs, outputs], and exact.
+            shards.append(copy_of(expert[:, *within]))
+        return torch.cat(shards)
 
     return LazyTensor((experts, 2 * groups * group_bytes, outputs), "BF16", read)
 

@@ -80,7 +80,8 @@ def _has_the_weights_of(model: Source, base: Source, adapter: Source) -> bool | 
     for layer in sorted(layers, key=lambda name: ".layers." not in name)[:_COMPARED_WEIGHTS]:
         own, original = (_start_of(one, f"{layer}.weight") for one in (model, base))
         if own is not None and original is not None:
-            return _are_equal(own, original)
+            was_quantized_since = own.itemsize == 1 and own.dtype != original.dtype  # That changes every weight too.
+            return None if was_quantized_since else _are_equal(own, original)
     return None
 
 

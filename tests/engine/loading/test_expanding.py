@@ -11,6 +11,8 @@ from tests.support import packed, tiny
 from tests.support.driving import play_models, refusal, tpuchat_json
 from tests.support.loading import load, prepare
 from tests.support.loop import assert_tokens_are_transformers
+from tpuchat.catalog.source import locate
+from tpuchat.engine.loading import dequantize, state_dict
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +39,13 @@ def test_transformers_expands_them_to_the_same_values(checkpoints, kind):
     folder, _ = checkpoints[kind]
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     torch.testing.assert_close(load(folder).state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+def test_a_shard_of_mxfp4_experts_may_be_cut_along_any_axis(checkpoints):
+    (folder, reference), name = checkpoints["gpt_oss"], "model.layers.0.mlp.experts.down_proj"
+    weight = dequantize.expanded(state_dict.read(locate(folder)), {})[name]
+    index = (slice(1, 3), slice(48, 96), slice(0, 7))
+    assert torch.equal(weight[index].float(), reference.get_parameter(name)[index])
 
 
 def test_a_model_too_large_for_one_chip_is_planned_on_several_from_its_config(tmp_path):
