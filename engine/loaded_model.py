@@ -15,7 +15,7 @@ from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import failing_alone, fatal_on_error
 from tpuchat.engine.loading import generation_defaults, hot_swap, weights
 from tpuchat.engine.loading.load_plan import LoadPlan
-from tpuchat.engine.loading.tokenizer import load_tokenizer
+from tpuchat.engine.loading.tokenizer import LoadedTokenizer, load_tokenizer
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.warmup import Warmup
 from tpuchat.engine.sharding.planner import styles_of
@@ -54,10 +54,16 @@ class LoadedModel:
         self._lora_slots: hot_swap.LoraSlots | None = None
         torch.set_grad_enabled(False)  # For the life of the process, since a change of grad mode would recompile.
         weights.download(load_plan, emit)
-        tokenizer = load_tokenizer(load_plan)
+        self._tokenizer = load_tokenizer(load_plan)
+        self.announce_tokenizer()
         emit(Progress(Phase.STARTING, f"Starting the {load_plan.hardware.name}"))
         backend.claim()
-        self._load(tokenizer)
+        self._load()
+
+    def announce_tokenizer(self) -> None:
+        """Send the tokenizer's notices. They hold only until the adapter changes, since that may bring another."""
+        for notice in self._tokenizer.notices:
+            self._emit(Notice(notice, about_adapter=True))
 
     def warm_up(self, client_options: EngineOptions) -> None:
         """Get ready for the first reply.
@@ -81,6 +87,7 @@ class LoadedModel:
             weights.download(wanted, self._emit)
             tokenizer = load_tokenizer(wanted)
             vocabulary = self._vocabulary_of(tokenizer)
+        self._tokenizer = tokenizer
         self._emit(Progress(Phase.LOADING, "Changing the adapter"))
         loaded, slots, scales = self.load_plan, self._lora_slots, wanted.lora_scales
         factors = hot_swap.read(wanted.adapter, scales) if slots and wanted.adapter and scales else {}
@@ -98,17 +105,17 @@ class LoadedModel:
                 can_reuse_base = same_dtype and not (loaded.spec.widened or wanted.spec.widened)
                 base = self._release(keep_base=can_reuse_base)
                 self.load_plan = wanted
-                self._load(tokenizer, base)
+                self._load(base)
                 self.warm_up(wanted.options)
 
-    def _load(self, tokenizer: Any, base: Any = None) -> None:
+    def _load(self, base: Any = None) -> None:
         plan, emit = self.load_plan, self._emit
         self.module = weights.load_model(plan, self.backend, emit, base)
         # A quantized checkpoint has other kinds of layer.
         if plan.adapter and plan.lora_scales and not plan.merges_adapter and not plan.quantization:
             self._lora_slots = hot_swap.LoraSlots(self.module, plan.adapter, plan.lora_scales)
         self._memory.weight_bytes = sum(local(weight).nbytes for weight in self.module.parameters())
-        self.vocabulary = self._vocabulary_of(tokenizer)
+        self.vocabulary = self._vocabulary_of(self._tokenizer)
         self._sampling, notices = generation_defaults.sampling(self.module)
         self.warmup = Warmup(self.module, self.backend, plan.plan.context, self.group, self.compiles, emit)
         self._swapped_layers = weights.swap_in_kernels(self.module) if plan.options.kernels else None
@@ -131,8 +138,8 @@ class LoadedModel:
         gc.collect()
         return base
 
-    def _vocabulary_of(self, tokenizer: Any) -> Vocabulary:
-        return Vocabulary(tokenizer, frozenset(generation_defaults.eos_ids(self.module, tokenizer)))
+    def _vocabulary_of(self, loaded: LoadedTokenizer) -> Vocabulary:
+        return Vocabulary(loaded.tokenizer, frozenset(generation_defaults.eos_ids(self.module, loaded.tokenizer)))
 
     def _plain_obstacle(self) -> Problem | None:
         """Why the plain path could not stand in for the fast one, which on a TPU needs less memory."""
@@ -160,6 +167,7 @@ class LoadedModel:
             versions=_versions(*packages),
             adapter=adapter.name if adapter else None,
             adapter_revision=adapter.commit if adapter else None,
+            tokenizer=self._tokenizer.origin,
         )
         return Loaded(
             options=client_options,
@@ -175,6 +183,7 @@ class LoadedModel:
             swapped_layers=self._swapped_layers,
             ring_length=ring_length,
             ring_bytes=ring_bytes,
+            tokenizer_files=self._tokenizer.files,
         )
 
 

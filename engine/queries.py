@@ -93,6 +93,7 @@ class QueryHandler:
         self._front.send(Planned(options.model or wanted.source.name, wanted.hardware.device, wanted.files))
         for notice in wanted.adapter_notices():
             self._emit(Notice(notice, about_adapter=True))
+        model.announce_tokenizer()
         self._emit(Ready(model.description, model.pids))
         return True
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuchat import files
-from tpuchat.config import fields, rules
+from tpuchat.config import fields, rules, templates
 from tpuchat.config.settings import Values, remember
 from tpuchat.errors import BadInput, nearest
 from tpuchat.session import archive
@@ -21,6 +21,8 @@ from tpuchat.tui.screens.dialogs import AskText, Choose
 
 if TYPE_CHECKING:
     from tpuchat.tui.app import ChatApp
+
+_DEFAULT = "default"
 
 
 def page(name: str) -> Callable[["ChatApp", str], Awaitable[None]]:
@@ -73,6 +75,8 @@ async def set_value(app: "ChatApp", argument: str) -> None:
     if typed and (field.repeats or field.name == "tp_rules"):
         given = words(typed)
         value = [word.replace("\\n", "\n") for word in given] if field.repeats else rules.from_flags(given)
+    elif typed and field.name == "chat_template":
+        value = str(files.typed_path(typed))
     await change(app, {field.name: value})
 
 
@@ -84,7 +88,16 @@ async def change(app: "ChatApp", values: Values) -> None:
     await app.session.change(values)
     for name, value in values.items():
         shown = "set" if name == "watermark_keys" else value  # The keys are secret.
+        if name == "template_args":
+            shown = templates.format_arguments(app.session.settings.templating.template_args)
         app.chat.show_note(f"{name} is back to its default." if value is None else f"{name} is now {shown}.")
+
+
+async def set_thinking(app: "ChatApp", level: str) -> None:
+    choices = [*fields.FIELDS["thinking"].choices, _DEFAULT]
+    current = app.session.settings.templating.thinking or _DEFAULT
+    if level := level or await app.ask(Choose("Thinking", choices, current)):
+        await change(app, {"thinking": None if level == _DEFAULT else level})
 
 
 async def set_system(app: "ChatApp", text: str) -> None:

@@ -42,6 +42,7 @@ TABLE = (
     Command("set", actions.set_value, "Change a setting; no value resets it", "NAME [VALUE]"),
     Command("settings", actions.page("settings"), "See and change all settings", key="f7", aliases=("show",)),
     Command("system", actions.set_system, "Set the system prompt; `off` removes it", "[TEXT]"),
+    Command("think", actions.set_thinking, "Set thinking: on, off, low, medium, high or default", "[LEVEL]"),
     Command("model", actions.switch_model, "Switch model, or browse them", "[MODEL]", key="f3", aliases=("models",)),
     Command("history", actions.page("history"), "Search and open saved chats", "[TEXT]", "ctrl+f", ("load",)),
     Command("rename", actions.rename, "Give this chat a title", "TITLE"),
@@ -96,6 +97,8 @@ def completions(typed: str, app: App[Any]) -> list[tuple[str, str]]:
     name, spaced, _ = typed[1:].partition(" ")
     if not spaced:
         offers = [(f"/{command.name}", f"{command.argument}  {command.description}".strip()) for command in TABLE]
+    elif name == "think":
+        offers = [(f"/think {level}", "") for level in (*FIELDS["thinking"].choices, "default")]
     elif name == "theme":
         offers = [(f"/theme {theme}", "") for theme in app.available_themes]
     else:

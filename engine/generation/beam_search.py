@@ -36,7 +36,7 @@ def decode(model: Any, sequence: Sequence) -> Generator[LaunchedStep, None, None
             num_return_sequences=sampling.beams,
             max_new_tokens=limit,
             repetition_penalty=sampling.repetition_penalty,
-            eos_token_id=sorted(sequence.vocabulary.eos_ids) or None,
+            eos_token_id=sorted(sequence.eos_ids) or None,
             stop_strings=list(sampling.stop) or None,
             tokenizer=sequence.vocabulary.tokenizer,
             stopping_criteria=[should_stop],
@@ -61,7 +61,9 @@ def decode(model: Any, sequence: Sequence) -> Generator[LaunchedStep, None, None
 def _beam(sequence: Sequence, tokens: list[int], score: float, if_unfinished: FinishReason) -> Beam:
     text = sequence.new_text_stream()
     parts = [*map(text.feed, tokens), text.finish(cancelled=if_unfinished == "cancelled")]
-    met_eos = bool(tokens) and tokens[-1] in sequence.vocabulary.eos_ids
+    if not sequence.beams:  # The best beam becomes the reply.
+        sequence.reply.notices += text.notices()
+    met_eos = bool(tokens) and tokens[-1] in sequence.eos_ids
     return Beam(
         text="".join(part.answer for part in parts),
         reasoning="".join(part.reasoning for part in parts),

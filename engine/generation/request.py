@@ -5,11 +5,12 @@ import secrets
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from tpuchat.engine.text import template_settings
 from tpuchat.engine.text.chat_template import Prompt, PromptBuilder
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.errors import BadInput
 from tpuchat.protocol.messages import Generate
-from tpuchat.protocol.options import Sampling
+from tpuchat.protocol.options import Sampling, Thinking
 from tpuchat.protocol.records import Loaded
 
 _MIN_REPLY_SHARE = 4  # Old turns are dropped until a reply can have a quarter of the context.
@@ -21,6 +22,7 @@ class PreparedRequest(Struct, tag=True):
     request: Generate  # With every sampling setting filled in, and without the turns, which `prompt` replaces.
     prompt: Prompt
     notices: list[str]
+    thinking: Thinking | None = None  # What the template's switch was set to.
 
     @property
     def uses_beams(self) -> bool:
@@ -37,14 +39,18 @@ def prepare(request: Generate, loaded: Loaded, vocabulary: Vocabulary) -> Prepar
     if sampling.watermark != "off" and not request.watermark_keys:
         notices.append("The watermark uses keys that anyone can look up. Set your own watermark_keys in the config.")
     reply_room = min(sampling.max_new_tokens or context, context // _MIN_REPLY_SHARE)
-    prompt = PromptBuilder(vocabulary.tokenizer, context).build(request.turns, request.raw, reply_room)
+    template, thinking, template_notices = template_settings.configure(request, vocabulary.tokenizer)
+    prompt = PromptBuilder(vocabulary, template, context).build(request.turns, reply_room)
     if request.start.logprobs and request.start.prompt_ids != prompt.ids:
         notices.append("The prompt has changed. The tokens that were kept show their probabilities under the old one.")
-    prepared = PreparedRequest(replace(request, sampling=sampling, turns=[]), prompt, notices + prompt.notices)
+    for_every_rank = replace(request, sampling=sampling, turns=[], template_source=None)
+    prepared = PreparedRequest(for_every_rank, prompt, notices + template_notices + prompt.notices, thinking)
 
     ids = prompt.ids + request.start.ids
     if len(ids) >= context:
         raise BadInput("The context is full, so this reply cannot go on.", "Raise it with /set context N.")
+    if request.start.ids and request.start.ids[-1] == prompt.end_of_turn_id:
+        raise BadInput("That token ends the reply, so there is nothing to continue from.", "Pick another.")
     if max(ids) >= loaded.vocabulary:  # A TPU would look it up without complaint.
         cause = f"The prompt has the token {max(ids)}, and the model knows only {loaded.vocabulary:,}."
         raise BadInput(cause, "Check that the tokenizer and the weights belong together.")

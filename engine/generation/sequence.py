@@ -29,6 +29,8 @@ class Sequence:
         self.request, self.prompt, self.vocabulary = prepared.request, prepared.prompt, vocabulary
         self.sampling = self.request.sampling
         self.ids = self.prompt.ids + self.request.start.ids  # The tokens that were given, then those sampled so far.
+        end_of_turn_id = self.prompt.end_of_turn_id
+        self.eos_ids = vocabulary.eos_ids if end_of_turn_id is None else vocabulary.eos_ids | {end_of_turn_id}
         self.context = loaded.setup.context
         self.max_tokens = min(self.sampling.max_new_tokens or self.context, self.context - len(self.ids))
         self.finish_reason: FinishReason | None = None
@@ -41,6 +43,8 @@ class Sequence:
             dropped_messages=self.prompt.dropped_messages,
             notices=list(prepared.notices),
             sampling=self.sampling,
+            templating=self.request.templating,
+            thinking=prepared.thinking,
             setup=loaded.setup,
         )
         self._loaded = loaded
@@ -55,7 +59,7 @@ class Sequence:
         return len(self.ids) - self._given_tokens
 
     def new_text_stream(self) -> TextStream:
-        return TextStream(self.vocabulary, self.prompt.text, self.request.raw, self.sampling.stop)
+        return TextStream(self.vocabulary.tokenizer, self.prompt, self.eos_ids, self.sampling.stop)
 
     def new_host_sampler(self) -> HostSampler:
         if self.sampling.watermark == "off":
@@ -89,9 +93,19 @@ class Sequence:
             compiles=compiles,
             timings=self._timings(compile_s),
         )
-        return Snapshot(
-            self.request.id, replace(reply.as_beam(self.beams[0]), beams=self.beams) if self.beams else reply
-        )
+        if self.beams:
+            reply = replace(reply.as_beam(self.beams[0]), beams=self.beams)
+        notices = [*reply.notices, *self._text.notices(), *self._notices_of_ending(reply.token_ids)]
+        return Snapshot(self.request.id, replace(reply, notices=notices))
+
+    def _notices_of_ending(self, token_ids: list[int]) -> list[str]:
+        if not token_ids or token_ids[-1] != self.prompt.end_of_turn_id:
+            return []
+        token = self.vocabulary.text_of(token_ids[-1]).strip()
+        return [
+            f"The reply ended at {token}, which ends the chat template's turns. generate() would not stop there, "
+            f"since no file of the model calls it EOS. Add {token_ids[-1]} to eos_token_id in generation_config.json."
+        ]
 
     def _start(self, cached_tokens: int) -> list[Record]:
         """Announce the reply, and the tokens that it was asked to begin with."""
@@ -123,7 +137,7 @@ class Sequence:
         return token
 
     def _reason_to_stop(self) -> FinishReason | None:
-        if self.ids[-1] in self.vocabulary.eos_ids:
+        if self.ids[-1] in self.eos_ids:
             return "eos"
         if self._text.met_stop_string:
             return "stop"

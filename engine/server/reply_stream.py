@@ -52,8 +52,8 @@ class ReplyStream:
         """The request, with the final text of the replies that were unfinished when it was sent."""
         turns = list(self._request.turns)
         for index, stream in self._earlier.items():
-            turns[index] = replace(turns[index], content=stream.reply.text)
-        non_empty = [turn for turn in turns if turn.content or turn.role != "assistant"]
+            turns[index] = replace(turns[index], content=stream.reply.text, reasoning=stream.reply.reasoning)
+        non_empty = [turn for turn in turns if turn.content or turn.reasoning or turn.role != "assistant"]
         return replace(self._request, turns=non_empty, unfinished_turns={})
 
     def follow(self, client: ClientConnection) -> None:

@@ -164,6 +164,7 @@ class Supervisor:
         else:
             self._broadcast.publish(event)
             if isinstance(event, m.Ready):
+                self._files = event.loaded.tokenizer_files | self._files
                 self.was_ready = True
                 self._on_change()
 

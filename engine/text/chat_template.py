@@ -4,15 +4,19 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
-from typing import Any
 
-from tpuchat.errors import BadInput, summarize
+from tpuchat.engine.text import reply_format, workarounds
+from tpuchat.engine.text.jinja_template import ChatTemplate
+from tpuchat.engine.text.reasoning import TagSplitter
+from tpuchat.engine.text.reply_format import ReplyFormat
+from tpuchat.engine.text.vocabulary import Vocabulary
+from tpuchat.errors import BadInput
 from tpuchat.protocol.records import Turn
 from tpuchat.text import plural
 
 _DROP_AT_ONCE = 4  # Exchanges. Each drop changes the prompt's start and costs a whole prefill, so make them rare.
 _MAX_CHARACTERS_PER_TOKEN = 256
+_TOKENS_NAMED = 3
 
 
 @dataclass
@@ -22,6 +26,13 @@ class Prompt:
     stable_prefix_len: int  # How many of the ids will also begin the prompt of the next turn.
     dropped_messages: int = 0
     notices: list[str] = field(default_factory=list)
+    reply_format: ReplyFormat | None = None  # None in completion mode.
+    prefill: str = ""  # The end of `text`, if that is a message of the assistant's which the reply continues.
+
+    @property
+    def end_of_turn_id(self) -> int | None:
+        """The token that ends a reply although it is no EOS, if there is one."""
+        return self.reply_format.end_of_turn_id if self.reply_format else None
 
 
 def common_prefix_len(first: Sequence[object], second: Sequence[object]) -> int:
@@ -30,12 +41,11 @@ def common_prefix_len(first: Sequence[object], second: Sequence[object]) -> int:
 
 
 class PromptBuilder:
-    def __init__(self, tokenizer: Any, context: int) -> None:
-        self._tokenizer = tokenizer
-        self._context = context
-        self.has_chat_template = bool(tokenizer.chat_template)
+    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None, context: int) -> None:
+        """With no `template`, the turns are simply joined, for the model to complete."""
+        self._vocabulary, self._template, self._context = vocabulary, template, context
 
-    def build(self, turns: list[Turn], raw: bool, reply_room: int) -> Prompt:
+    def build(self, turns: list[Turn], reply_room: int) -> Prompt:
         """Leave out the oldest exchanges until `reply_room` tokens are free. The system prompt stays."""
         system = turns[:1] if turns[0].role == "system" else []
         rest = turns[len(system) :]
@@ -44,7 +54,7 @@ class PromptBuilder:
 
         def keeping_from(start: int) -> Prompt | None:
             if start not in built:
-                built[start] = self._encode(system + rest[start:], raw)
+                built[start] = self._encode(system + rest[start:])
             return built[start]
 
         def fits(start: int) -> bool:
@@ -64,72 +74,54 @@ class PromptBuilder:
         if dropped := starts[first]:
             prompt.dropped_messages = dropped
             prompt.notices.append(f"The context is full: {plural(dropped, 'old message')} left out of the prompt.")
+        if self._template:
+            prompt.reply_format = reply_format.of_template(self._template, self._vocabulary)
+        prompt.notices += self._notices_of_special_tokens(prompt, system + rest[dropped:])
         return prompt
 
-    def _encode(self, turns: list[Turn], raw: bool) -> Prompt | None:
+    def _encode(self, turns: list[Turn]) -> Prompt | None:
         """Tokenize the turns. Returns None, without tokenizing megabytes, if the text is far too long to fit."""
+        vocabulary, template = self._vocabulary, self._template
         if sum(len(turn.content) for turn in turns) > self._context * _MAX_CHARACTERS_PER_TOKEN:
             return None
-        if raw or not self.has_chat_template:
+        if template is None:
             text = "".join(turn.content for turn in turns)
-            ids = self._tokenizer.encode(text)
-            why = "--raw is set" if raw else "this model has no chat template"
-            return Prompt(ids, text, len(ids), notices=[f"Completion mode: {why}, so it continues the text as typed."])
-        turns, text, notices = self._acceptable(turns)
-        ids = self._tokenizer.encode(text, add_special_tokens=False)
+            ids = vocabulary.tokenizer.encode(text)
+            return Prompt(ids, text, len(ids))
+        turns, text, notices = workarounds.acceptable(template, _whole_messages(turns))
+        ids = template.sanitized_ids(turns) if vocabulary.sanitizes else vocabulary.encode(text)
+        history, prefill = turns, ""
+        if turns[-1].role == "assistant":
+            history, prefill = turns[:-1], text[text.rfind((turns[-1].content or turns[-1].reasoning).strip()) :]
         # The generation prompt, which may hold an opening think tag, can differ once the reply is part of the history.
-        generation_prompt = text[common_prefix_len(text, self._render(turns, add_generation_prompt=False)) :]
-        stable_prefix_len = len(ids) - len(self._tokenizer.encode(generation_prompt, add_special_tokens=False))
-        return Prompt(ids, text, max(stable_prefix_len, 0), notices=notices)
+        generation_prompt = text[common_prefix_len(text, template.probe(history, for_reply=False)) :]
+        stable_prefix_len = len(ids) - len(vocabulary.encode(generation_prompt))
+        return Prompt(ids, text, max(stable_prefix_len, 0), notices=notices, prefill=prefill)
 
-    def _acceptable(self, turns: list[Turn]) -> tuple[list[Turn], str, list[str]]:
-        """Change the turns as little as the template requires. Returns them, their text, and notices of the changes."""
-        refusal: Exception | None = None
-        for workarounds in ((), (_alternate,), (_fold_system,), (_fold_system, _alternate)):
-            changed = turns
-            for workaround in workarounds:
-                changed = workaround(changed)
-            try:
-                text = self._render(changed, add_generation_prompt=True)
-                if not self._ignores_system(changed, text):
-                    return changed, text, [_NOTICES[workaround] for workaround in workarounds]
-            except Exception as error:  # A template is a program, and can raise anything.
-                refusal = refusal or error
-        why = summarize(refusal) if refusal else "it leaves the system prompt out"
-        raise BadInput(f"The model's chat template refuses this conversation: {why}", "Try a new chat, or --raw.")
-
-    def _ignores_system(self, turns: list[Turn], text: str) -> bool:
-        if turns[0].role != "system" or turns[0].content.strip() in text:
-            return False
-        return text == self._render([Turn("system", f"Not {turns[0].content}"), *turns[1:]], add_generation_prompt=True)
-
-    def _render(self, turns: list[Turn], add_generation_prompt: bool) -> str:
-        messages = [{"role": turn.role, "content": turn.content} for turn in turns]
-        return str(
-            self._tokenizer.apply_chat_template(messages, add_generation_prompt=add_generation_prompt, tokenize=False)
-        )
+    def _notices_of_special_tokens(self, prompt: Prompt, turns: list[Turn]) -> list[str]:
+        """Say where what the user typed has become a special token, and so is no longer read as text."""
+        vocabulary, notices = self._vocabulary, []
+        typed = "\n".join(turn.content for turn in turns if turn.role != "assistant")
+        spellings = {vocabulary.text_of(id).strip(): id for id in vocabulary.special_ids.intersection(prompt.ids)}
+        found = sorted((spelling for spelling in spellings if spelling and spelling in typed), key=typed.find)
+        if found and not vocabulary.sanitizes:
+            named = ", ".join(found[:_TOKENS_NAMED]) + (" and others" if found[_TOKENS_NAMED:] else "")
+            what = "a special token" if len(found) == 1 else "special tokens"
+            notices.append(f"The model reads {named} in your message as {what}, not as text.")
+        unknown = vocabulary.tokenizer.unk_token
+        if spellings.get(unknown) is not None and unknown not in prompt.text + (vocabulary.tokenizer.bos_token or ""):
+            notices.append(f"The tokenizer has no token for a part of the prompt, so the model reads {unknown} there.")
+        return notices
 
 
-def _alternate(turns: list[Turn]) -> list[Turn]:
-    """Make the roles alternate, starting with the user."""
-    runs = groupby(turns, key=lambda turn: turn.role)
-    merged = [Turn(role, "\n\n".join(turn.content for turn in run)) for role, run in runs]
-    first = 1 if merged[0].role == "system" else 0
-    if merged[first:] and merged[first].role == "assistant":
-        merged.insert(first, Turn("user", ""))
-    return merged
-
-
-def _fold_system(turns: list[Turn]) -> list[Turn]:
-    """Move the system prompt into the first user message."""
-    system = [turn.content for turn in turns if turn.role == "system"]
-    rest = [turn for turn in turns if turn.role != "system"]
-    if system and rest and rest[0].role == "user":
-        system.append(rest.pop(0).content)
-    return [Turn("user", "\n\n".join(system)), *rest] if system else rest
-
-
-_NOTICES = {
-    _alternate: "This model's template needs roles to alternate, so neighbouring messages of one role were joined.",
-    _fold_system: "This model's template has no system role, so the system prompt leads the first message.",
-}
+def _whole_messages(turns: list[Turn]) -> list[Turn]:
+    """Join each continuation to the message that it continues, and leave out earlier replies that have no answer."""
+    joined: list[Turn] = []
+    for turn in turns:
+        if turn.continues and joined and joined[-1].role == "assistant":
+            start = joined.pop()
+            # If the reply went on reasoning, then the start's text had opened a block of reasoning.
+            thought, answer = TagSplitter("").feed(start.content, last=True) if turn.reasoning else ("", start.content)
+            turn = Turn("assistant", answer + turn.content, start.reasoning + thought + turn.reasoning)
+        joined.append(turn)
+    return [turn for turn in joined if turn.content or turn.role != "assistant" or turn is joined[-1]]

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import islice
+from os.path import commonprefix
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -9,20 +11,26 @@ from tokenizers.decoders import DecodeStream
 _REPLACEMENT_CHARACTER = "\ufffd"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _CLEAN_UP_REACH = 4  # clean_up_tokenization_spaces can later remove a space this many characters from the end.
+_CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
     """Decodes one token at a time. The pieces add up to exactly what `tokenizer.decode` gives for the whole reply."""
 
-    def __init__(self, tokenizer: Any, hidden_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: Any, hidden_ids: Collection[int], after: Sequence[int] = ()) -> None:
+        """With `after`, the text is what the tokens add to those, as with the space that starts a word."""
         self._tokenizer = tokenizer
         self._hidden_ids = hidden_ids
-        self._ids: list[int] = []
-        self._streamed_ids = 0
+        # Only whole characters serve as context, since half of one would change how the first new bytes decode.
+        self._ids = list(islice(filter(self._is_whole_text, reversed(after)), _CONTEXT_TOKENS))[::-1]
+        self._context_text = str(tokenizer.decode(self._ids))
+        self._streamed_ids = len(self._ids)
         self._streamed_characters = 0
         # DecodeStream needs a Rust tokenizer and cannot clean up spaces. Without it, each step decodes all the ids.
         self._backend = None if tokenizer.clean_up_tokenization_spaces else getattr(tokenizer, "_tokenizer", None)
         self._stream = DecodeStream(skip_special_tokens=False)
+        if self._backend is not None and self._ids:
+            self._stream.step(self._backend, self._ids)
 
     def feed(self, token_id: int) -> str:
         """Add a token, and return the new text that no later token can change."""
@@ -30,7 +38,7 @@ class Detokenizer:
             return ""
         self._ids.append(token_id)
         # Hold back byte tokens until their run ends, because one invalid byte changes how the whole run decodes.
-        if _BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(token_id) or ""):
+        if self._is_byte(token_id):
             return ""
         if self._backend is None:
             return self._take_new(self._decode_all().rstrip(_REPLACEMENT_CHARACTER)[:-_CLEAN_UP_REACH])
@@ -46,7 +54,14 @@ class Detokenizer:
         )
 
     def _decode_all(self) -> str:
-        return str(self._tokenizer.decode(self._ids))
+        text = str(self._tokenizer.decode(self._ids))
+        return text.removeprefix(commonprefix([text, self._context_text]))  # noqa: RUF071 (These are not paths.)
+
+    def _is_byte(self, token_id: int) -> bool:
+        return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(token_id) or ""))
+
+    def _is_whole_text(self, token_id: int) -> bool:
+        return not self._is_byte(token_id) and _REPLACEMENT_CHARACTER not in self._tokenizer.decode([token_id])
 
     def _take_new(self, text: str) -> str:
         """Return the part of `text` that has not been streamed yet, and count it as streamed."""

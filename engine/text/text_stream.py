@@ -1,35 +1,42 @@
 """Turning a reply's ids into its text: detokenize, cut at a stop string, then split the reasoning from the answer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from tpuchat.engine.text import reasoning
+from tpuchat.engine.text.chat_template import Prompt
 from tpuchat.engine.text.detokenize import Detokenizer, StopStrings
-from tpuchat.engine.text.vocabulary import Vocabulary
+from tpuchat.engine.text.reasoning import Parts, Splitter, TagSplitter
+from tpuchat.engine.text.response_template import TemplateSplitter
 
 
 class TextStream:
-    def __init__(self, vocabulary: Vocabulary, prompt: str, raw: bool, stops: Sequence[str]) -> None:
-        self._splitter, hidden_ids = _splitter(vocabulary, prompt, raw)
-        self._detokenizer = Detokenizer(vocabulary.tokenizer, hidden_ids)
+    """The text of one reply. Only `eos_ids` and the markers of its format are left out."""
+
+    def __init__(self, tokenizer: Any, prompt: Prompt, eos_ids: Collection[int], stops: Sequence[str]) -> None:
+        goes_on_from_prompt = prompt.reply_format is None or bool(prompt.prefill)
+        self._detokenizer = Detokenizer(tokenizer, eos_ids, after=prompt.ids if goes_on_from_prompt else ())
         self._stops = StopStrings(stops)
+        self._splitter = _splitter(tokenizer, prompt)
 
     @property
     def met_stop_string(self) -> bool:
         return self._stops.found
 
-    def feed(self, token: int) -> reasoning.Parts:
+    def feed(self, token: int) -> Parts:
         return self._splitter.feed(self._stops.feed(self._detokenizer.feed(token)))
 
-    def finish(self, cancelled: bool) -> reasoning.Parts:
+    def finish(self, cancelled: bool) -> Parts:
         """Return the text that was held back in case a later token changed it."""
         rest = self._detokenizer.finish(drop_half_character=cancelled)
         return self._splitter.feed(self._stops.feed(rest, last=True), last=True)
 
+    def notices(self) -> list[str]:
+        return self._splitter.notices()
 
-def _splitter(vocabulary: Vocabulary, prompt: str, raw: bool) -> tuple[reasoning.Splitter, frozenset[int]]:
-    """Choose how to find the reasoning. Also returns the ids that are left out of the text."""
-    if raw or not vocabulary.tokenizer.chat_template:
-        return reasoning.AllAnswer(), vocabulary.special_ids | vocabulary.eos_ids
-    if getattr(vocabulary.tokenizer, "response_template", None):
-        return reasoning.TemplateSplitter(vocabulary.tokenizer, prompt), vocabulary.eos_ids
-    return reasoning.TagSplitter(prompt), vocabulary.hidden_ids
+
+def _splitter(tokenizer: Any, prompt: Prompt) -> Splitter:
+    if prompt.reply_format is None:
+        return Splitter()
+    if getattr(tokenizer, "response_template", None):
+        return TemplateSplitter(tokenizer, prompt.text, prompt.prefill)
+    return TagSplitter(prompt.text, prompt.reply_format.blocks, prompt.prefill)

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tpuchat.engine.text import reasoning
-
 
 @dataclass
 class Vocabulary:
@@ -18,10 +16,19 @@ class Vocabulary:
         return frozenset(added | set(self.tokenizer.all_special_ids))
 
     @cached_property
-    def hidden_ids(self) -> frozenset[int]:
-        """The ids that are left out of a reply's text: EOS, and special tokens other than reasoning tags."""
-        tags = {*reasoning.TAGS, *reasoning.TAGS.values()}
-        return frozenset(id for id in self.special_ids if self.text_of(id) not in tags) | self.eos_ids
+    def added_ids(self) -> frozenset[int]:
+        """The tokens that were added as markers, whether or not they are called special."""
+        return self.special_ids.union(self.tokenizer.added_tokens_decoder)
+
+    @property
+    def sanitizes(self) -> bool:
+        """Whether the tokenizer asks for special tokens in messages to be encoded as plain text."""
+        return bool(getattr(self.tokenizer, "sanitize_control_tokens", False))
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenize text that a template wrote. Its special tokens are real ones, and none is added."""
+        options = {"sanitize_control_tokens": False} if self.sanitizes else {}
+        return list(self.tokenizer(text, add_special_tokens=False, **options)["input_ids"])
 
     def text_of(self, token_id: int) -> str:
         """Return the text of a single token, including its leading space."""

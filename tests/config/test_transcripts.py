@@ -6,7 +6,7 @@ import pytest
 
 from tests.config.test_config import however_saved
 from tests.support.driving import refusal
-from tpuchat.config.transcripts import ReasonedTurn, read_turns
+from tpuchat.config.transcripts import read_turns
 from tpuchat.protocol.records import Turn
 
 HI, YO = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "它很好用"}
@@ -79,7 +79,7 @@ def test_parts_are_separated_by_a_blank_line(read):
     ],
 )
 def test_reasoning_is_kept_apart_from_the_answer(read, fields, text):
-    assert read([YO | fields]) == [ReasonedTurn("assistant", text, "2+2")]
+    assert read([YO | fields]) == [Turn("assistant", text, "2+2")]
 
 
 @pytest.mark.parametrize(

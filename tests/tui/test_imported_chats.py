@@ -3,13 +3,12 @@
 import json
 
 from tests.support.piloting import using
-from tpuchat.config.transcripts import ReasonedTurn
 from tpuchat.protocol.records import Turn
 from tpuchat.tui.widgets.message import MessageView
 
 
 async def test_imported_reasoning_is_shown_without_figures_and_is_saved(warm, tmp_path):
-    async with using(**warm, turns=[Turn("user", "Sum?"), ReasonedTurn("assistant", "Four.", "two and two")]) as user:
+    async with using(**warm, turns=[Turn("user", "Sum?"), Turn("assistant", "Four.", "two and two")]) as user:
         await user.sees("▸ Reasoning, 3 words", "Four.")
         assert user.chat.query(MessageView).last().lay_out(60)[-1].plain.strip() == "Four."
         await user.press("ctrl+t")

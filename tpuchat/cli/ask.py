@@ -41,10 +41,10 @@ def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool,
     branch = session.conversation.branch
     if text.strip():
         printer.message = session.send(text)
-    elif messages and branch and branch[-1].role == "user":
+    elif messages and branch and branch[-1].role != "system":
         printer.message = session.tree.request_reply(branch[-1].id)
     else:
-        raise BadInput("There is no prompt.", "Give one as an argument, pipe one in, or end --messages with a user's.")
+        raise BadInput("There is no prompt.", "Give one as an argument, pipe one in, or give --messages.")
     reply = asyncio.run(printer.wait_for_reply(keep))
     if as_json:
         output.print_json(_as_json(reply, session, printer.notices))
@@ -156,8 +156,9 @@ def _as_json(reply: Reply, session: Session, notices: list[str]) -> dict[str, ob
         "compiles",
         "timings",
         "sampling",
+        "thinking",
     )
-    setup_fields = ("model", "revision", "device", "adapter", "dtype", "quantize", "tp_size")
+    setup_fields = ("model", "revision", "device", "adapter", "tokenizer", "dtype", "quantize", "tp_size")
     fields = {name: getattr(reply, name) for name in reply_fields}
     fields |= {name: getattr(reply.setup, name, None) for name in setup_fields}
     fields |= {"chat_id": session.conversation.chat.id, "notices": notices}

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from tpuchat.config import rules
+from tpuchat.config import rules, templates
 from tpuchat.config.fields import FIELDS
 from tpuchat.config.settings import Settings
 from tpuchat.errors import BadInput
@@ -22,6 +22,7 @@ ENGINE = (
     "trust_remote_code",
     "kernels",
     "adapter",
+    "tokenizer",
     "compile",
     "fast_path",
     "tp",
@@ -30,8 +31,10 @@ ENGINE = (
 SLICE = ("hosts", "port", "join_timeout")
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "max_new_tokens", "stop")
 DECODING = ("drafting", "beams", "watermark")
+TEMPLATING = ("thinking", "template_args", "chat_template")
 OTHER = ("system", "raw", "logprobs", "theme", "keep_warm_minutes")
 FILE = click.Path(path_type=Path)
+_METAVARS = {"tokenizer": "MODEL", "chat_template": "FILE"}
 
 
 def for_settings(*names: str) -> Callable[[_Command], _Command]:
@@ -39,7 +42,8 @@ def for_settings(*names: str) -> Callable[[_Command], _Command]:
 
     def decorate(command: _Command) -> _Command:
         for name in reversed(names):
-            command = (_rule_flags if name == "tp_rules" else _flag(name))(command)
+            add_flags = {"tp_rules": _rule_flags, "template_args": _template_arg_flag}.get(name) or _flag(name)
+            command = add_flags(command)
         return command
 
     return decorate
@@ -47,7 +51,7 @@ def for_settings(*names: str) -> Callable[[_Command], _Command]:
 
 def for_chatting(command: _Command) -> _Command:
     """Add the flags that `tpuchat chat` and `tpuchat ask` share."""
-    command = for_settings(*ENGINE, *SLICE, *SAMPLING, *DECODING, *OTHER)(command)
+    command = for_settings(*ENGINE, *SLICE, *SAMPLING, *DECODING, *TEMPLATING, *OTHER)(command)
     command = click.option("--keep", is_flag=True, help="Leave the engine running for the next command")(command)
     command = click.option("--continue", "resume", is_flag=True, help="Continue the latest chat")(command)
     return click.option("--messages", type=FILE, help="Start from a JSON list of role and content")(command)
@@ -58,7 +62,10 @@ def to_settings(flags: dict[str, Any]) -> Settings:
     if flags.get("model") is not None and not flags["model"].strip():
         raise BadInput("The model's name is empty.", "Give a Hub id such as Qwen/Qwen3-0.6B, or a folder.")
     plan_file, rule_flags = flags.pop("tp_plan", None), flags.pop("tp_rule", ())
+    template_args = templates.parse_arguments(flags.pop("template_arg", ()))
     settings = Settings.load({name: value for name, value in flags.items() if value not in (None, ())})
+    if template_args:
+        settings = settings.changed({"template_args": settings.templating.template_args | template_args})
     file_rules = rules.from_file(plan_file) if plan_file else {}
     if overrides := file_rules | rules.from_flags(rule_flags):
         return settings.changed({"tp_rules": settings.engine.tp_rules | overrides})
@@ -71,7 +78,12 @@ def _flag(name: str) -> Callable[[_Command], _Command]:
         return click.option(flag, is_flag=True, default=None, help=field.description)
     metavar = "|".join(field.choices) or ("TEXT" if field.repeats or field.expects == "text" else "N")
     help = field.description + (" (repeats)" if field.repeats else "")
-    return click.option(flag, metavar=metavar, multiple=field.repeats, help=help)
+    return click.option(flag, metavar=_METAVARS.get(name, metavar), multiple=field.repeats, help=help)
+
+
+def _template_arg_flag(command: _Command) -> _Command:
+    help = "A variable of the chat template; VALUE is JSON or a string (repeats)"
+    return click.option("--template-arg", metavar="KEY=VALUE", multiple=True, help=help)(command)
 
 
 def _rule_flags(command: _Command) -> _Command:

@@ -10,15 +10,17 @@ from tpuchat.errors import BadInput
 from tpuchat.protocol.options import EngineOptions, Sampling
 
 CODE_PERMISSIONS = ("trust_remote_code", "kernels")  # Permission to run code from the Hub is never remembered.
-_FOR_REPLIES = (*Sampling.__struct_fields__, "raw", "logprobs")
+_FOR_REPLIES = (*Sampling.__struct_fields__, "thinking", "template_args", "raw", "logprobs")
+_FOR_ITS_MODEL = ("chat_template",)  # It applies to the next reply, but would be wrong for another model.
 _FOR_THE_ENGINE = tuple(name for name in EngineOptions.__struct_fields__ if name not in ("model", *CODE_PERMISSIONS))
 
 
 def to_remember(settings: Settings) -> Values:
     """What was set by a flag or `/set`, or taken from a chat or an engine, as JSON. The config file is left out."""
     values, given = settings.values, settings.inherited | settings.chosen
-    values["adapter"] = values["adapter"] or "off"
-    names = (name for name in (*_FOR_REPLIES, *_FOR_THE_ENGINE) if name in given and values[name] is not None)
+    values |= {name: values[name] or "off" for name in ("adapter", "tokenizer", "chat_template")}
+    kept = _FOR_REPLIES + _FOR_ITS_MODEL + _FOR_THE_ENGINE
+    names = (name for name in kept if name in given and values[name] is not None)
     remembered: Values = msgspec.json.decode(msgspec.json.encode({name: values[name] for name in names}))
     return remembered
 
@@ -26,18 +28,19 @@ def to_remember(settings: Settings) -> Values:
 def for_continued_chat(settings: Settings, model: str, remembered: Values) -> Settings:
     """Apply a chat's settings, which this run's outrank. If this run names another model, skip the engine settings."""
     settings = settings.inheriting({"model": model} if model else {})
-    names = _FOR_REPLIES + (_FOR_THE_ENGINE if settings.engine.model == model else ())
+    names = _FOR_REPLIES + (_FOR_ITS_MODEL + _FOR_THE_ENGINE if settings.engine.model == model else ())
     return settings.inheriting(_parsed(remembered, names))
 
 
 def for_opened_chat(settings: Settings, model: str, remembered: Values) -> tuple[Settings, list[str]]:
     """Replace the reply settings with a chat's, and return notices of the differences. Nothing is loaded unasked."""
-    switched = settings.changed(dict.fromkeys(_FOR_REPLIES)).inheriting(_parsed(remembered, _FOR_REPLIES))
+    names = _FOR_REPLIES + (_FOR_ITS_MODEL if settings.engine.model == model else ())
+    switched = settings.changed(dict.fromkeys(names)).inheriting(_parsed(remembered, names))
     its_own = for_continued_chat(settings.changed(dict.fromkeys(("model", *_FOR_THE_ENGINE))), model, remembered)
     notices = []
-    if applied := _differences(settings, switched, _FOR_REPLIES):
+    if applied := _differences(settings, switched, names):
         notices.append(f"This chat's settings now apply: {applied}.")
-    if not_applied := _differences(settings, its_own, ("model", "adapter")):
+    if not_applied := _differences(settings, its_own, ("model", "adapter", "tokenizer")):
         notices.append(f"This chat used {not_applied}. New replies will use the model that is loaded now.")
     return switched, notices
 

@@ -6,13 +6,15 @@ from typing import Any
 
 import msgspec
 
+from tpuchat.config import templates
 from tpuchat.errors import BadInput, nearest
-from tpuchat.protocol.options import EngineOptions, Preferences, Sampling
+from tpuchat.protocol.options import EngineOptions, Preferences, Sampling, Templating
 from tpuchat.text import one_line
 
 _ANY_TEXT = "text"
 _DTYPE_SHORTHANDS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _SWITCHES = {"on": True, "yes": True, "off": False, "no": False}
+_ALIASES = {"template_arg": "template_args"}  # As its flag is spelled.
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ class Field:
 
     def parse(self, value: object) -> Any:
         """Validate a value from TOML, or convert and validate a typed string. Raise BadInput if it is invalid."""
+        if self.name == "template_args":
+            return templates.parse_arguments(value)
         given = value
+        if self.name == "thinking" and isinstance(value, bool):
+            value = "on" if value else "off"
         if isinstance(value, str):
             if self.repeats:
                 value = [value]
@@ -67,6 +73,8 @@ def _number(text: str) -> object:
 
 def _describe(owner: type[msgspec.Struct], field: msgspec.structs.FieldInfo) -> Field:
     kind, *_, meta = typing.get_args(field.type)
+    if typing.get_args(kind)[1:] == (type(None),):  # The setting may be left unset.
+        kind = typing.get_args(kind)[0]
     choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
     expects = meta.extra["expects"] or ("true or false" if kind is bool else _ANY_TEXT)
     if choices:
@@ -77,14 +85,15 @@ def _describe(owner: type[msgspec.Struct], field: msgspec.structs.FieldInfo) -> 
 
 FIELDS = {
     field.name: _describe(owner, field)
-    for owner in (Sampling, Preferences, EngineOptions)
+    for owner in (Sampling, Templating, Preferences, EngineOptions)
     for field in msgspec.structs.fields(owner)
 }
 
 
 def find(name: str) -> Field:
     """Look up a setting, spelled with dashes or underscores. Raise BadInput if there is none."""
+    key = name.replace("-", "_")
     try:
-        return FIELDS[name.replace("-", "_")]
+        return FIELDS[_ALIASES.get(key, key)]
     except KeyError:
         raise BadInput(f"There is no setting called {name!r}.", nearest(name, FIELDS)) from None

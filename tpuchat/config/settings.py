@@ -1,5 +1,6 @@
 """The current settings, merged from flags, `/set`, the config file and defaults."""
 
+import os
 import tomllib
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from tpuchat import paths
 from tpuchat.config import fields
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
-from tpuchat.protocol.options import EngineOptions, Preferences, Sampling
+from tpuchat.protocol.options import EngineOptions, Preferences, Sampling, Templating
 
 Values = dict[str, Any]
 _Options = TypeVar("_Options", bound=msgspec.Struct)
@@ -69,12 +70,13 @@ class Settings:
 
     @property
     def values(self) -> Values:
-        """All layers merged, with the names of the model and the adapter normalized."""
+        """All layers merged, with the names of models and files normalized."""
         model = (self.general | self.inherited | self.chosen).get("model")
         model = model and model_key(model)
         values = self.fallback | self.general | self.by_model.get(model or "", {}) | self.inherited | self.chosen
-        adapter = values.get("adapter")
-        return values | {"model": model, "adapter": model_key(adapter) if adapter not in (None, "", "off") else None}
+        for name, normalize in (("adapter", model_key), ("tokenizer", model_key), ("chat_template", _absolute)):
+            values[name] = None if values.get(name) in (None, "", "off") else normalize(values[name])
+        return values | {"model": model}
 
     @property
     def engine(self) -> EngineOptions:
@@ -83,6 +85,10 @@ class Settings:
     @property
     def sampling(self) -> Sampling:
         return self._gather(Sampling)
+
+    @property
+    def templating(self) -> Templating:
+        return self._gather(Templating)
 
     @property
     def preferences(self) -> Preferences:
@@ -100,6 +106,11 @@ def model_key(model: str) -> str:
         if model and (path.exists() or model.startswith((".", "/", "~"))):
             return str(path.resolve())
     return model.rstrip("/")
+
+
+def _absolute(path: str) -> str:
+    """Return a path that still names the file when the chat is continued from another folder."""
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def remember(**values: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
-from tpuchat.protocol.records import Reply, Role, Turn
+from tpuchat.protocol.records import Role, Turn
 from tpuchat.text import one_line
 
 MAX_FILE_BYTES = 1024**3
@@ -29,16 +29,6 @@ _SYSTEM_KEYS = ("system", "system_prompt")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TOOL_KEYS = ("tool_calls", "function_call")
 _MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos", "attachments", "files")
-
-
-class ReasonedTurn(Turn, frozen=True):
-    """An assistant's turn that came with its reasoning."""
-
-    reasoning: str
-
-    def as_reply(self) -> Reply:
-        """Return a finished reply that has no tokens and no setup, since no model wrote it here."""
-        return Reply(text=self.content, reasoning=self.reasoning, finish_reason="eos")
 
 
 class Record(NamedTuple):
@@ -156,7 +146,7 @@ def _turn(message: Any, subject: str) -> Turn:
     reasoning = _joined(list(dict.fromkeys(thoughts)))  # Some servers repeat it under two names.
     if reasoning and role != "assistant":
         raise BadInput(f"{subject} has reasoning, but its role is {role}.", _MOVE_REASONING)
-    return ReasonedTurn(role, text, reasoning) if reasoning else Turn(role, text)
+    return Turn(role, text, reasoning)
 
 
 def _role(name: Any, subject: str) -> Role:

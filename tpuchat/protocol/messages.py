@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from tpuchat.protocol.options import EngineOptions, Sampling
+from tpuchat.protocol.options import EngineOptions, Sampling, Templating
 from tpuchat.protocol.queries import Query
 from tpuchat.protocol.records import (
     NO_START,
@@ -68,13 +68,18 @@ class Shutdown(Tagged):
 
 
 class Generate(Tagged):
-    """Request a reply to `turns`. The engine answers with Snapshot and Token events that carry the same id."""
+    """Request a reply to `turns`, or the rest of the last one if that is the assistant's.
+
+    The engine answers with Snapshot and Token events that carry the same id.
+    """
 
     id: str
     turns: list[Turn]
     sent_at: float  # When the user asked, which may be before the engine was ready.
     sampling: Sampling = Sampling()
     raw: bool = False  # Skip the chat template.
+    templating: Templating = Templating()
+    template_source: str | None = None  # The text of `templating.chat_template`, as the client has just read it.
     logprobs: int | None = None  # How many alternatives to report per token. None reports no logprobs.
     start: Start = NO_START
     watermark_keys: tuple[int, ...] = ()

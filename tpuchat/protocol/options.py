@@ -1,12 +1,14 @@
 """Everything a user can set. Each field is a flag, a config key and a `/set` name, described once, here."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 MAX_MESSAGE_CHARACTERS = 4_000_000  # About a million tokens.
 MAX_ALTERNATIVES = 20
 MAX_CONTEXT = 2**24
+
+Thinking = Literal["on", "off", "low", "medium", "high"]
 
 
 def _about(description: str, expects: str = "") -> Meta:
@@ -30,6 +32,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     trust_remote_code: Annotated[bool, _about("Run Python code that comes with the model")] = False
     kernels: Annotated[bool, _about("Swap layers for Hub kernels")] = False
     adapter: Annotated[str | None, _about("A PEFT adapter: a Hub id or a folder")] = None
+    tokenizer: Annotated[str | None, _about("A tokenizer in place of the model's own: a Hub id or a folder")] = None
     compile: Annotated[
         Literal["auto", "always", "never"], _about("auto: compile while idle; always: before the first reply")
     ] = "auto"
@@ -90,6 +93,16 @@ class Sampling(Struct, frozen=True, kw_only=True):
     watermark: Annotated[Literal["off", "green", "synthid"], _about("Mark the reply, so that it can be detected")] = (
         "off"
     )
+
+
+class Templating(Struct, frozen=True, kw_only=True):
+    """How a conversation becomes a prompt. None leaves the choice to the model's chat template."""
+
+    thinking: Annotated[Thinking | None, _about("Set the chat template's own switch for reasoning")] = None
+    template_args: Annotated[
+        dict[str, Any], _about("Other variables of the chat template", "KEY=VALUE, where VALUE is JSON or a string")
+    ] = {}
+    chat_template: Annotated[str | None, _about("A file with a chat template in place of the model's own")] = None
 
 
 class Preferences(Struct, frozen=True, kw_only=True):

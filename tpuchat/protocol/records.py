@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
-from tpuchat.protocol.options import EngineOptions, Sampling
+from tpuchat.protocol.options import EngineOptions, Sampling, Templating, Thinking
 
 Role = Literal["system", "user", "assistant"]
 FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
@@ -23,9 +23,15 @@ class Problem(Struct, frozen=True):
         return f"{self.cause}\n{self.fix}".strip()
 
 
-class Turn(Struct, frozen=True):
+class Turn(Struct, frozen=True, omit_defaults=True):
     role: Role
     content: str
+    reasoning: str = ""
+    continues: bool = False  # Whether this is the rest of the assistant's message before it.
+
+    def as_reply(self) -> "Reply":
+        """Return a finished reply that has no tokens and no setup, for a turn that no model wrote here."""
+        return Reply(text=self.content, reasoning=self.reasoning, finish_reason="eos")
 
 
 class Compile(Struct, frozen=True, kw_only=True):
@@ -145,6 +151,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     versions: dict[str, str]
     adapter: str | None = None
     adapter_revision: str | None = None
+    tokenizer: str | None = None  # Where the tokenizer came from, if not from the model or its adapter.
     quantize: str | None = None  # What tpuchat turned the weights into as it loaded them.
 
     @property
@@ -168,6 +175,7 @@ class Loaded(Struct, frozen=True, kw_only=True):
     swapped_layers: dict[str, int] | None = None  # With `kernels` on, how many layers of each class were replaced.
     ring_length: int = 0  # How many positions a layer with a sliding window keeps.
     ring_bytes: int = 0  # The part of a rank's cache that such layers take.
+    tokenizer_files: Fingerprints = {}  # Of a local tokenizer that is in neither the model's folder nor the adapter's.
 
     def bytes_read_by_a_step(self, cached_tokens: float) -> float:
         """Return how many bytes of weights and KV cache one chip reads in one decode step."""
@@ -202,9 +210,16 @@ class Reply(Struct, kw_only=True):
     token_seconds: list[float] = []
     logprobs: list[TokenLogprobs] = []
     sampling: Sampling = Sampling()
+    templating: Templating = Templating()
+    thinking: Thinking | None = None  # What the template's switch was set to, which may be less than was asked for.
     setup: Setup | None = None
     score: float | None = None  # Set only for a result of beam search.
     beams: list[Beam] = []  # Every beam, best first. Set only on the reply that holds the best one.
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether it was read from another tool's file, and so has neither tokens nor measurements."""
+        return self.finish_reason == "eos" and self.setup is None
 
     def as_beam(self, beam: Beam) -> "Reply":
         """Return a copy of this reply with the text, tokens and score of another beam."""

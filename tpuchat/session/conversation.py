@@ -56,7 +56,7 @@ class Conversation:
     def turns_before(self, message: Message) -> list[Turn]:
         """Return the turns that lead to `message`. The engine leaves the empty replies among them out of a prompt."""
         system = [Turn("system", self.chat.system)] if self.chat.system else []
-        return system + [Turn(earlier.role, earlier.content) for earlier in self._path_to(message.parent_id)]
+        return system + [self._as_turn(earlier) for earlier in self._path_to(message.parent_id)]
 
     def unfinished_turns_before(self, message: Message) -> dict[int, str]:
         """Return the ids of the replies in `turns_before` that may still grow, by their index there."""
@@ -125,7 +125,7 @@ class Conversation:
         leaf_id = refused.parent_id
         if before := self._chat_before.get(refused.id):
             leaf_id, self.chat.model, self.chat.settings = before.leaf_id, before.model, before.settings
-        if leaf_id and leaf_id == refused.parent_id:
+        if leaf_id and leaf_id == refused.parent_id and self[leaf_id].role != "assistant":
             before_prompt = self._chat_before.get(leaf_id)
             leaf_id = before_prompt.leaf_id if before_prompt else self[leaf_id].parent_id
         self.chat.leaf_id = leaf_id
@@ -149,6 +149,13 @@ class Conversation:
     def history_file(self) -> Path | None:
         """The database in which the engine is to save this chat's replies, if it is on the disk."""
         return None if self._history.path == IN_MEMORY else self._history.path
+
+    def _as_turn(self, message: Message) -> Turn:
+        if not (reply := self.reply(message)):
+            return Turn(message.role, message.content)
+        follows_the_assistant = message.parent_id is not None and self[message.parent_id].role == "assistant"
+        continues = follows_the_assistant and not reply.is_imported
+        return Turn(message.role, message.content, reply.reasoning, continues)
 
     def _link(self, message: Message) -> None:
         self._messages[message.id] = message

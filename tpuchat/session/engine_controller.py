@@ -12,11 +12,14 @@ from tpuchat.client.connection import Unusable, connect
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.config import chat_settings
 from tpuchat.config.settings import Settings, Values, remember
+from tpuchat.config.templates import read_template
 from tpuchat.errors import Failure
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Loaded
 from tpuchat.session.replies import ReplyQueue
 from tpuchat.store.history import Chat
+
+_BELONG_TO_A_MODEL = ("revision", "tp_rules", "trust_remote_code", "adapter", "tokenizer", "chat_template")
 
 
 class EngineController:
@@ -85,6 +88,8 @@ class EngineController:
     async def change(self, values: Values) -> None:
         """Change settings, and have the engine load what they need. If that fails, go back to the previous ones."""
         values = self.with_implied(values)
+        if values.get("chat_template"):
+            read_template(self.settings.changed(values).templating.chat_template)
         if self.settings.changed(values).engine == self.settings.engine and not values.keys() & {"model", "adapter"}:
             self._apply(values)
             return
@@ -102,8 +107,8 @@ class EngineController:
     def with_implied(self, values: Values) -> Values:
         """Return `values` together with the other settings that must change when they do."""
         loaded = self._client.state.loaded
-        if "model" in values:  # Reset the settings that belong to the previous model.
-            return dict.fromkeys(("revision", "tp_rules", "trust_remote_code", "adapter")) | values
+        if "model" in values:
+            return dict.fromkeys(_BELONG_TO_A_MODEL) | values
         if "adapter" in values and loaded and loaded.setup.adapter == loaded.options.model:
             # The current adapter was given as the model, so `model` must now name its base model.
             return {"model": loaded.setup.model, "revision": None} | values

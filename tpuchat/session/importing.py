@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from tpuchat.config import transcripts
-from tpuchat.config.transcripts import ReasonedTurn, Record
+from tpuchat.config.transcripts import Record
 from tpuchat.errors import BadInput, summarize
 from tpuchat.protocol.records import Turn
 from tpuchat.session.archive import FORMAT, Archive
@@ -64,6 +64,6 @@ def _from_turns(turns: list[Turn], model: str) -> NewChat:
         new.chat.system, turns = turns[0].content, turns[1:]
     for turn in turns:
         message = Message(turn.role, turn.content, new.chat.leaf_id)
-        new.messages.append((message, turn.as_reply() if isinstance(turn, ReasonedTurn) else None))
+        new.messages.append((message, turn.as_reply() if turn.reasoning else None))
         new.chat.leaf_id = message.id
     return new

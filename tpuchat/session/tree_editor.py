@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.config.settings import Settings, Values
-from tpuchat.config.transcripts import ReasonedTurn
+from tpuchat.config.templates import read_template
 from tpuchat.errors import BadInput
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
@@ -54,12 +54,13 @@ class TreeEditor:
             turns = turns[1:]
         for turn in turns:
             message = conversation.add(turn.role, turn.content, conversation.chat.leaf_id)
-            if isinstance(turn, ReasonedTurn):
+            if turn.reasoning:
                 conversation.set_reply(message, turn.as_reply())
 
     def send(self, text: str) -> Message:
         """Append a message from the user, and ask for a reply to it."""
         _check_message(text)
+        _template_source(self._get_settings())  # If the file has gone, refuse before the chat changes.
         prompt = self._conversation.add("user", text, self._conversation.chat.leaf_id)
         return self.request_reply(prompt.id)
 
@@ -72,6 +73,7 @@ class TreeEditor:
     def edit(self, message: Message, text: str) -> None:
         """Add a sibling of `message` with new text. If the message is the user's, also ask for a reply."""
         _check_message(text)
+        _template_source(self._get_settings())
         self._replies.cancel()
         edited = self._conversation.add(message.role, text, message.parent_id)
         if message.role == "user":
@@ -80,8 +82,15 @@ class TreeEditor:
         self._on_branch_changed()
 
     def extend(self, message: Message | None = None) -> Message:
-        """Continue a reply that was cut short, as a new sibling. The default is the last message."""
+        """Continue a reply that was cut short, as a new sibling. The default is the last message.
+
+        A message that was edited or imported has no tokens, so it is continued from its text, in a new child.
+        """
         message = message or self._last_message()
+        recorded = self._conversation.reply(message)
+        if message.role == "assistant" and (recorded is None or recorded.is_imported):
+            self._replies.cancel()
+            return self.request_reply(message.id)
         reply = self.reply_from_current_model(message, same_adapter=True)
         if reply.finish_reason == "stop" and set(reply.sampling.stop) & set(self._get_settings().sampling.stop):
             raise BadInput("That reply ended at a stop string, and would end there again.", "`/set stop` removes it.")
@@ -114,7 +123,7 @@ class TreeEditor:
         if parent_id is None:
             raise BadInput("There is no message to reply to.", "Send one first.")
         conversation, settings = self._conversation, self._get_settings().changed(overrides or {})
-        preferences = settings.preferences
+        preferences, template_source = settings.preferences, _template_source(settings)
         message = conversation.add("assistant", "", parent_id)
         self._chats.record_settings()
         # A reply has logprobs for every token or for none, including the tokens that it starts with.
@@ -127,6 +136,8 @@ class TreeEditor:
             sent_at=time.time(),
             sampling=settings.sampling,
             raw=preferences.raw,
+            templating=settings.templating,
+            template_source=template_source,
             logprobs=logprobs,
             start=replace(start, logprobs=[]) if logprobs is None else start,
             watermark_keys=preferences.watermark_keys,
@@ -160,6 +171,10 @@ class TreeEditor:
         setup, loaded = reply.setup, self._client.state.loaded
         if setup.model != (loaded.setup.model if loaded else self._get_settings().engine.model):
             raise BadInput(f"That reply was written by {Path(setup.model).name}.", f"/model {setup.model}")
+        if loaded and setup.tokenizer != loaded.setup.tokenizer:
+            raise BadInput(
+                "That reply was written with another tokenizer.", f"/set tokenizer {setup.tokenizer or 'off'}"
+            )
         if same_adapter and loaded and setup.adapter != loaded.setup.adapter:
             raise BadInput("That reply was written with another adapter.", f"/adapter {setup.adapter or 'off'}")
         return reply
@@ -168,6 +183,11 @@ class TreeEditor:
         if not (branch := self._conversation.branch):
             raise BadInput("This chat has no message yet.", "Send one first.")
         return branch[-1]
+
+
+def _template_source(settings: Settings) -> str | None:
+    """Read the user's chat template. That is done for each reply, so that a change to the file always counts."""
+    return None if settings.preferences.raw else read_template(settings.templating.chat_template)
 
 
 def _check_message(text: str) -> None:

@@ -5,6 +5,7 @@ from textual.binding import Binding
 from textual.widgets import Static
 
 from tpuchat.config.fields import FIELDS, Field
+from tpuchat.config.templates import format_arguments
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.text import one_line
 from tpuchat.tui import actions
@@ -79,6 +80,8 @@ class SettingsScreen(ListPage):
             source = "" if value is None else "model default"
         if isinstance(value, tuple):
             return " ".join('"' + str(word).replace("\n", "\\n") + '"' for word in value), source
+        if field.name == "template_args":
+            return format_arguments(value), source
         if field.is_switch:
             return "on" if value else "off", source
         return "" if value is None else str(value), source

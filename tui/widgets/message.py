@@ -129,7 +129,7 @@ class MessageView(Lines):
     def _footer(self, reply: Reply) -> list[Content]:
         if self.message in self._session.replies:
             return [] if reply.token_ids else [plain("… waiting for the engine", MUTED)]
-        if reply.finish_reason == "eos" and reply.setup is None:  # It was read from a file, so nothing was measured.
+        if reply.is_imported:
             return []
         parts = [_ENDINGS.get(reply.finish_reason or "cancelled", ""), plural(len(reply.token_ids), "token")]
         if reply.score is not None:

@@ -24,7 +24,7 @@ def context_used(reply: Reply | None) -> int:
 
 
 class StatusLine(Lines):
-    """Shows the model, what the engine is doing, the device, the speed and how full the context is."""
+    """Shows the model, what the engine is doing, thinking, the device, the speed and how full the context is."""
 
     def __init__(self, session: Session) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class StatusLine(Lines):
     def lay_out(self, width: int) -> list[Content]:
         loaded, reply = self._session.engine.loaded, latest_reply(self._session)
         model = plain(short_model(self._session.settings.engine.model) or "tpuchat", "bold")
-        figures = []
+        figures = self._thinking_mark(reply)
         if loaded:
             setup, used = loaded.setup, context_used(reply)
             device = setup.chip.lower() if setup.device == "tpu" else setup.device
@@ -50,6 +50,17 @@ class StatusLine(Lines):
         left = Content.assemble(model, _SEPARATOR, state)  # `join` counts one separator too many in its width.
         return [left.truncate(max(room, 1), ellipsis=True, pad=True) + plain(" ") + right]
 
+    def _thinking_mark(self, reply: Reply | None) -> list[Content]:
+        """Show the thinking setting. Once a reply has been written with it, show what the template made of it."""
+        templating, loaded = self._session.settings.templating, self._session.engine.loaded
+        if templating.thinking is None:
+            return []
+        is_tried = reply and loaded and (reply.templating, reply.setup) == (templating, loaded.setup)
+        applied = reply.thinking if reply and is_tried else templating.thinking
+        if applied == templating.thinking:
+            return [plain(f"think {applied}")]
+        return [plain(f"! think {applied or 'n/a'}", "$text-warning")]
+
     def _state(self) -> Content:
         engine = self._session.engine
         if engine.problem or engine.trouble:
@@ -60,7 +71,9 @@ class StatusLine(Lines):
             return plain(f"◐ {engine.activity}", "$text-warning")
         if not engine.loaded or (engine.activity and not engine.is_held_by_a_compile):
             return plain(f"◐ {engine.activity}", "$text-primary")
-        completing = self._session.settings.preferences.raw or not engine.loaded.has_chat_template
+        settings = self._session.settings
+        has_template = engine.loaded.has_chat_template or settings.templating.chat_template
+        completing = settings.preferences.raw or not has_template
         ready = plain("● Ready, completion mode" if completing else "● Ready", "$text-success")
         return ready + plain(f", warming up {engine.warm_up_progress}", MUTED) if engine.warm_up_progress else ready
 

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from tests.support import tiny
 from tests.support.driving import SMOL, refusal
-from tpuchat.engine.text.chat_template import PromptBuilder
+from tests.support.prompts import prompt_for
 from tpuchat.engine.text.detokenize import Detokenizer, StopStrings
 from tpuchat.engine.text.reasoning import TagSplitter
 from tpuchat.protocol.records import Turn
@@ -73,7 +73,7 @@ def test_the_ids_are_exactly_the_chat_templates(smol):
         Turn("user", "<T>"),
     ]
     messages = [{"role": turn.role, "content": turn.content} for turn in turns]
-    prompt = PromptBuilder(smol, 4096).build(turns, raw=False, reply_room=10)
+    prompt = prompt_for(smol, turns)
     assert prompt.ids == smol.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert prompt.notices == []
 
@@ -94,14 +94,14 @@ def test_the_ids_are_exactly_the_chat_templates(smol):
 )
 def test_a_templates_restrictions_are_worked_around_with_a_notice(template, roles, text, notice):
     turns = [Turn(role, f"w{10 + place}") for place, role in enumerate(roles)]
-    prompt = PromptBuilder(tiny.tokenizer(template), 100).build(turns, raw=False, reply_room=10)
+    prompt = prompt_for(tiny.tokenizer(template), turns)
     assert prompt.text == text
     assert notice in prompt.notices[0]
 
 
 def test_the_oldest_turns_leave_a_full_context_and_the_system_prompt_stays():
     chat = [Turn(role, tiny.words(10, seed)) for seed, role in enumerate(["user", "assistant"] * 4 + ["user"])]
-    prompt = PromptBuilder(tiny.tokenizer(), 64).build([Turn("system", "w99"), *chat], raw=False, reply_room=16)
+    prompt = prompt_for(tiny.tokenizer(), [Turn("system", "w99"), *chat], context=64)
     assert prompt.dropped_messages == 6
     assert prompt.text.startswith(f"<system> w99 <end> <user> {chat[6].content}")
     assert "6 old messages" in prompt.notices[0]
@@ -109,5 +109,5 @@ def test_the_oldest_turns_leave_a_full_context_and_the_system_prompt_stays():
 
 @pytest.mark.parametrize(("words", "size"), [(70, "73 tokens"), (500_000, "far more")])
 def test_a_message_longer_than_the_context_is_refused(words, size):
-    message = refusal(PromptBuilder(tiny.tokenizer(), 64).build, [Turn("user", "w9 " * words)], False, 16)
+    message = refusal(prompt_for, tiny.tokenizer(), [Turn("user", "w9 " * words)], context=64)
     assert f"holds 64 tokens, and this message with its template takes {size}" in message
