@@ -42,7 +42,7 @@ TABLE = (
     Command("set", actions.set_value, "Change a setting; no value resets it", "NAME [VALUE]"),
     Command("settings", actions.page("settings"), "See and change all settings", key="f7", aliases=("show",)),
     Command("system", actions.set_system, "Set the system prompt; `off` removes it", "[TEXT]"),
-    Command("think", actions.set_thinking, "Set thinking: on, off, low, medium, high or default", "[LEVEL]"),
+    Command("think", actions.set_thinking, "Thinking: on, off, low, medium, high, default", "[LEVEL]"),
     Command("model", actions.switch_model, "Switch model, or browse them", "[MODEL]", key="f3", aliases=("models",)),
     Command("history", actions.page("history"), "Search and open saved chats", "[TEXT]", "ctrl+f", ("load",)),
     Command("rename", actions.rename, "Give this chat a title", "TITLE"),

@@ -71,7 +71,7 @@ def _read(source: Source, load_plan: LoadPlan) -> Any:
 
 
 def _from_files(source: Source, load_plan: LoadPlan) -> Any:
-    if source.has("tekken.json") and not source.has("tokenizer.json"):
+    if source.has("tekken.json") and not (source.gguf or source.has("tokenizer.json")):
         from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
         return convert_tekken_tokenizer(str(source.folder / "tekken.json"))

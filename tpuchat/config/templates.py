@@ -41,7 +41,11 @@ def read_template(name: str | None) -> str | None:
     with suppress(OSError):  # read_text explains what is wrong with the path.
         if path.is_fifo():
             raise BadInput(f"{path} is a pipe, and a chat template is read again for each reply.", "Give a file.")
-    source = read_text(path)
+    try:
+        source = read_text(path)
+    except BadInput as error:  # The name may come from a saved chat or the config, so say how to be rid of it.
+        fix = f"{error.problem.fix} Set chat_template to off to use the model's own."
+        raise BadInput(error.problem.cause, fix) from error
     if path.suffix.lower() == ".json":
         source = _from_json(source, path)
     if not source.strip():

@@ -4,6 +4,7 @@ import secrets
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from tpuchat.config import fields
 from tpuchat.config.settings import Settings, Values
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol.options import MAX_ALTERNATIVES
@@ -94,5 +95,5 @@ def _label(settings: Settings, reply: Reply, given: Values) -> str:
     """Return the column heading of one side, such as `temperature=1.0`."""
     # Take the adapter from the reply, because an adapter that was given as the model is not in the settings.
     values = settings.values | {"adapter": (reply.setup and reply.setup.adapter) or "off"}
-    shown = ((name, values.get(name.replace("-", "_"), "default")) for name in given)
-    return " ".join(f"{name}={str(value).rpartition('/')[2]}" for name, value in shown)
+    shown = ((name, values.get(fields.find(name).name)) for name in given)
+    return " ".join(f"{name}={'default' if value is None else str(value).rpartition('/')[2]}" for name, value in shown)
