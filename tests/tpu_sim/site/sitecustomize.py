@@ -31,6 +31,16 @@ def replace_tpu_only_operations(torch):
             x = x + torch.nn.functional.pad(x[..., : -(2**power)], (2**power, 0))
         return x.transpose(dim, -1).clone(memory_format=torch.contiguous_format)
 
+    def cummax(x, dim):
+        x = x.transpose(dim, -1)
+        indices = torch.arange(x.shape[-1], device=x.device).expand(x.shape)
+        for power in range((x.shape[-1] - 1).bit_length()):
+            earlier, its_index = (
+                torch.cat([one[..., : 2**power], one[..., : -(2**power)]], -1) for one in (x, indices)
+            )
+            x, indices = torch.maximum(x, earlier), torch.where(earlier > x, its_index, indices)
+        return tuple(one.transpose(dim, -1).clone(memory_format=torch.contiguous_format) for one in (x, indices))
+
     def grouped_mm(rows, weights, offs=None, bias=None, out_dtype=None):
         group = (torch.arange(len(rows), device=rows.device)[:, None] >= offs).sum(1)
         return torch.bmm(rows[:, None], weights.index_select(0, group))[:, 0].clone()
@@ -38,7 +48,7 @@ def replace_tpu_only_operations(torch):
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.simulated_operations = torch.library.Library("aten", "IMPL")  # They last while this object does.
-    for name, function in (("cumsum", cumsum), ("_grouped_mm", grouped_mm)):
+    for name, function in (("cumsum", cumsum), ("cummax", cummax), ("_grouped_mm", grouped_mm)):
         torch.simulated_operations.impl(name, function, "PrivateUse1", allow_override=True)
 
 
