@@ -9,14 +9,16 @@ from typing import NoReturn
 from msgspec import Struct
 
 from tpuchat.engine import compile_cache
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.distributed.lockstep import Lockstep
 from tpuchat.engine.failures import describe, failing_alone
 from tpuchat.engine.front_link import FrontLink
-from tpuchat.engine.generation import beam_search, hf_generate, request
+from tpuchat.engine.generation import beam_search, custom_generate, hf_generate, request
 from tpuchat.engine.generation.outputs import LaunchedStep, Launches
 from tpuchat.engine.generation.request import PreparedRequest
 from tpuchat.engine.generation.sequence import Record, Sequence
 from tpuchat.engine.loaded_model import LoadedModel
+from tpuchat.engine.non_finite import NonFiniteOutput, first_non_finite_weight
 from tpuchat.engine.queries import GroupQuery, QueryHandler, run_on_this_rank
 from tpuchat.engine.runtime import static_decoder
 from tpuchat.errors import Failure
@@ -139,6 +141,8 @@ class EngineCore:
         """
         try:
             yield
+        except NonFiniteOutput as error:  # Other ranks may not have met it, so this one searches only its own shards.
+            raise NonFiniteOutput(first_non_finite_weight(self._model.module, ControlGroup())) from error
         except Exception as error:
             if isinstance(error, Failure) or self._group.size > 1:
                 raise
@@ -160,7 +164,8 @@ class EngineCore:
                 f"Beam search goes through generate(), so on a {model.backend.name} it compiles at every new length."
             )
             sequence.reply.notices.append(notice)
-        decode, what = (beam_search.decode, "beam search") if uses_beams else (hf_generate.decode, "generate()")
+        generate = custom_generate if custom_generate.is_installed(model.module) else hf_generate
+        decode, what = (beam_search.decode, "beam search") if uses_beams else (generate.decode, "generate()")
         with (
             model.compiles.expected("eager", what, "generate() meets a new shape at each token"),
             closing(decode(model.module, sequence)) as launches,

@@ -13,13 +13,14 @@ from typing import Any
 import msgspec
 import torch
 from torch import Tensor
-from transformers import DynamicCache, StaticCache
+from transformers import StaticCache
 
 from benchmarks.tpu_cost import models
 from benchmarks.tpu_cost.programs import Request
 from tpuchat.engine.backends.step import Shape
 from tpuchat.engine.backends.tpu.backend import TpuBackend
 from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.runtime.cache_layout import ExampleCache
 from tpuchat.engine.runtime.kv_cache import KVCache
 from tpuchat.engine.runtime.model_runner import ModelRunner
 from tpuchat.engine.runtime.span_cache import empty_layers
@@ -33,14 +34,14 @@ class WeightlessTpu(TpuBackend):
 def weightless_model(request: Request) -> tuple[Any, Any]:
     """The model on the TPU, and a cache that it has filled on the meta device to show the shapes."""
     model = models.on_meta_device(request.model, request.layers)
-    example = DynamicCache(config=model.config)
+    example = ExampleCache(model.config)
     model(input_ids=torch.zeros((1, 1), dtype=torch.long, device="meta"), cache=example, use_cache=True)
     model.to_empty(device="tpu").tie_weights()
     return model, example
 
 
 def build_tpuchat(request: Request, model: Any, example: Any, backend: TpuBackend) -> None:
-    cache = KVCache(empty_layers(model.config, request.context), example, backend)
+    cache = KVCache(empty_layers(model.config, request.context), example, backend, request.context)
     runner = ModelRunner(model, cache, backend, request.context, model.config.get_text_config().vocab_size)
     shape = Shape("decode" if request.tokens == 1 else "prefill", request.tokens, request.span)
     if request.path == "fast":

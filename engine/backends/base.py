@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tpuchat.engine.backends import int8
-from tpuchat.engine.backends.step import Compilation, StepSpec
+from tpuchat.engine.backends.step import Compilation, Shape, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.errors import Failure, summarize
 from tpuchat.protocol.options import EngineOptions
@@ -105,6 +105,17 @@ class Backend:
 
     def restore_model(self, model: Any) -> None:
         """Undo `prepare_model`, and let go of whatever was kept for compiling this model."""
+
+    def fast_path_changes(self, model: Any, shape: Shape) -> AbstractContextManager[Any]:
+        """Put in the functions that the fast path runs in place of the model's own, for a step of this shape."""
+        return nullcontext()
+
+    def stand_in_on_cpu(self) -> "Backend":
+        """A backend that feeds a model on the CPU eagerly, but in the same kinds of step as this one."""
+        stand_in = Backend()
+        stand_in.device, stand_in.samples_on_device = torch.device("cpu"), False
+        stand_in.prefill_chunks = self.prefill_chunks
+        return stand_in
 
     def running_the_model(self) -> AbstractContextManager[Any]:
         """Enter this to run the model while a compile may be under way in the background."""

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.grouped_attention import GroupedAttention
-from tpuchat.engine.backends.step import Compilation, StepSpec
+from tpuchat.engine.backends.step import Compilation, Shape, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 
 
@@ -39,6 +41,9 @@ class CudaBackend(Backend):
             return on_host
 
         return wait
+
+    def fast_path_changes(self, model: Any, shape: Shape) -> AbstractContextManager[Any]:
+        return GroupedAttention(model).installed()
 
     def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Compilation:
         compiled, attention = self.compile(step.run, mode="reduce-overhead"), GroupedAttention(step.model)

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tpuchat.engine.shards import local
+
 Multiply = Callable[[Tensor, Tensor, Tensor], Tensor]  # Like `multiply` below.
 EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 _LARGEST = 127
@@ -40,8 +42,8 @@ def stored(module: nn.Module, name: str) -> tuple[Tensor, Tensor] | None:
     weight, scales = module._parameters.get(name), module._buffers.get(f"{name}_scales")
     if weight is None or scales is None:
         return None
-    weight = getattr(weight, "_local_tensor", weight)
-    return weight, scales[: len(weight)]  # The scales of a short shard may have been padded.
+    shard = local(weight)
+    return shard, scales[: len(shard)]  # The scales of a short shard may have been padded.
 
 
 def _in_floating_point(name: str) -> property:

@@ -1,6 +1,7 @@
 """Sampling on the device, so that a step can feed its token to the next one without the host."""
 
 import random
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -15,10 +16,15 @@ from tpuchat.protocol.options import MAX_ALTERNATIVES, Sampling
 class DeviceSampler:
     """Holds on the device all that sampling a reply takes. One sampler serves every reply in turn."""
 
-    def __init__(self, backend: Backend, vocabulary: int, context: int) -> None:
+    def __init__(self, backend: Backend, vocabulary: int, context: int, suppressed_ids: Sequence[int] = ()) -> None:
         self.params = backend.zeros((len(SamplingParams._fields),), torch.float32)
         self.uniforms = backend.zeros((context,), torch.float32)  # The draw for the token after each position.
         self.seen = backend.zeros((vocabulary,), torch.bool)  # The tokens that the repetition penalty applies to.
+        self.inputs = [self.params, self.uniforms, self.seen]
+        self._suppressed: Tensor | None = None  # Most models suppress no tokens, and then no step pays for it.
+        if suppressed_ids:
+            self._suppressed = backend.zeros((vocabulary,), torch.bool).copy_(_mask(suppressed_ids, vocabulary))
+            self.inputs.append(self._suppressed)
 
     def start(self, settings: Sampling, prompt: list[int], max_tokens: int) -> None:
         """Upload a reply's settings, and the random numbers for all of its tokens."""
@@ -31,9 +37,7 @@ class DeviceSampler:
         self.set_seen(prompt)
 
     def set_seen(self, ids: list[int]) -> None:
-        seen, tokens = torch.zeros(self.seen.shape, dtype=torch.bool), torch.tensor(ids)
-        seen[tokens[tokens < len(seen)]] = True  # Some models can read tokens that they cannot write.
-        self.seen.copy_(seen)
+        self.seen.copy_(_mask(ids, len(self.seen)))
 
     def sample(self, logits: Tensor, position: Tensor, by_sorting: bool) -> tuple[Tensor, Tensor]:
         """Sample the token after `position` from `logits`: [vocabulary]. Returns it, and the summary for the host.
@@ -61,6 +65,8 @@ class DeviceSampler:
     def _choose(self, logits: Tensor, seen: Tensor, uniform: Tensor, by_sorting: bool) -> tuple[Tensor, Tensor]:
         params = SamplingParams.unpack(self.params)
         scores = torch.where(seen, sampling.penalize(logits, params.repetition_penalty), logits)
+        if self._suppressed is not None:
+            scores = scores.masked_fill(self._suppressed, -torch.inf)
         logprobs, count = sampling.log_softmax(logits), min(MAX_ALTERNATIVES, len(logits))
         if by_sorting:
             token = _sample_by_sorting(scores, params, uniform)
@@ -72,6 +78,12 @@ class DeviceSampler:
 
     def _one_hot(self, token: Tensor) -> Tensor:
         return torch.arange(len(self.seen), dtype=torch.int32, device=token.device) == token.int()
+
+
+def _mask(ids: Sequence[int], vocabulary: int) -> Tensor:
+    mask, tokens = torch.zeros(vocabulary, dtype=torch.bool), torch.tensor(ids)
+    mask[tokens[tokens < vocabulary]] = True  # Some models can read tokens that they cannot write.
+    return mask
 
 
 def _sample_by_sorting(scores: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def decode(model: Any, sequence: Sequence) -> Generator[LaunchedStep, None, None
 
     def generate(hand_over: Callable[[LaunchedStep], None]) -> None:
         def force_our_token(_: Tensor, scores: Tensor) -> Tensor:
-            sample = sampler.sample(scores[0], raw_logits[0])
+            sample = sampler.sample(scores[0], *raw_logits)  # None are kept if generate() calls an inner model.
             hand_over(finished_step(sample))
             only_ours = torch.full(scores.shape, -torch.inf)
             only_ours[0, sample.token] = 0

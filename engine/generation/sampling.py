@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tpuchat.errors import Failure
+from tpuchat.engine.non_finite import NonFiniteOutput
 from tpuchat.protocol.options import Sampling
 
 _LOWEST_LOGPROB = -1e4  # Stands for minus infinity, which JSON cannot hold.
@@ -107,5 +107,4 @@ def unpack_summary(summary: Tensor, alternatives: int | None) -> Sample:
 
 def require_finite(value: float) -> None:
     if not math.isfinite(value):
-        fix = "Look for NaNs in its weights on the Inspect screen, or try --dtype float32. /restart empties the cache."
-        raise Failure("The model's output is not a number (NaN or infinity).", fix)
+        raise NonFiniteOutput

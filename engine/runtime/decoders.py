@@ -79,12 +79,16 @@ class HostDecoder:
 
     def __init__(self, runner: ModelRunner, sequence: Sequence) -> None:
         self._runner, self._sequence, self._sampler = runner, sequence, sequence.new_host_sampler()
+        self._constrain = runner.constraints.for_reply(len(sequence.prompt.ids), sorted(sequence.vocabulary.eos_ids))
 
     def restart(self) -> None:
         """Nothing of the host's sampler is on the device."""
 
     def decode(self, until: Callable[[], bool]) -> Launches:
-        yield finished_step(self._sampler.sample(self._runner.decode(self._sequence.ids[-1]).logits))
+        yield finished_step(self._sample(self._runner.decode(self._sequence.ids[-1]).logits))
 
     def verify(self, shape: Shape, draft: list[int]) -> Iterator[Sample]:
-        return map(self._sampler.sample, self._runner.verify(shape, [self._sequence.ids[-1], *draft]).logits)
+        return map(self._sample, self._runner.verify(shape, [self._sequence.ids[-1], *draft]).logits)
+
+    def _sample(self, logits: Tensor) -> Sample:
+        return self._sampler.sample(self._constrain(self._sequence.ids, logits), raw_logits=logits)

@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import cache_utils as hf
 
 from tpuchat.engine.backends.base import Backend
-from tpuchat.engine.runtime.ring_cache import SLACK, RingLayer
+from tpuchat.engine.runtime.cache_layout import CacheTensor, ExampleCache
+from tpuchat.engine.runtime.ring_cache import RingLayer
 from tpuchat.engine.runtime.span_cache import SpanCache
 from tpuchat.engine.runtime.support import UnsupportedModel
 from tpuchat.engine.text.chat_template import common_prefix_len
@@ -40,21 +41,21 @@ class KVCache:
     Recurrent state cannot, so it goes back to a checkpoint.
     """
 
-    def __init__(self, layers: list[Any], example: Any, backend: Backend) -> None:
-        """`example` is a dynamic cache that the model has filled. Only that tells the true shapes on this rank."""
+    def __init__(self, layers: list[Any], example: ExampleCache, backend: Backend, context: int) -> None:
+        """`example` has been filled by the model. Only that tells the true shapes on this rank."""
         self.tokens: list[int] = []
         self.for_model = SpanCache(layers=layers)
-        self.kv_buffers: list[Tensor] = []
+        self.kv_buffers: list[Tensor] = []  # Keys, values and compressed streams.
         self.states: list[Tensor] = []  # The recurrent and convolution states.
         self.offsets: list[Tensor] = []  # Each layer's count of its tokens, which every step sets first.
         self._backend = backend
+        self._grouped_streams: list[Tensor] = []  # Those with one row for several positions.
         self._rings = [layer for layer in layers if isinstance(layer, RingLayer)]
         self._written = 0  # One more than the highest position written, padding included, since the cache was empty.
+        for wanted in example.layout():
+            self._allocate(layers[wanted.layer], wanted, context)
         for layer, filled in zip(layers, example.layers, strict=True):
-            if isinstance(layer, hf.StaticLayer) and filled.keys is not None:
-                self._allocate_attention(layer, filled)
-            if isinstance(layer, hf.LinearAttentionLayer):
-                self._allocate_states(layer, filled)
+            self._mark_as_initialized(layer, filled)
         if not self.kv_buffers and not self.states:
             raise UnsupportedModel("it keeps its state outside transformers' cache")
         self._blank = self._new_checkpoint(length=0)
@@ -104,8 +105,8 @@ class KVCache:
             copy_tensors(self.states, latest.states)
             length = _length_of(latest)
         del self.tokens[length:]
-        if self._rings_have_wrapped and self._written - length > SLACK:  # Some of the window has been written over.
-            self.rewind(0)
+        if self._rings_have_wrapped and self._written - length > self._rings[0].slack:
+            self.rewind(0)  # Some of the window has been written over.
         if not self.tokens:
             self._written = 0
 
@@ -128,18 +129,20 @@ class KVCache:
         """Empty the cache for a while, then bring back its tokens, its recurrent state and its checkpoints.
 
         It yields the tokens. The caller must put back the keys and values that it has written over, by feeding those
-        tokens again. That cannot restore a ring that has wrapped, so such rings are copied to the host and back.
+        tokens again. That cannot restore a ring that has wrapped, nor a row that stands for several positions, so
+        those are copied to the host and back.
         """
         tokens, current, written = list(self.tokens), self.checkpoint(), self._written
         rings = [buffer for ring in self._rings if self._rings_have_wrapped for buffer in (ring.keys, ring.values)]
-        saved_rings = [buffer.to("cpu", copy=True) for buffer in rings]
+        to_save = rings + (self._grouped_streams if tokens else [])
+        saved = [buffer.to("cpu", copy=True) for buffer in to_save]
         lengths = [checkpoint.length for checkpoint in self._checkpoints]
         self.rewind(0)
         yield tokens
         for checkpoint, length in zip(self._checkpoints, lengths, strict=True):
             checkpoint.length = length
         copy_tensors(self.states, current.states)
-        copy_tensors(rings, saved_rings)
+        copy_tensors(to_save, saved)
         self.tokens, self._written, self.before_last_step.length = tokens, written, None
 
     def reset(self) -> None:
@@ -154,28 +157,29 @@ class KVCache:
     def _rings_have_wrapped(self) -> bool:
         return any(self._written > ring.max_cache_len for ring in self._rings)
 
-    def _allocate_attention(self, layer: Any, filled: Any) -> None:
-        def full_length(example: Tensor) -> Tensor:
-            batch, heads, _, head_size = example.shape
-            return self._backend.zeros((batch, heads, layer.max_cache_len, head_size), example.dtype)
+    def _allocate(self, layer: Any, wanted: CacheTensor, context: int) -> None:
+        ring_length = layer.max_cache_len if isinstance(layer, RingLayer) else None
+        tensor = self._backend.zeros(wanted.shape(context, ring_length), wanted.dtype)
+        if wanted.key is None:
+            setattr(layer, wanted.attribute, tensor)
+        else:
+            getattr(layer, wanted.attribute)[wanted.key] = tensor
+        (self.states if wanted.is_state else self.kv_buffers).append(tensor)
+        if wanted.positions_per_row > 1 and not wanted.is_state:
+            self._grouped_streams.append(tensor)
 
-        layer.keys, layer.values = full_length(filled.keys), full_length(filled.values)
-        layer.cumulative_length = self._new_offset()
-        layer.device, layer.batch_size, layer.is_initialized = self._backend.device, 1, True
-        self.kv_buffers += [layer.keys, layer.values]
-
-    def _allocate_states(self, layer: Any, filled: Any) -> None:
-        layer.cumulative_length_linear = self._new_offset()
-        layer.device, layer.dtype, layer.conv_kernel_size = self._backend.device, filled.dtype, filled.conv_kernel_size
-        # The layer always claims to have a state. One of zeros acts like none, and a fixed flag never recompiles.
-        layer.has_previous_state = filled.has_previous_state
-        layer.is_conv_states_initialized = filled.is_conv_states_initialized
-        layer.is_recurrent_states_initialized = filled.is_recurrent_states_initialized
-        for kind in ("conv_states", "recurrent_states"):
-            for index, example in getattr(filled, kind).items():
-                if example is not None:
-                    getattr(layer, kind)[index] = state = self._backend.zeros(example.shape, example.dtype)
-                    self.states.append(state)
+    def _mark_as_initialized(self, layer: Any, filled: Any) -> None:
+        """Set what transformers would set when the layer got its first tokens."""
+        layer.device = self._backend.device
+        if isinstance(layer, hf.StaticLayer) and filled.keys is not None:
+            layer.cumulative_length, layer.batch_size, layer.is_initialized = self._new_offset(), 1, True
+        if isinstance(layer, hf.LinearAttentionLayer):
+            layer.cumulative_length_linear = self._new_offset()
+            layer.dtype, layer.conv_kernel_size = filled.dtype, filled.conv_kernel_size
+            # The layer always claims to have a state. One of zeros acts like none, and a fixed flag never recompiles.
+            layer.has_previous_state = filled.has_previous_state
+            layer.is_conv_states_initialized = filled.is_conv_states_initialized
+            layer.is_recurrent_states_initialized = filled.is_recurrent_states_initialized
 
     def _new_offset(self) -> Tensor:
         self.offsets.append(self._backend.zeros((), torch.long))

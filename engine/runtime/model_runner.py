@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.step import Program, Shape
+from tpuchat.engine.generation.constraints import Constraints
 from tpuchat.engine.generation.device_sampler import DeviceSampler
 from tpuchat.engine.runtime.kv_cache import UNKNOWN_TOKEN, KVCache
 from tpuchat.engine.runtime.step_builder import StepBuilder
@@ -37,13 +38,19 @@ class ModelRunner:
     program needs the output layer and the sampler.
     """
 
-    def __init__(self, model: Any, cache: KVCache, backend: Backend, context: int, vocabulary: int) -> None:
-        self.cache, self.backend, self.context = cache, backend, context
+    def __init__(
+        self, model: Any, cache: KVCache, backend: Backend, context: int, vocabulary: int, reads_chunks: bool = True
+    ) -> None:
+        """Without `reads_chunks`, a prompt goes through the decode step, one token at a time."""
+        self.cache, self.backend, self.context, self.reads_chunks = cache, backend, context, reads_chunks
+        self.constraints = Constraints(model.generation_config)
         self.programs: dict[Shape, Program] = {}
-        self.sampler = DeviceSampler(backend, vocabulary, context) if backend.samples_on_device else None
+        self.sampler = None
+        if backend.samples_on_device:
+            self.sampler = DeviceSampler(backend, vocabulary, context, self.constraints.suppressed_ids)
         self.builder = StepBuilder(model, cache, backend, self.sampler)
         # A wrong guess has to be taken back, and recurrent state cannot be.
-        self.draft_tokens = 0 if cache.is_recurrent else backend.draft_tokens_for(model)
+        self.draft_tokens = 0 if cache.is_recurrent or not reads_chunks else backend.draft_tokens_for(model)
 
     @property
     def longest_chat(self) -> int:
@@ -51,7 +58,7 @@ class ModelRunner:
         if not self.backend.compiles_eager_ops:
             return self.context
         longest = {shape.kind: shape.span for shape in sorted(self.programs, key=lambda shape: shape.span)}
-        return min(longest.get("prefill", 0), longest.get("decode", 0))
+        return min(longest.get(kind, 0) for kind in (("prefill", "decode") if self.reads_chunks else ("decode",)))
 
     def prefill(self, ids: list[int], checkpoint_at: int = 0) -> Iterator[Tensor]:
         """Feed the rest of `ids`, whose start the cache holds, and save the recurrent state after `checkpoint_at`.
@@ -120,7 +127,7 @@ class ModelRunner:
         return program()
 
     def _prefill_shape(self, remaining: int) -> Shape:
-        if remaining == 1:
+        if remaining == 1 or not self.reads_chunks:
             return self._decode_shape()
         if not self.backend.prefill_chunks:
             tokens = min(remaining, _EAGER_CHUNK)

@@ -13,20 +13,20 @@ from transformers import cache_utils as hf
 # A ring's extra slots beyond its window. They keep padding from overwriting the window, and let an edit or a
 # regenerated reply go back this far without the prompt being read again.
 SLACK = 1024
-_WINDOWED = ("sliding_attention", "chunked_attention")
+_WINDOWED = ("sliding_attention", "chunked_attention", "compressed_sparse_attention", "heavily_compressed_attention")
 # Moshi's mask ignores its window, and that of Gemma 4 Unified cannot take an offset for each slot.
 _MODELS_WITHOUT_RINGS = ("moshi", "gemma4_unified")
 
 
-def ring_lengths(config: Any) -> list[int | None]:
+def ring_lengths(config: Any, slack: int = SLACK) -> list[int | None]:
     """For each layer, the length of its ring, or None if it keeps every position. All rings are equally long."""
     layers = zip(*hf.get_layer_types_and_kwargs(config.get_text_config(decoder=True)), strict=False)
     windows = [settings["sliding_window"] if kind in _WINDOWED else None for kind, settings in layers]
-    # The start-up check is too short to fill a ring, so it would miss remote code that builds its own masks.
+    # Remote code often builds masks of its own, which would not fit a ring.
     if config.model_type in _MODELS_WITHOUT_RINGS or not type(config).__module__.startswith("transformers."):
         return [None] * len(windows)
     widest = max(filter(None, windows), default=0)
-    return [widest + SLACK if window else None for window in windows]
+    return [widest + slack if window else None for window in windows]
 
 
 def next_slots(layer: Any, tokens: int) -> Tensor:
@@ -37,6 +37,7 @@ def next_slots(layer: Any, tokens: int) -> Tensor:
 
 class RingLayer(hf.StaticLayer):  # type: ignore[misc]
     is_sliding = True
+    slack = SLACK
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         slots = next_slots(self, keys.shape[2])

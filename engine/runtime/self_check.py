@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.step import Program, Shape
 from tpuchat.engine.generation.host_sampler import HostSampler
 from tpuchat.engine.generation.sampling import Sample, unpack_summary
+from tpuchat.engine.runtime.cache_layout import ExampleCache
 from tpuchat.engine.runtime.model_runner import ModelRunner
 from tpuchat.engine.runtime.shapes import prefill_chunks
+from tpuchat.engine.runtime.support import position_arguments
 from tpuchat.protocol.options import MAX_ALTERNATIVES, Sampling
 
 _CHECKED_TOKENS = 6  # After a prompt, the logits of this many tokens are compared.
@@ -25,23 +26,22 @@ _SAMPLING = Sampling(temperature=2, top_k=40, top_p=0.95, min_p=0.001, repetitio
 class SelfCheck:
     """Compares a runner's programs with a plain forward pass.
 
-    It looks for wrong masks, positions and state, whose effects are large, so it forgives a great deal of rounding.
+    It looks for faults of compiling, such as a write to the cache that is lost, and has to forgive the rounding of the
+    model's dtype. Subtler faults of the loop itself are for `rehearsal` to find.
     """
 
     def __init__(self, model: Any, backend: Backend, context: int) -> None:
         self._model = model
         self._vocabulary = model.config.get_text_config().vocab_size
         self._prompt_tokens = min(prefill_chunks(backend, context), default=_EAGER_PROMPT_TOKENS)
-        self._tolerance = 0.01 if model.dtype == torch.float32 and backend.has_exact_float32 else 0.25
+        self._tolerance = 0.01 if model.dtype == torch.float32 and backend.has_exact_float32 else 0.1
         self.reference_tokens = self._prompt_tokens + _CHECKED_TOKENS
         self.reference_logits = torch.empty(0)  # [checked tokens, vocabulary]
         self._expected: dict[int, Tensor] = {}  # The same, by the length of the prompt.
 
-    def run_reference(self) -> Any:
+    def run_reference(self) -> ExampleCache:
         """Compute the logits to compare with. Returns the dynamic cache that the model filled on the way."""
-        cache = DynamicCache(config=self._model.config)
-        ids = torch.tensor([self._ids(self.reference_tokens)]).to(self._model.device)
-        logits = self._model(input_ids=ids, cache=cache, use_cache=True).logits
+        cache, logits = fill_example_cache(self._model, self._ids(self.reference_tokens))
         self.reference_logits = logits.cpu()[0, -_CHECKED_TOKENS:].float()
         self._expected = {self._prompt_tokens: self.reference_logits}
         return cache
@@ -96,7 +96,7 @@ class SelfCheck:
         host_fed = _logits(runner, prompt, fed)
         draft_agrees = _draft_is_sampled_as_on_the_host(runner, prompt, fed)
 
-        if not (draft_agrees and _host_agrees(prompt, fed, self_fed, summaries)):
+        if not (draft_agrees and _host_agrees(runner, prompt, fed, self_fed, summaries)):
             return "the device and the host sampled differently from the same logits"
         if not _relative_error(torch.stack(self_fed), host_fed) <= self._tolerance:
             return "a step did not hand its token and position on to the next one"
@@ -111,6 +111,20 @@ class SelfCheck:
 
     def _ids(self, count: int) -> list[int]:
         return [(97 + 31 * index) % self._vocabulary for index in range(count)]
+
+
+def fill_example_cache(model: Any, ids: list[int]) -> tuple[ExampleCache, Tensor]:
+    """Run one plain forward pass. Returns the cache that it filled, and its logits: [1, tokens, vocabulary]."""
+    cache, input_ids = ExampleCache(model.config), torch.tensor([ids]).to(model.device)
+    positions = position_arguments(model)(torch.arange(len(ids)).to(model.device))
+    return cache, model(input_ids=input_ids, cache=cache, use_cache=True, **positions).logits
+
+
+def relative_errors(logits: Tensor, expected: Tensor) -> Tensor:
+    """How far each row of `logits` is from the expected one, as a share of that row's own spread."""
+    logits, expected = (rows - rows.mean(-1, keepdim=True) for rows in (logits, expected))
+    errors: Tensor = (logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)
+    return errors
 
 
 @contextmanager
@@ -149,16 +163,19 @@ def _draft_is_sampled_as_on_the_host(runner: ModelRunner, prompt: list[int], fed
     runner.sampler.set_seen([*prompt, fed[0]])
     logits, summaries = runner.verify(shape, fed)
     assert summaries is not None
-    return _host_agrees(prompt, fed, [row.cpu() for row in logits], list(summaries.cpu()[: len(fed)]))
+    return _host_agrees(runner, prompt, fed, [row.cpu() for row in logits], list(summaries.cpu()[: len(fed)]))
 
 
-def _host_agrees(prompt: list[int], fed: list[int], logits: list[Tensor], summaries: list[Tensor]) -> bool:
+def _host_agrees(
+    runner: ModelRunner, prompt: list[int], fed: list[int], logits: list[Tensor], summaries: list[Tensor]
+) -> bool:
     """Whether the host samples what the device did, from the same logits after each of the tokens `fed`."""
     host_sampler = HostSampler(_SAMPLING, [*prompt, fed[0]], MAX_ALTERNATIVES)
+    suppressed = [id for id in runner.constraints.suppressed_ids if id < len(logits[0])]
     for row, summary, next_fed in zip(logits, summaries, [*fed[1:], None], strict=True):
         if row.isnan().any() or not summary.isfinite().all():
             return False
-        sample = host_sampler.sample(row)
+        sample = host_sampler.sample(row.index_fill(0, torch.tensor(suppressed, dtype=torch.long), -torch.inf), row)
         if not _is_same(unpack_summary(summary, MAX_ALTERNATIVES), sample):
             return False
         if sample.token != next_fed:  # From here on, the two have seen different tokens.
@@ -175,6 +192,4 @@ def _is_same(one: Sample, other: Sample) -> bool:
 
 def _relative_error(logits: Tensor, expected: Tensor) -> float:
     """The worst error once a third of the tokens are left out, since rounding may send a token to another expert."""
-    logits, expected = (rows - rows.mean(-1, keepdim=True) for rows in (logits, expected))
-    errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)
-    return float(errors.quantile(0.6, interpolation="nearest"))
+    return float(relative_errors(logits, expected).quantile(0.6, interpolation="nearest"))

@@ -18,12 +18,12 @@ def prefill_chunks(backend: Backend, context: int) -> list[int]:
     return sorted({min(chunk, context // 2) for chunk in backend.prefill_chunks})
 
 
-def declare_shapes(backend: Backend, context: int, draft_tokens: int) -> Shapes:
+def declare_shapes(backend: Backend, context: int, draft_tokens: int, reads_chunks: bool = True) -> Shapes:
     every_span = backend.spans(context)
     first_span = min(span for span in every_span if span >= min(_FIRST_SPAN, context))
     # Steps that run only now and then get just these two spans, since each span is another program.
     two_spans = [first_span, context]
-    chunks = prefill_chunks(backend, context)
+    chunks = prefill_chunks(backend, context) if reads_chunks else []
 
     def minimum_for(span: int) -> list[Shape]:
         return [*(Shape("prefill", chunk, span) for chunk in chunks[:1]), Shape("decode", 1, span)]

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 from transformers import cache_utils as hf
 
-from tpuchat.engine.runtime.ring_cache import RingLayer, next_slots, ring_lengths
+from tpuchat.engine.runtime.compressed_cache import CompressedLayer, CompressedRingLayer
+from tpuchat.engine.runtime.ring_cache import SLACK, RingLayer, next_slots, ring_lengths
 from tpuchat.engine.runtime.support import UnsupportedModel
 
 # A sliding window that gets no ring gets a layer of full length. The mask still applies the window.
 _LAYERS = {
     hf.StaticLayer: hf.StaticLayer,
     hf.StaticSlidingWindowLayer: hf.StaticLayer,
+    hf.StaticCompressedLayer: CompressedLayer,
+    hf.StaticSlidingWindowCompressedLayer: CompressedLayer,
     hf.LinearAttentionLayer: hf.LinearAttentionLayer,
     hf.LinearAttentionAndStaticFullAttentionLayer: hf.LinearAttentionAndStaticFullAttentionLayer,
     hf.LinearAttentionAndStaticSlidingWindowAttentionLayer: hf.LinearAttentionAndStaticFullAttentionLayer,
@@ -25,6 +28,12 @@ class SpanCache(hf.Cache):  # type: ignore[misc]
 
     span = 0
 
+    def set_span(self, span: int) -> None:
+        self.span = span
+        for layer in self.layers:
+            if isinstance(layer, CompressedLayer):
+                layer.max_compression_len = span
+
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         layer = self.layers[layer_idx]
         if keys.shape[2] > 1 and layer.is_initialized:
@@ -32,6 +41,10 @@ class SpanCache(hf.Cache):  # type: ignore[misc]
         else:
             keys, values = layer.update(keys, values, *args, **kwargs)
         return keys[:, :, : self.span], values[:, :, : self.span]
+
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        """A copy, since a model may go on using it after `update` has moved the layer's own count."""
+        return self.get_seq_length(layer_idx) + 0
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int | Tensor]:
         layer = self.layers[layer_idx]
@@ -53,7 +66,7 @@ def _append_rows(layer: Any, keys: Tensor, values: Tensor) -> tuple[Tensor, Tens
     return layer.keys, layer.values
 
 
-def empty_layers(config: Any, context: int) -> list[Any]:
+def empty_layers(config: Any, context: int, slack: int = SLACK) -> list[Any]:
     """The layers of a static cache for this model, with no memory yet."""
     try:
         stock = hf.StaticCache(config=config, max_cache_len=context).layers
@@ -61,9 +74,14 @@ def empty_layers(config: Any, context: int) -> list[Any]:
         raise UnsupportedModel(f"transformers has no static cache for it ({error})") from error
     if unknown := {type(layer).__name__ for layer in stock if type(layer) not in _LAYERS}:
         raise UnsupportedModel(f"its cache has a kind of layer that cannot be rewound ({', '.join(sorted(unknown))})")
-    return [
-        RingLayer(max_cache_len=ring)
-        if ring and ring < context
-        else _LAYERS[type(layer)](max_cache_len=context, number_of_states=getattr(layer, "number_of_states", 1))
-        for layer, ring in zip(stock, ring_lengths(config), strict=False)
-    ]
+    rings = [ring if ring and ring < context else None for ring in ring_lengths(config, slack)]
+    return [_empty_layer(layer, context, ring, slack) for layer, ring in zip(stock, rings, strict=False)]
+
+
+def _empty_layer(stock: Any, context: int, ring_length: int | None, slack: int) -> Any:
+    kind = _LAYERS[type(stock)]
+    if ring_length is None:
+        return kind(max_cache_len=context, number_of_states=getattr(stock, "number_of_states", 1))
+    ring = (CompressedRingLayer if kind is CompressedLayer else RingLayer)(max_cache_len=ring_length)
+    ring.slack = slack
+    return ring

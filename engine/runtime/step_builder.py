@@ -12,6 +12,7 @@ from tpuchat.engine.backends.step import Compilation, Program, Shape, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.generation.device_sampler import DeviceSampler
 from tpuchat.engine.runtime.kv_cache import KVCache, copy_tensors
+from tpuchat.engine.runtime.support import position_arguments
 
 
 class StepBuilder:
@@ -21,6 +22,7 @@ class StepBuilder:
         self.position = backend.zeros((), torch.long)  # Of the first token that a step feeds.
         self._model, self._cache, self._backend, self._sampler = model, cache, backend, sampler
         self._input_ids: dict[int, Tensor] = {}
+        self._positions = position_arguments(model)
 
     def input_ids(self, shape: Shape) -> Tensor:
         """The buffer [1, tokens] that all programs with this many tokens read."""
@@ -65,7 +67,7 @@ class StepBuilder:
         cache, input_ids = self._cache, self.input_ids(shape)
         constants, state = [], list(cache.states)
         if self._sampler is not None and shape.kind != "prefill":
-            constants += [self._sampler.params, self._sampler.uniforms, self._sampler.seen]
+            constants += self._sampler.inputs
         if self._sampler is not None and self.feeds_itself(shape):
             state += [*cache.before_last_step.states, self._sampler.seen, input_ids, self.position]
         return StepSpec(
@@ -87,13 +89,16 @@ class StepBuilder:
             copy_tensors(cache.before_last_step.states, cache.states)
         for offset in cache.offsets:
             offset.copy_(self.position)
-        cache.for_model.span = shape.span
+        cache.for_model.set_span(shape.span)
         # transformers has no way to ask for no logits, so prefill asks for one row, which a compiler then leaves out.
         rows = 1 if shape.kind == "prefill" else shape.tokens
-        logits = self._model(input_ids=input_ids, cache=cache.for_model, use_cache=True, logits_to_keep=rows).logits
+        positions = self._positions(self.position + torch.arange(shape.tokens, device=input_ids.device))
+        output = self._model(
+            input_ids=input_ids, cache=cache.for_model, use_cache=True, logits_to_keep=rows, **positions
+        )
         if shape.kind == "prefill":
             return (self.position + shape.tokens,)
-        by_token: tuple[Tensor, ...] = logits[0].float().unbind()
+        by_token: tuple[Tensor, ...] = output.logits[0, -rows:].float().unbind()
         # torch.compile makes a returned view again outside the program, which on a TPU would be another program.
         return tuple(row.clone() for row in by_token) if self._backend.compiles_eager_ops else by_token
 

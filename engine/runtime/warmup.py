@@ -14,14 +14,16 @@ from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.step import Compilation, Program, ProgramRejected, Shape
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import is_out_of_memory
+from tpuchat.engine.non_finite import first_non_finite_weight
 from tpuchat.engine.runtime.compile_job import CompileJob
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.kv_cache import KVCache
 from tpuchat.engine.runtime.model_runner import ModelRunner
+from tpuchat.engine.runtime.rehearsal import Verdict, rehearse
 from tpuchat.engine.runtime.self_check import SelfCheck
 from tpuchat.engine.runtime.shapes import declare_shapes
 from tpuchat.engine.runtime.span_cache import empty_layers
-from tpuchat.engine.runtime.support import UnsupportedModel, require_supported
+from tpuchat.engine.runtime.support import UnsupportedModel, freeze_rope, require_supported
 from tpuchat.errors import Failure, summarize
 from tpuchat.protocol.messages import Emit, Notice, WarmUp
 from tpuchat.protocol.records import Problem
@@ -51,9 +53,14 @@ class Warmup:
         over if the fast path fails.
         """
         try:
-            self.runner = runner = self._build_runner()
+            require_supported(self._model, self._context)
+            verdict = self._rehearse()
+            self.runner = runner = self._build_runner(reads_chunks=not verdict.no_chunks)
             try:
-                self._take_path(runner, self._first_path(mode, fast_path))
+                self._path = self._first_path(mode, fast_path)
+                if self._path == "fast" and verdict.no_fast_path:
+                    raise ProgramRejected(verdict.no_fast_path)
+                self._take_path(runner, self._path)
             except Exception as error:
                 if self._path != "fast":
                     raise
@@ -114,21 +121,39 @@ class Warmup:
                 with runner.scratch_cache(self._check.positions_written([])):
                     self._require_no_fault(runner, {})
 
-    def _build_runner(self) -> ModelRunner:
-        require_supported(self._model, self._context)
+    def _rehearse(self) -> Verdict:
+        """Try the loop on the model's twin. Each rank does this alone, on the same twin, and so finds the same."""
+        verdict = rehearse(self._model, self._backend)
+        if verdict is None:
+            self._emit(Notice("No tiny copy of this model could be built, so the loop gets only a short check."))
+        elif verdict.no_chunks:
+            self._emit(
+                Notice(f"Prompts are read one token at a time, because with longer chunks, {verdict.no_chunks}.")
+            )
+        return verdict or Verdict()
+
+    def _build_runner(self, reads_chunks: bool) -> ModelRunner:
         layers = empty_layers(self._model.config, self._context)
         reason = "One plain forward pass, to size the cache and to check the programs against"
         with self._compiles.expected("eager", f"{self._check.reference_tokens} tokens", reason):
             example = self._check.run_reference()
-            cache = KVCache(layers, example, self._backend)
+            self._require_finite_reference()
+            cache = KVCache(layers, example, self._backend, self._context)
             cache.warm_up_copies()
+        freeze_rope(self._model)
         self._backend.prepare_model(self._model, cache.for_model)
         vocabulary = self._check.reference_logits.shape[-1]
-        runner = ModelRunner(self._model, cache, self._backend, self._context, vocabulary)
+        runner = ModelRunner(self._model, cache, self._backend, self._context, vocabulary, reads_chunks)
         if not self._backend.compiles_eager_ops:  # Replies run eagerly until their shapes are compiled.
             with runner.scratch_cache(self._check.positions_written([])):
                 self._require_no_fault(runner, {})
         return runner
+
+    def _require_finite_reference(self) -> None:
+        """A model that gives NaN stays loaded, so that its weights can be inspected."""
+        if not self._group.all_true(bool(self._check.reference_logits.isfinite().all())):
+            weight = first_non_finite_weight(self._model, self._group)
+            raise UnsupportedModel(f"its weight {weight} holds NaN or infinity" if weight else "its output is NaN")
 
     def _first_path(self, mode: str, fast_path: bool) -> _Path:
         if mode == "never":
@@ -141,7 +166,7 @@ class Warmup:
 
     def _take_path(self, runner: ModelRunner, path: _Path) -> None:
         """Start on `path`, and compile the shapes that no reply can do without."""
-        essential, optional = declare_shapes(self._backend, self._context, runner.draft_tokens)
+        essential, optional = declare_shapes(self._backend, self._context, runner.draft_tokens, runner.reads_chunks)
         if path == "eager":  # Nothing is added later, so these have to serve a chat of any length.
             essential, optional = [shape._replace(span=self._context) for shape in essential], []
         self._path, self.pending = path, essential + optional

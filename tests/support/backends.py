@@ -5,6 +5,8 @@ import torch
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.cpu.backend import CpuBackend
 from tpuchat.engine.backends.cuda import CudaBackend
+from tpuchat.engine.backends.step import Compilation
+from tpuchat.engine.backends.tpu.backend import TpuBackend
 
 
 def cpu(**changes):
@@ -36,3 +38,16 @@ class Padded(AsCuda):
 
     def compile(self, function, **_):
         return function
+
+
+class AsTpu(Padded):
+    """The same, with the attention and the experts of the TPU's fast path."""
+
+    fast_path_changes = TpuBackend.fast_path_changes
+
+    def compile_fast_step(self, step, group):
+        def run():
+            with self.fast_path_changes(step.model, step.shape):
+                return step.run()
+
+        return Compilation(lambda: run)

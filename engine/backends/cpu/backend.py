@@ -67,6 +67,11 @@ class CpuBackend(Backend):
     def restore_model(self, model: Any) -> None:
         layerwise.uninstall(model)
 
+    def stand_in_on_cpu(self) -> Backend:
+        stand_in = CpuBackend()
+        stand_in.claim()
+        return stand_in
+
     def running_the_model(self) -> AbstractContextManager[Any]:
         return background.MODULE_LOCK
 

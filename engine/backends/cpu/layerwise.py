@@ -30,6 +30,12 @@ class _LayerCache:
         keys, values = self._layer.update(keys, values)
         return keys[:, :, : self.span], values[:, :, : self.span]
 
+    def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> Any:
+        return self._layer.compression_tails.get(name)
+
+    def update_compressed_states(self, states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        return self._layer.update_compressed_states(states, *args, **kwargs)
+
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Any:
         return self._layer.conv_states[state_idx]
 
@@ -47,6 +53,13 @@ class _LayerCache:
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self._layer.get_seq_length()
+
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        return self._layer.get_seq_length() + 0  # A copy, which `update` leaves alone.
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> Any:
+        is_ring = hasattr(self._layer, "mask_sizes")
+        return self._layer.mask_sizes(query_length, self.span) if is_ring else (self.span, 0)
 
     def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
         return True

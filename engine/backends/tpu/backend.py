@@ -4,8 +4,8 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from tpuchat import chips
 from tpuchat.engine.backends import active_experts
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.grouped_attention import GroupedAttention
-from tpuchat.engine.backends.step import Compilation, Program, ProgramRejected, StepSpec
+from tpuchat.engine.backends.step import Compilation, Program, ProgramRejected, Shape, StepSpec
 from tpuchat.engine.backends.tpu import duty_cycle, program
 from tpuchat.engine.backends.tpu.uniform_shards import UniformShards
 from tpuchat.engine.distributed.control_group import ControlGroup
@@ -83,6 +83,15 @@ class TpuBackend(Backend):
     def restore_model(self, model: Any) -> None:
         self._shards.pop(model, None)
 
+    @contextmanager
+    def fast_path_changes(self, model: Any, shape: Shape) -> Iterator[None]:
+        with ExitStack() as stack:
+            if shape.kind != "prefill":
+                stack.enter_context(GroupedAttention(model).installed())
+            if shape.tokens == 1:
+                stack.enter_context(active_experts.installed(model))
+            yield
+
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Filling a tensor on the chip takes a compile for its shape, which is worth it only for the cache."""
         if math.prod(shape) * dtype.itemsize < _LARGEST_UPLOAD_BYTES:
@@ -121,12 +130,7 @@ class TpuBackend(Backend):
             self._shards[step.model] = UniformShards(step.model, group)
         shards = self._shards[step.model]
         # These changes last only while tracing, so the model stays as it was for the plain path and for generate().
-        with ExitStack() as stack:
-            stack.enter_context(shards.installed())
-            if step.shape.kind != "prefill":
-                stack.enter_context(GroupedAttention(step.model).installed())
-            if step.shape.tokens == 1:
-                stack.enter_context(active_experts.installed(step.model))
+        with shards.installed(), self.fast_path_changes(step.model, step.shape):
             return program.TracedProgram(step, shards.weights)
 
     def program_compile_seconds(self) -> list[float]:

@@ -19,6 +19,7 @@ from transformers.distributed.tensor_parallel import replace_layer_number_by_wil
 
 from tpuchat.engine.backends import int8
 from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.shards import local
 
 
 class UniformShards:
@@ -28,7 +29,7 @@ class UniformShards:
         self._ranks = group.size
         self._rank = torch.tensor([group.rank]).to(model.device)
         self._forwards: dict[Any, Callable[[Any, Tensor], Tensor]] = {}
-        self._shards = {weight: _local(weight) for weight in model.parameters()}
+        self._shards = {weight: local(weight) for weight in model.parameters()}
         by_style = {
             "embedding_rowwise": self._embed,
             "colwise_gather_output": self._project_and_gather,
@@ -96,11 +97,6 @@ class UniformShards:
             output: Tensor = type(linear).forward(linear, shares.index_select(-2, self._rank).squeeze(-2))
         dist.all_reduce(output)
         return output if linear.bias is None else output + linear.bias
-
-
-def _local(weight: Tensor) -> Tensor:
-    """The very tensor that a DTensor holds on this rank. `to_local()` may return a new view of it."""
-    return getattr(weight, "_local_tensor", weight)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from tests.support import backends, tiny
 from tests.support.driving import refusal
 from tests.support.loop import Loop, assert_tokens_are_transformers
 from tpuchat.engine.backends.step import Compilation
+from tpuchat.engine.runtime.span_cache import SpanCache
 from tpuchat.protocol.records import Problem
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -186,18 +187,18 @@ def long_rope_model():
     return tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=40)
 
 
-def banning_model():
+def guided_model():
     model = tiny.model("llama")
-    model.generation_config.no_repeat_ngram_size = 1
+    model.generation_config.update(guidance_scale=3.0)
     return model
 
 
-def model_that_counts_its_own_positions():
-    """Right under generate(), which passes positions, and wrong in a loop that leaves them to the model."""
+def model_that_forgets_where_it_is():
+    """Right with transformers' own cache, and wrong with ours. Only this object is, so its twin passes."""
     model = tiny.model("llama")
 
     def restart_positions(_, args, kwargs):
-        if kwargs.get("position_ids") is None:
+        if isinstance(kwargs["cache"], SpanCache):
             kwargs["position_ids"] = torch.arange(kwargs["input_ids"].shape[1])[None]
 
     model.model.register_forward_pre_hook(restart_positions, with_kwargs=True)
@@ -208,8 +209,8 @@ def model_that_counts_its_own_positions():
     ("make", "why"),
     [
         (long_rope_model, "positions are rescaled past 40"),
-        (banning_model, "no_repeat_ngram_size"),
-        (model_that_counts_its_own_positions, "away from a plain forward pass"),
+        (guided_model, "guidance_scale"),
+        (model_that_forgets_where_it_is, "away from a plain forward pass"),
         (lambda: tiny.model("openai-gpt", max_position_embeddings=512), "standard cache"),
     ],
 )
@@ -222,13 +223,13 @@ def test_a_model_that_the_loop_cannot_serve_falls_back_with_a_notice(make, why):
 
 
 def test_a_model_that_fails_on_both_compiled_paths_ends_up_with_generate():
-    loop = Loop(model_that_counts_its_own_positions(), backends.Padded())
+    loop = Loop(model_that_forgets_where_it_is(), backends.Padded())
     assert [notice.partition(",")[0] for notice in loop.notices] == ["The fast path is off", "Using plain generate()"]
     assert loop.reply(tiny.ids(36), 10).token_ids == tiny.greedy(tiny.model("llama"), tiny.ids(36), 10)
 
 
 def test_in_the_fallback_logprobs_are_still_the_models_own():
-    [entry] = Loop(banning_model(), backends.cpu(), "never").reply(tiny.ids(36), 1, logprobs=1).logprobs
+    [entry] = Loop(guided_model(), backends.cpu(), "never").reply(tiny.ids(36), 1, logprobs=1).logprobs
     assert entry.logprob == pytest.approx(float(tiny.logprobs(tiny.model("llama"), tiny.ids(36))[entry.id]))
 
 

@@ -1,0 +1,36 @@
+"""Decoding with the generate() that a model brings in custom_generate/generate.py, which chooses its own tokens."""
+
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+from tpuchat.engine.generation.outputs import LaunchedStep, PromptRead, finished_step
+from tpuchat.engine.generation.sampling import Sample
+from tpuchat.engine.generation.sequence import Sequence
+
+_DEFAULT_TOKENS = 256  # Nothing is shown, and nothing can be cancelled, until the call returns.
+_FILTERS = ("temperature", "top_k", "top_p", "min_p")
+
+
+def is_installed(model: Any) -> bool:
+    """transformers puts it on the model as it loads, if remote code is trusted."""
+    return "generate" in vars(model)
+
+
+def decode(model: Any, sequence: Sequence) -> Generator[LaunchedStep, None, None]:
+    sampling, ids = sequence.sampling, torch.tensor([sequence.ids]).to(model.device)
+    options = {name: getattr(sampling, name) for name in _FILTERS if sampling.temperature and getattr(sampling, name)}
+    yield finished_step(PromptRead(0))
+    torch.manual_seed(sampling.seed)
+    output = model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=sequence.max_tokens if sampling.max_new_tokens else min(sequence.max_tokens, _DEFAULT_TOKENS),
+        do_sample=bool(sampling.temperature),
+        repetition_penalty=sampling.repetition_penalty or 1.0,
+        **options,
+    )
+    tokens = getattr(output, "sequences", output)[0, ids.shape[1] :].tolist()
+    yield finished_step(*map(Sample, tokens))
+    sequence.finish_reason = "length"  # The engine asks for another step only if no stop rule has applied.

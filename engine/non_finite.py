@@ -1,0 +1,28 @@
+"""Finding out why a model's output is NaN or infinite."""
+
+from typing import Any
+
+from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.shards import local
+from tpuchat.errors import Failure
+
+
+class NonFiniteOutput(Failure):
+    def __init__(self, weight: str | None = None) -> None:
+        if weight:
+            cause = f"The model's output is not a number, because its weight {weight} holds NaN or infinity."
+            super().__init__(cause, "The Inspect screen counts them. Load a checkpoint from before training diverged.")
+        else:
+            fix = "Try --dtype float32, or look for NaNs on the Inspect screen. /restart empties the cache."
+            super().__init__("The model's output is not a number (NaN or infinity).", fix)
+
+
+def first_non_finite_weight(model: Any, group: ControlGroup) -> str | None:
+    """The name of the first weight that holds NaN or infinity on any rank. Every rank of `group` must call this."""
+    # A weight in int8 passes its NaNs on to its scales.
+    scales = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("_scales")]
+    names, weights = zip(*model.named_parameters(), *scales, strict=True)
+    is_finite = (local(weight).cpu().float().isfinite().all() for weight in weights)  # The host compiles nothing.
+    own_first = next((index for index, finite in enumerate(is_finite) if not finite), len(names))
+    first = int(min(index for (index,) in group.gather([own_first])))
+    return names[first].removesuffix("_scales") if first < len(names) else None
