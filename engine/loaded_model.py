@@ -19,7 +19,8 @@ from tpuchat.engine.loading.tokenizer import LoadedTokenizer, load_tokenizer
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.warmup import Warmup
 from tpuchat.engine.sharding.planner import styles_of
-from tpuchat.engine.sharding.readback import local, read_back
+from tpuchat.engine.sharding.readback import read_back
+from tpuchat.engine.shards import local
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.protocol.messages import Emit, Notice, Phase, Progress
 from tpuchat.protocol.options import EngineOptions
@@ -58,6 +59,7 @@ class LoadedModel:
         self.announce_tokenizer()
         emit(Progress(Phase.STARTING, f"Starting the {load_plan.hardware.name}"))
         backend.claim()
+        weights.check_sharding(load_plan, group, emit)
         self._load()
 
     def announce_tokenizer(self) -> None:

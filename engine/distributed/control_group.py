@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 _Value = TypeVar("_Value")
 FOREVER = timedelta(days=365)  # An idle rank waits inside a collective.
@@ -73,6 +74,10 @@ class ControlGroup:
     def all_equal(self, text: str) -> bool:
         digests = self.gather(list(hashlib.sha256(text.encode()).digest()))
         return all(digest == digests[0] for digest in digests)
+
+    def cpu_mesh(self) -> DeviceMesh:
+        """All ranks as a mesh for tensors on their CPUs."""
+        return DeviceMesh.from_group(self._control, "cpu", mesh_dim_names=("tp",))
 
     def send_heartbeat(self, data: bytes) -> None:
         dist.send(torch.tensor([len(data)]), 0, self._heartbeats)

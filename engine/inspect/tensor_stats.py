@@ -10,7 +10,7 @@ from torch import Tensor
 from tpuchat.engine.backends import int8
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.loading import wrappers
-from tpuchat.engine.sharding.readback import local
+from tpuchat.engine.shards import local
 from tpuchat.errors import Failure, nearest
 from tpuchat.protocol.queries import TensorStats
 

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from tpuchat.engine.backends import int8
 from tpuchat.engine.backends.active_experts import active_experts
 from tpuchat.engine.backends.base import Backend
-from tpuchat.engine.sharding.readback import local
+from tpuchat.engine.shards import local
 
 
 def should_quantize(module: nn.Module, name: str, weight: Tensor) -> bool:

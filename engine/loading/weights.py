@@ -1,4 +1,4 @@
-"""Loading the weights and the tokenizer that a load plan names."""
+"""Loading the weights that a load plan names."""
 
 import gc
 import importlib.util
@@ -6,7 +6,8 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,15 @@ from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.source import Source
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.registry import backend_for
+from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import is_out_of_memory
 from tpuchat.engine.loading import adapters, embeddings, hf_config, int8, preflight
 from tpuchat.engine.loading.checkpoint import Checkpoint, use_custom_generate
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.engine.loading.tokenizer import require_tokenizer
+from tpuchat.engine.sharding.conversions import converting_before_sharding
 from tpuchat.engine.sharding.planner import overrides_of, require_fit
+from tpuchat.engine.sharding.rehearsal import require_correct_sharding
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
 from tpuchat.protocol.messages import Emit, Notice, Phase, Progress
 from tpuchat.text import size
@@ -61,6 +65,15 @@ def require_loadable(load_plan: LoadPlan) -> None:
         raise BadInput(f"--kernels needs {' and '.join(missing)}.", install_hint(backend.hub_kernel_extra))
     preflight.check_weights(load_plan.source, load_plan.config, load_plan.options.trust_remote_code, load_plan.expands)
     require_tokenizer(load_plan)
+
+
+def check_sharding(load_plan: LoadPlan, group: ControlGroup, emit: Emit) -> None:
+    """Refuse a plan that would give other output than one chip. Every rank must call this."""
+    if group.size > 1:
+        auto_class = hf_config.auto_class(load_plan.config, load_plan.source.name, load_plan.whole)
+        make = partial(auto_class.from_config, trust_remote_code=load_plan.options.trust_remote_code)
+        emit(Progress(Phase.STARTING, "Checking the sharding"))
+        require_correct_sharding(load_plan.config, make, load_plan.plan, group, emit)
 
 
 def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit, base: Any = None) -> Any:
@@ -137,7 +150,10 @@ def _load_copy(load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
 def _load(checkpoint: Checkpoint, load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
     plan, source = load_plan.plan, load_plan.source
     try:
-        with _reporting_progress(_Throttle(emit, Progress(Phase.LOADING, "Loading weights"))):
+        with (
+            _reporting_progress(_Throttle(emit, Progress(Phase.LOADING, "Loading weights"))),
+            converting_before_sharding() if "distributed_config" in placement else nullcontext(),
+        ):
             model, notices = checkpoint.load(dtype=getattr(torch, plan.dtype), **placement)
     except ImportError as error:
         raise BadInput(f"{source.name} needs a package that is missing.", summarize(error)) from error

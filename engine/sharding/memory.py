@@ -1,7 +1,9 @@
 """The bytes that a plan puts on each rank."""
 
 import math
+from collections.abc import Callable
 
+from tpuchat.engine.runtime.kv_cache import STATE_COPIES
 from tpuchat.engine.sharding import valid_layouts
 from tpuchat.engine.sharding.model_spec import ModelSpec, Weight
 from tpuchat.engine.sharding.valid_layouts import Styles
@@ -15,18 +17,21 @@ def governing(pattern: str, styles: Styles) -> str | None:
     return next((key for key in (pattern, pattern.rpartition(".")[0]) if key in styles), None)
 
 
-def shard_shape(spec: ModelSpec, weight: Weight, styles: Styles, ranks: int, rank: int) -> tuple[int, ...]:
+def split_axis(weight: Weight, styles: Styles) -> int | None:
+    """The axis along which the ranks divide a weight, or None if each holds all of it."""
     style = styles.get(governing(weight.pattern, styles) or "", "")
-    shape = list(weight.shape)
     if style.startswith("embedding"):
-        axis = 0 if style == "embedding_rowwise" else 1
-    elif "colwise" in style:
-        axis = max(len(shape) - 2, 0)
-    elif "rowwise" in style and len(shape) > 1:
-        axis = -1
-    else:
+        return 0 if style == "embedding_rowwise" else 1
+    if "colwise" in style:
+        return max(len(weight.shape) - 2, 0)
+    return -1 if "rowwise" in style and len(weight.shape) > 1 else None
+
+
+def shard_shape(spec: ModelSpec, weight: Weight, styles: Styles, ranks: int, rank: int) -> tuple[int, ...]:
+    if (axis := split_axis(weight, styles)) is None:
         return weight.shape
-    if style.startswith("unit"):
+    shape = list(weight.shape)
+    if styles[governing(weight.pattern, styles) or ""].startswith("unit"):
         shape[axis] //= math.gcd(shape[axis] // spec.heads[0].size, ranks)
     else:  # As torch.chunk cuts: the last ranks get what is left.
         piece = math.ceil(shape[axis] / ranks)
@@ -39,32 +44,54 @@ def weight_bytes(spec: ModelSpec, weights: list[Weight], styles: Styles, ranks: 
 
 
 def cache_bytes(spec: ModelSpec, styles: Styles, ranks: int, tokens: int) -> int:
-    """The keys and values of this many tokens. A layer with a sliding window keeps only the latest."""
-    split, numbers = _attention_is_split(spec, styles), 0
-    for heads in spec.heads:
-        kv_heads = max(heads.kv // ranks if split else heads.kv, 1)
-        numbers += kv_heads * heads.cached_per_token * min(tokens, heads.ring_length or tokens)
-    return numbers * spec.cache_itemsize
+    """The cache of this many tokens, without its recurrent state. A sliding window keeps only the latest."""
+    split, total = _split_attention(spec, styles), 0
+    for tensor, ring_length, attention in spec.cache:
+        if not tensor.is_state:
+            shape = list(tensor.shape(tokens, ring_length))
+            if tensor.attribute in ("keys", "values") and attention in split:
+                shape[1] = max(shape[1] // ranks, 1)  # Latent attention caches one head, which every rank needs.
+            total += math.prod(shape) * tensor.dtype.itemsize
+    return total
 
 
-def working_bytes(spec: ModelSpec, styles: Styles, ranks: int) -> tuple[int, int]:
+def state_bytes(spec: ModelSpec) -> int:
+    """The recurrent state with its checkpoints, which every rank holds whole."""
+    states = (tensor for tensor, *_ in spec.cache if tensor.is_state)
+    return STATE_COPIES * sum(math.prod(state.example_shape) * state.dtype.itemsize for state in states)
+
+
+def needed_bytes(spec: ModelSpec, styles: Styles, ranks: int, cache_copies: int) -> Callable[[int], int]:
+    """Return a function from the context to all that rank 0, which holds the most, needs."""
+    fixed_work, work_per_token = _working_bytes(spec, styles, ranks)
+    fixed = weight_bytes(spec, spec.weights, styles, ranks, rank=0) + state_bytes(spec) + fixed_work
+    return lambda tokens: fixed + cache_copies * cache_bytes(spec, styles, ranks, tokens) + work_per_token * tokens
+
+
+def _working_bytes(spec: ModelSpec, styles: Styles, ranks: int) -> tuple[int, int]:
     """The memory that a step needs besides weights and cache, as a fixed part and a part for each cached position.
 
-    The second is for one layer's attention scores during prefill.
+    The second is for one layer's attention scores during prefill, and for the keys and values that latent attention
+    expands its cache to.
     """
-    query_heads = max((heads.query for heads in spec.heads), default=0)
-    if _attention_is_split(spec, styles):
-        query_heads //= ranks
+    split, per_token = _split_attention(spec, styles), 0
+    cached_heads = {one.attention: one.tensor.example_shape[1] for one in spec.cache if one.tensor.attribute == "keys"}
+    for pattern, kinds in spec.attention.items():
+        for heads in kinds:
+            is_expanded = cached_heads.get(pattern) == 1 < heads.kv
+            per_head = _PREFILL_TOKENS * 4 + is_expanded * 2 * heads.size * spec.activation_itemsize
+            per_token = max(per_token, per_head * (heads.query // ranks if pattern in split else heads.query))
     # Prefill converts the int8 experts of one layer at a time, which take less than two of the largest stack.
     stacks = [one for one in spec.weights if one.itemsize == 1 and len(one.shape) == 3]
     largest_stack = max((weight_bytes(spec, [one], styles, ranks, 0) for one in stacks), default=0)
-    converted_experts = 2 * largest_stack * spec.cache_itemsize
-    return _RUNTIME_BYTES + 64 * spec.vocabulary + converted_experts, _PREFILL_TOKENS * query_heads * 4
+    converted_experts = 2 * largest_stack * spec.activation_itemsize
+    return _RUNTIME_BYTES + 64 * spec.vocabulary + converted_experts, per_token
 
 
-def _attention_is_split(spec: ModelSpec, styles: Styles) -> bool:
-    return any(
-        not valid_layouts.is_closed(spec, pattern, style)
-        and valid_layouts.is_attention(valid_layouts.block_of(spec, pattern))
-        for pattern, style in styles.items()
-    )
+def _split_attention(spec: ModelSpec, styles: Styles) -> set[str]:
+    """The attention modules of which each rank computes only some heads."""
+    return {
+        pattern
+        for pattern in spec.attention
+        if valid_layouts.open_styles(spec, styles, valid_layouts.block_of(spec, pattern))
+    }

@@ -3,20 +3,23 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import nn
-from transformers import DynamicCache
-from transformers.cache_utils import get_layer_types_and_kwargs
+from transformers.conversion_mapping import get_model_conversion_mapping
 
-from tpuchat.engine.runtime.kv_cache import STATE_COPIES
+from tpuchat.engine.decoder_layers import decoder_layers
+from tpuchat.engine.runtime.cache_layout import CacheTensor
 from tpuchat.engine.runtime.ring_cache import ring_lengths
 from tpuchat.engine.runtime.support import rope_switch
+from tpuchat.engine.sharding import inferred_styles, probe
+from tpuchat.engine.sharding.conversions import converts_whole
+from tpuchat.engine.sharding.probe import Heads, Probe
 
 Kind = Literal["linear", "embedding", "experts", "parameter", "other"]
-_NO_KEYS = ("dummy", "conv", "linear_attention")
 
 
 def wildcard(name: str) -> str:
@@ -36,15 +39,19 @@ class Weight:
         return math.prod(self.shape) * self.itemsize
 
 
-@dataclass(frozen=True)
-class Heads:
-    """One layer's attention."""
+class Cached(NamedTuple):
+    """One tensor of the cache."""
 
-    query: int
-    kv: int
-    size: int
-    cached_per_token: int  # Numbers that each KV head keeps for each token.
-    ring_length: int | None  # The most positions that it keeps, if it has a sliding window.
+    tensor: CacheTensor
+    ring_length: int | None  # The most positions that its layer keeps, if that has a sliding window.
+    attention: str | None  # The pattern of the attention module of its layer.
+
+
+class Inferred(NamedTuple):
+    """How to split a module that the model's own plan leaves out."""
+
+    styles: dict[str, str]
+    inner_size: int = 0  # Of each expert. The ranks have to divide it.
 
 
 @dataclass(frozen=True)
@@ -57,15 +64,20 @@ class ModelSpec:
     weights: list[Weight]
     default_rules: dict[str, str]
     tied: tuple[str, str] | None  # The embedding and the output layer, if they are one tensor.
-    heads: list[Heads]
+    attention: dict[str, set[Heads]]  # The attention modules, by pattern. Layers may differ in their heads.
+    heads: list[Heads]  # The same, in the order of the layers.
     groupable: frozenset[str]  # Attention modules that read `num_key_value_groups`.
-    cache_itemsize: int
-    state_bytes: int  # Recurrent state and its checkpoints.
+    inferred: dict[str, Inferred]  # By the pattern of the module.
+    splittable: frozenset[str]  # Plain linear layers and embeddings, which can each be split by themselves.
+    unsplittable_blocks: dict[str, str]  # Modules that the model's own plan would break, each with the reason.
+    cache: list[Cached]
+    activation_itemsize: int
     vocabulary: int
     parameters: int
     active_parameters: int  # Those that one token uses.
     max_positions: int | None
     rope_switch_length: int | None  # Past this, the model rescales its positions and the static loop cannot serve it.
+    rearranges_weights: bool  # Whether transformers converts some of them as it loads, in a way that sharding breaks.
     quantize: str | None = None
 
     @property
@@ -89,19 +101,34 @@ class ModelSpec:
                 weights.append(replace(shared, pattern=head, itemsize=1))
         return replace(self, weights=weights, quantize="int8")
 
+    def in_bfloat16(self) -> Self:
+        """The same model with its matrices in 16 bits. Devices differ in what else they keep in float32."""
+        weights = [replace(one, itemsize=min(one.itemsize, 2)) if len(one.shape) > 1 else one for one in self.weights]
+        return replace(self, weights=weights)
+
     @classmethod
     def from_model(cls, model: Any, name: str, auto_class: str, dtype: str, widened: bool) -> Self:
         """Read the spec from a model on the meta device, which has been converted as the real one will be."""
         config = model.config.get_text_config()
-        kinds = {wildcard(name): _kind(module) for name, module in model.named_modules() if name}
+        patterns = {module: wildcard(path) for path, module in model.named_modules() if path}
+        seen = probe.run(model) or _guess_from_config(model, config)
+        seen.heads = seen.heads or _guess_from_config(model, config).heads  # Older models bypass the interface.
+        attention = defaultdict(set)
+        for module, heads in seen.heads.items():
+            attention[patterns[module]].add(heads)
+        kinds = {wildcard(path): _kind(module) for path, module in model.named_modules(remove_duplicate=False) if path}
         kinds |= {wildcard(name): "parameter" for name, _ in model.named_parameters(remove_duplicate=False)}
         in_float32 = [re.compile(glob.replace("*", ".*")) for glob in _kept_in_float32(model, getattr(torch, dtype))]
         embedding = model.get_input_embeddings()
         tied, weights = _tied(model, embedding), []
         for path, weight in model.named_parameters():
             itemsize = 4 if any(pattern.search(path) for pattern in in_float32) else weight.itemsize
-            share_read = 0 if weight is embedding.weight and not tied else _active_share(path, weight, config)
+            owner = model.get_submodule(path.rpartition(".")[0])
+            is_looked_up = isinstance(owner, nn.Embedding) and not (tied and weight is embedding.weight)
+            share_read = 0 if is_looked_up else _active_share(owner, seen, config)
             weights.append(Weight(wildcard(path), tuple(weight.shape), itemsize, share_read))
+        default_rules = {pattern: style for pattern, style in (model.tp_plan or {}).items() if pattern in kinds}
+        limit = getattr(config, "max_position_embeddings", None)
         return cls(
             name=name,
             auto_class=auto_class,
@@ -109,17 +136,22 @@ class ModelSpec:
             widened=widened,
             kinds=kinds,
             weights=weights,
-            default_rules={pattern: style for pattern, style in (model.tp_plan or {}).items() if pattern in kinds},
+            default_rules=default_rules,
             tied=tied,
-            heads=_heads(config, ring_lengths(model.config)),
-            groupable=_groupable(model, config),
-            cache_itemsize=4 if widened else getattr(torch, dtype).itemsize,
-            state_bytes=_state_bytes(model, config),
+            attention=dict(attention),
+            heads=list(seen.heads.values()),
+            groupable=_groupable(seen, patterns, config),
+            inferred=_inferred(seen, patterns),
+            splittable=_splittable(seen, patterns),
+            unsplittable_blocks=dict(_unsplittable_blocks(seen, patterns, default_rules)),
+            cache=_cached(model, seen, patterns),
+            activation_itemsize=4 if widened else getattr(torch, dtype).itemsize,
             vocabulary=config.vocab_size,
             parameters=sum(math.prod(weight.shape) for weight in weights),
             active_parameters=sum(round(math.prod(weight.shape) * (weight.share_read or 1)) for weight in weights),
-            max_positions=getattr(config, "max_position_embeddings", None),
+            max_positions=limit if limit and limit > 0 else None,  # XLNet says -1 for no limit.
             rope_switch_length=rope_switch(config),
+            rearranges_weights=any(map(converts_whole, get_model_conversion_mapping(model, add_legacy=False))),
         )
 
 
@@ -127,11 +159,12 @@ def _kept_in_float32(model: Any, dtype: torch.dtype) -> list[str]:
     return list(model._get_dtype_plan(dtype))
 
 
-def _active_share(path: str, weight: torch.Tensor, config: Any) -> float:
-    """The share of a weight's parameters that one token uses."""
-    chosen: int | None = getattr(config, "num_experts_per_tok", None)
-    is_stack_of_experts = ".experts." in path and weight.ndim == 3
-    return chosen / len(weight) if chosen and is_stack_of_experts else 1
+def _active_share(module: nn.Module, seen: Probe, config: Any) -> float:
+    """The share of a module's own parameters that one token uses."""
+    if not inferred_styles.is_experts(module):
+        return 1
+    chosen: int | None = seen.experts_chosen.get(module) or getattr(config, "num_experts_per_tok", None)
+    return min(chosen / len(next(module.parameters())), 1) if chosen else 1
 
 
 def _kind(module: nn.Module) -> Kind:
@@ -139,12 +172,7 @@ def _kind(module: nn.Module) -> Kind:
         return "linear"
     if isinstance(module, nn.Embedding):
         return "embedding"
-    # Only the common layout, two stacked matrices with no bias, is proven to split.
-    own = {name: weight.shape for name, weight in module.named_parameters(recurse=False)}
-    stacked = own.keys() == {"gate_up_proj", "down_proj"} and not getattr(module, "is_transposed", False)
-    if stacked and getattr(module, "is_concatenated", True) and own["gate_up_proj"][1] == 2 * own["down_proj"][-1]:
-        return "experts"
-    return "other"
+    return "experts" if inferred_styles.is_experts(module) else "other"
 
 
 def _tied(model: Any, embedding: nn.Module) -> tuple[str, str] | None:
@@ -155,50 +183,92 @@ def _tied(model: Any, embedding: nn.Module) -> tuple[str, str] | None:
     return names[embedding], names[head]
 
 
-def _heads(config: Any, rings: list[int | None]) -> list[Heads]:
-    heads = []
-    kinds = get_layer_types_and_kwargs(config)[0]
-    for kind, layer, ring_length in zip(kinds, config.per_layer_config, rings, strict=False):
-        query = getattr(layer, "num_attention_heads", 0)
-        if kind in _NO_KEYS or not query:
-            continue
-        size = getattr(layer, "head_dim", None) or layer.hidden_size // query
-        kv = getattr(layer, "num_key_value_heads", None) or (1 if getattr(layer, "multi_query", False) else query)
-        cached = 2 * size
-        if getattr(layer, "kv_lora_rank", None):  # Latent attention has keys and values of different sizes.
-            cached = layer.qk_nope_head_dim + layer.qk_rope_head_dim + layer.v_head_dim
-        heads.append(Heads(query, kv, size, cached, ring_length))
-    return heads
+def _guess_from_config(model: Any, config: Any) -> Probe:
+    """For a model that cannot be probed, take each layer for plain attention."""
+    guess, layers = Probe(called=set(model.modules())), decoder_layers(model) or ()
+    if not (query := getattr(config, "num_attention_heads", None)):
+        return guess
+    kv = getattr(config, "num_key_value_heads", None) or query
+    heads = Heads(query, kv, getattr(config, "head_dim", None) or config.hidden_size // query)
+    for index, layer in enumerate(layers):
+        guess.heads |= {module: heads for module in layer.modules() if hasattr(module, "is_causal")}
+        for attribute in ("keys", "values"):
+            guess.cache.append(CacheTensor(index, attribute, None, (1, kv, 1, heads.size), model.dtype))
+    return guess
 
 
-def _groupable(model: Any, config: Any) -> frozenset[str]:
+def _cached(model: Any, seen: Probe, patterns: dict[nn.Module, str]) -> list[Cached]:
+    rings = dict(enumerate(ring_lengths(model.config)))
+    by_layer = {getattr(module, "layer_idx", None): patterns[module] for module in seen.heads}
+    # A model that runs its layers several times has more layers in its cache than it has modules.
+    first = next(iter(by_layer.values()), None)
+    return [Cached(tensor, rings.get(tensor.layer), by_layer.get(tensor.layer, first)) for tensor in seen.cache]
+
+
+def _groupable(seen: Probe, patterns: dict[nn.Module, str], config: Any) -> frozenset[str]:
     """The attention modules whose KV heads can be shared among ranks.
 
     unit_colwise cuts by the head size in the config, so the module must agree with the config in every layer.
     """
-    verdicts = defaultdict(list)
-    for name, module in model.named_modules():
-        if hasattr(module, "num_key_value_groups") and hasattr(module, "k_proj"):
-            size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-            kv = getattr(config, "num_key_value_heads", 0)
-            verdicts[wildcard(name)].append(getattr(module.k_proj, "out_features", 0) == kv * size)
-    return frozenset(pattern for pattern, agree in verdicts.items() if all(agree))
-
-
-def _state_bytes(model: Any, config: Any) -> int:
-    """The bytes of recurrent state. Configs name its sizes in many ways, so we run one token on the meta device."""
-    if not any(kind.startswith(("conv", "linear", "hybrid")) for kind in get_layer_types_and_kwargs(config)[0]):
-        return 0
-    cache = DynamicCache(config=model.config)
     try:
-        model(input_ids=torch.zeros((1, 1), dtype=torch.long, device="meta"), cache=cache, use_cache=True)
-    except (RuntimeError, NotImplementedError, TypeError):  # It needs real data. State is small beside the weights.
-        return 0
-    states = [
-        state
-        for layer in cache.layers
-        for kind in ("conv_states", "recurrent_states")
-        for state in getattr(layer, kind, {}).values()
-        if state is not None
-    ]
-    return STATE_COPIES * sum(math.prod(state.shape) * state.itemsize for state in states)
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        in_config = Heads(config.num_attention_heads, config.num_key_value_heads, size)
+    except (AttributeError, RuntimeError):  # transformers raises the second where the layers differ.
+        return frozenset()
+    return _where_every(
+        {module: patterns[module] for module in seen.heads},
+        lambda module: seen.heads[module] == in_config and hasattr(module, "num_key_value_groups"),
+    )
+
+
+def _splittable(seen: Probe, patterns: dict[nn.Module, str]) -> frozenset[str]:
+    """A layer that is never called although its parent is, such as Mamba's dt_proj, has its weight read directly."""
+    read_directly = {
+        child for parent in seen.called for child in parent.children() if child not in seen.called and child in patterns
+    }
+
+    def is_plain(module: nn.Module) -> bool:
+        is_linear = isinstance(module, nn.Linear) and not type(module).__module__.startswith("transformers")
+        is_table = (
+            isinstance(module, nn.Embedding) and "Position" not in type(module).__name__ and not any(module.children())
+        )
+        return (is_linear or is_table) and module not in read_directly
+
+    return _where_every(patterns, is_plain)
+
+
+def _inferred(seen: Probe, patterns: dict[nn.Module, str]) -> dict[str, Inferred]:
+    found = defaultdict(list)
+    for module, pattern in patterns.items():
+        styles, inner_size = inferred_styles.for_mlp(module), 0
+        if module in seen.heads:
+            styles = inferred_styles.for_attention(module, seen.heads[module])
+        elif inferred_styles.is_experts(module):
+            styles, inner_size = inferred_styles.for_experts(module) or ({}, 0)
+        in_full = {f"{pattern}.{name}".removesuffix("."): style for name, style in styles.items()}
+        found[pattern].append(Inferred(in_full, inner_size))
+    return {
+        pattern: first for pattern, (first, *rest) in found.items() if first.styles and rest.count(first) == len(rest)
+    }
+
+
+def _unsplittable_blocks(
+    seen: Probe, patterns: dict[nn.Module, str], default_rules: dict[str, str]
+) -> Iterator[tuple[str, str]]:
+    for module, pattern in patterns.items():
+        if getattr(module, "activation_sparsity", 0):
+            yield pattern, "this MLP takes a mean over its whole inner size"
+        if isinstance(module, nn.Embedding) and any(module.children()):
+            yield pattern, "this embedding also runs a layer of its own, which needs the whole vector"
+        styles = {default_rules.get(f"{pattern}.{name}") for name, _ in module.named_children()}
+        if "rowwise" in styles and not styles & {"colwise", "packed_colwise", "unit_colwise"}:
+            yield pattern, "some layers have another kind of module here, which the model's own plan does not fit"
+        for name, weight in module.named_parameters(recurse=False):
+            is_by_head = module in seen.heads and weight.shape == (seen.heads[module].kv,)
+            if is_by_head and "rowwise" in styles and f"{pattern}.{name}" not in default_rules:
+                yield pattern, f"the model's own plan does not split {name}, which has a value for each head"
+
+
+def _where_every(patterns: dict[nn.Module, str], holds: Callable[[Any], bool]) -> frozenset[str]:
+    """The patterns for which a test holds in every layer."""
+    return frozenset(patterns.values()) - {pattern for module, pattern in patterns.items() if not holds(module)}

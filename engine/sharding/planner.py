@@ -1,6 +1,5 @@
 """How many chips a model takes, under which rules, and whether it fits."""
 
-import math
 from bisect import bisect_right
 from contextlib import suppress
 
@@ -19,6 +18,7 @@ _BASE_CONTEXT = 4096  # With no --context, the chips are chosen for this many to
 _LONGEST_DEFAULT_CONTEXT = 32768
 _DEFAULT_MEMORY_SHARE = 0.9  # The plan is a prediction, so a context that nobody asked for leaves a margin.
 _LEAST_USEFUL_CONTEXT = 256
+_SLICE_SIZES = (2, 4, 8, 16, 32, 64, 128, 256)
 
 
 def make_plan(spec: ModelSpec, hardware: Hardware, options: EngineOptions) -> Plan:
@@ -43,7 +43,7 @@ def make_plan(spec: ModelSpec, hardware: Hardware, options: EngineOptions) -> Pl
     plan = plans.get(size) or _plan_for(spec, hardware, size, context, options)
     if options.context is None:
         plan = _with_longest_default_context(spec, hardware, plan, options)
-    advice = "" if plan.fits else _advice(plan, hardware, fitting)
+    advice = "" if plan.fits else _advice(spec, hardware, options, plan, fitting)
     snippet = loading_snippet(spec, plan, overrides_of(plan))
     return replace(plan, reason=reason, valid_tp_sizes=list(plans), advice=advice, snippet=snippet)
 
@@ -91,13 +91,9 @@ def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, opt
     backend, effective = backend_for(hardware), tp_plan.resolve(spec, ranks, options.tp_rules)
     chosen = styles_of(effective)
     weights = [memory.weight_bytes(spec, spec.weights, chosen, ranks, rank) for rank in range(ranks)]
-    fixed_work, work_per_token = memory.working_bytes(spec, chosen, ranks)
-    fixed = max(weights) + spec.state_bytes + fixed_work
     cache_copies = backend.cache_copies(options)
+    needed_for = memory.needed_bytes(spec, chosen, ranks, cache_copies)
     available = hardware.memory_bytes // (ranks // hardware.hosts if backend.ranks_share_memory else 1)
-
-    def needed_for(tokens: int) -> int:
-        return fixed + cache_copies * memory.cache_bytes(spec, chosen, ranks, tokens) + work_per_token * tokens
 
     # The contexts start at 1, so the number of them that fit is also the longest that does.
     max_context = bisect_right(range(1, (spec.max_positions or MAX_CONTEXT) + 1), available, key=needed_for)
@@ -115,7 +111,7 @@ def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, opt
         memory_bytes=available,
         needed_bytes=needed_for(context),
         weight_bytes_per_rank=weights,
-        cache_bytes_per_rank=[memory.cache_bytes(spec, chosen, ranks, context) + spec.state_bytes] * ranks,
+        cache_bytes_per_rank=[memory.cache_bytes(spec, chosen, ranks, context) + memory.state_bytes(spec)] * ranks,
         cache_copies=cache_copies,
         rules={pattern: _measured(spec, pattern, rule, chosen, ranks) for pattern, rule in effective.items()},
     )
@@ -134,16 +130,28 @@ def _invalid_size(spec: ModelSpec, hardware: Hardware, options: EngineOptions, s
     return BadInput(f"--tp {options.tp} is not possible on {there}.", f"Give one of {', '.join(map(str, sizes))}.")
 
 
-def _advice(plan: Plan, hardware: Hardware, fitting: list[int]) -> str:
+def _advice(spec: ModelSpec, hardware: Hardware, options: EngineOptions, plan: Plan, fitting: list[int]) -> str:
+    """What would make a plan fit. Each suggestion has been tried."""
+    backend = backend_for(hardware)
+
+    def fits(spec: ModelSpec, ranks: int) -> bool:
+        with suppress(tp_plan.WrongOutput):
+            styles = styles_of(tp_plan.resolve(spec, ranks, options.tp_rules))
+            return memory.needed_bytes(spec, styles, ranks, plan.cache_copies)(plan.context) <= plan.memory_bytes
+        return False
+
     fixes = [f"--tp {fitting[0]}"] if fitting else []
     if plan.max_context >= _LEAST_USEFUL_CONTEXT:
         fixes.append(f"--context {plan.max_context}")
-    if plan.dtype == "float32" and plan.needed_bytes <= 2 * plan.memory_bytes:
+    if plan.dtype == "float32" and fits(spec.in_bfloat16(), plan.tp_size):
         fixes.append("--dtype bfloat16")
     if fixes:
         return f"It would fit with {', or '.join(fixes)}."
-    total = sum(plan.weight_bytes_per_rank)
-    if backend_for(hardware).ranks_share_memory:
-        return f"Its weights alone take {text.size(total)}. Choose a smaller model, or a host with more memory."
-    least = max(math.ceil(total / plan.memory_bytes), plan.tp_size + 1)
-    return f"It takes at least {least} such chips. `tpuchat plan --chip NAME` shows what other hardware would do."
+    total = text.size(sum(weight.bytes for weight in spec.weights))
+    if backend.ranks_share_memory:
+        return f"Its weights alone take {total}. Choose a smaller model, or a host with more memory."
+    larger = (ranks for ranks in _SLICE_SIZES if spec.default_rules and ranks > plan.tp_size and fits(spec, ranks))
+    enough = (
+        f"It would fit on {ranks} such chips" if (ranks := next(larger, None)) else "It needs chips with more memory"
+    )
+    return f"{enough}. `tpuchat plan --chip NAME` shows what other hardware would do."

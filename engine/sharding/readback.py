@@ -3,18 +3,13 @@
 from typing import Any
 
 from msgspec.structs import replace
-from torch import Tensor
 
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.sharding import memory
 from tpuchat.engine.sharding.model_spec import wildcard
 from tpuchat.engine.sharding.planner import styles_of
+from tpuchat.engine.shards import local
 from tpuchat.protocol.records import Plan
-
-
-def local(weight: Tensor) -> Tensor:
-    """Return this rank's shard of a DTensor, or the tensor itself if it is not sharded."""
-    return weight.to_local() if hasattr(weight, "to_local") else weight
 
 
 def read_back(plan: Plan, model: Any, cache_bytes: int, group: ControlGroup) -> Plan:

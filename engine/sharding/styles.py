@@ -1,8 +1,10 @@
-"""A parallel style that transformers lacks. Exported snippets copy this source, so it must not import tpuchat."""
+"""Parallel styles that transformers lacks. Exported snippets copy this source, so it must not import tpuchat."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, TensorParallelLayer
+from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, MoeExpertsParallel, TensorParallelLayer
 
 
 class LocalKVGroups(TensorParallelLayer):  # type: ignore[misc]
@@ -19,4 +21,19 @@ class LocalKVGroups(TensorParallelLayer):  # type: ignore[misc]
         return module
 
 
+class ExpertsWithBias(MoeExpertsParallel):  # type: ignore[misc]
+    """Like moe_tp_experts. The ranks' outputs are summed, so each adds only its share of the last bias."""
+
+    @contextmanager
+    def context_around_forward(self, module: Any, mesh: Any) -> Iterator[None]:
+        with super().context_around_forward(module, mesh):
+            bias = module._parameters["down_proj_bias"]
+            module._parameters["down_proj_bias"] = bias / mesh.size()
+            try:
+                yield
+            finally:
+                module._parameters["down_proj_bias"] = bias
+
+
 ALL_PARALLEL_STYLES.register("local_kv_groups", LocalKVGroups())
+ALL_PARALLEL_STYLES.register("moe_tp_experts_with_bias", ExpertsWithBias())

@@ -3,7 +3,7 @@
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import tpuchat.engine.sharding.styles  # noqa: F401  (registers our style)
-from tpuchat.engine.sharding import valid_layouts
+from tpuchat.engine.sharding import valid_layouts, whole_weights
 from tpuchat.engine.sharding.model_spec import ModelSpec
 from tpuchat.engine.sharding.valid_layouts import Styles
 from tpuchat.errors import BadInput, nearest
@@ -39,10 +39,13 @@ def resolve(spec: ModelSpec, ranks: int, overrides: Styles) -> Rules:
         pattern: Rule(style, "default", _MEANINGS.get(style, "The model's own plan"))
         for pattern, style in spec.default_rules.items()
     }
-    experts = [pattern for pattern, kind in spec.kinds.items() if kind == "experts"]
-    for block in dict.fromkeys(valid_layouts.block_of(spec, pattern) for pattern in (*rules, *experts, *wanted)):
+    for pattern, why in spec.unsplittable_blocks.items():
+        if spec.kinds[pattern] == "embedding":
+            rules[pattern] = Rule("replicate", "auto", f"It stays whole because {why}")
+    for block in dict.fromkeys(valid_layouts.block_of(spec, pattern) for pattern in (*rules, *spec.inferred, *wanted)):
         rules |= _resolve_block(spec, block, ranks, wanted)
-    return rules | _resolve_tied_weights(spec, rules, wanted)
+    rules |= _resolve_tied_weights(spec, rules, wanted)
+    return rules | whole_weights.rules_for(spec, rules)
 
 
 def normalize(spec: ModelSpec, overrides: Styles) -> Styles:
@@ -75,12 +78,16 @@ def _resolve_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> R
 
     # Apply the user's rules on top of the planner's own choice. If the result is invalid, suggest a fix instead of
     # silently switching to another layout.
+    # A layout that the model's own plan lacks gives way to overrides that are right without it.
+    if not valid_layouts.open_styles(spec, block_overrides, block) and block_overrides:
+        usable = [layout for layout in usable if not layout.is_inferred]
     base = (usable or [fallback])[0]
     styles = base.styles | block_overrides
     # Use local_kv_groups exactly when k_proj is unit_colwise.
-    if f"{block}.k_proj" in styles and block not in block_overrides:
-        styles.pop(block, None)
-        if styles[f"{block}.k_proj"] == "unit_colwise":
+    if f"{block}.k_proj" in block_overrides and block not in block_overrides:
+        if styles.get(block) == valid_layouts.LOCAL_GROUPS:
+            del styles[block]
+        if styles[f"{block}.k_proj"] == "unit_colwise" != default.get(f"{block}.k_proj"):
             styles[block] = valid_layouts.LOCAL_GROUPS
     if valid_layouts.open_styles(spec, styles, block) not in [{}, *(layout.styles for layout in usable)]:
         fixes = [layout.styles for layout in usable if block_overrides.items() <= layout.styles.items()]

@@ -5,8 +5,9 @@ by itself. A style is *open* if its input or output is sharded, as with `colwise
 only as part of a layout that also covers the neighbouring weights in its block.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tpuchat.engine.sharding.inferred_styles import PROJECTIONS
 from tpuchat.engine.sharding.model_spec import Kind, ModelSpec
 
 Styles = dict[str, str]  # The parallel style for each pattern, as in a tp_plan.
@@ -18,7 +19,6 @@ CLOSED: dict[Kind, tuple[str, ...]] = {
 }
 LOCAL_GROUPS = "local_kv_groups"
 _CLOSING = {"colwise": "colwise_gather_output", "rowwise": "rowwise_split_input"}
-_PROJECTIONS = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Layout:
     styles: Styles  # The open styles that it uses.
     reason: str = ""  # Why the planner chooses it over the model's default.
     obstacle: str = ""  # Why it cannot be used with this number of ranks. Empty if it can.
+    is_inferred: bool = False  # Whether it is for a block that the model's own plan leaves out.
 
 
 def is_closed(spec: ModelSpec, pattern: str, style: str) -> bool:
@@ -70,47 +71,51 @@ def open_styles(spec: ModelSpec, styles: Styles, block: str) -> Styles:
     }
 
 
-def is_attention(block: str) -> bool:
-    return any(word in block.rpartition(".")[2] for word in ("attn", "attention"))
-
-
 def layouts_for(spec: ModelSpec, block: str, ranks: int) -> list[Layout]:
     """Return the known layouts of a block, cheapest first. Using only closed styles is always valid too."""
-    if spec.kinds[block] == "experts":
-        return [_experts(spec, block, ranks)]
-    default = open_styles(spec, spec.default_rules, block)
-    if not default:
+    if styles := open_styles(spec, spec.default_rules, block):
+        inside = (why for pattern, why in spec.unsplittable_blocks.items() if block_of(spec, pattern) == block)
+        first = Layout(styles, obstacle=next(inside, "") or _uneven_packing(spec, styles, ranks))
+    elif block in spec.inferred and not any(block_of(spec, pattern) == block for pattern in spec.default_rules):
+        first = _inferred(spec, block, ranks)
+    else:
         return []
-    if not is_attention(block):
-        return [Layout(default, obstacle=_uneven_packing(spec, default, ranks))]
-    counts = {(heads.query, heads.kv) for heads in spec.heads}
-    uneven = [(query, kv) for query, kv in sorted(counts) if query % ranks or kv % ranks]
-    obstacle = ""
-    if uneven:
-        heads, kv_heads = uneven[0]
-        obstacle = f"{heads} heads and {kv_heads} KV heads do not divide among {ranks} ranks"
-    layouts = [Layout(default, obstacle=obstacle)]
-    if block in spec.groupable and default == {f"{block}.{name}": style for name, style in _PROJECTIONS.items()}:
+    attention = (kinds for pattern, kinds in spec.attention.items() if block_of(spec, pattern) == block)
+    counts = sorted({(heads.query, heads.kv) for kinds in attention for heads in kinds})
+    if first.obstacle or not counts:
+        return [first]
+    uneven = [(query, kv) for query, kv in counts if query % ranks or kv % ranks]
+    obstacle = "{} heads and {} KV heads do not divide among {} ranks".format(*uneven[0], ranks) if uneven else ""
+    layouts = [replace(first, obstacle=obstacle)]
+    if block in spec.groupable and first.styles == {f"{block}.{name}": style for name, style in PROJECTIONS.items()}:
         # With fewer KV heads than ranks, several ranks can each hold a copy of the same KV head.
-        lines_up = len(counts) == 1 and all(query % ranks == 0 and ranks % kv == 0 for query, kv in uneven)
+        lines_up = all(query % ranks == 0 and ranks % kv == 0 for query, kv in uneven)
         shared = {f"{block}.k_proj": "unit_colwise", f"{block}.v_proj": "unit_colwise", block: LOCAL_GROUPS}
         reason = f"{obstacle}, so each rank holds the one KV head that its query heads use"
-        layouts.append(Layout(default | shared, reason, "" if lines_up else obstacle or "its layers' heads differ"))
+        layouts.append(Layout(first.styles | shared, reason, "" if lines_up else obstacle, first.is_inferred))
     return layouts
 
 
-def _experts(spec: ModelSpec, block: str, ranks: int) -> Layout:
-    # Split every expert across all ranks. Expert parallelism would send each token to its experts' ranks, which makes
-    # shapes depend on the text and so causes recompiles.
-    styles = {f"{block}.gate_up_proj": "packed_colwise", f"{block}.down_proj": "rowwise", block: "moe_tp_experts"}
-    reason = "Every expert is split across the ranks; the default plan replicates them all"
-    return Layout(styles, reason, _uneven_packing(spec, styles, ranks))
+def _inferred(spec: ModelSpec, block: str, ranks: int) -> Layout:
+    # Experts are each split across all ranks. Expert parallelism would send each token to its experts' ranks, which
+    # makes shapes depend on the text and so causes recompiles.
+    styles, inner_size = spec.inferred[block]
+    reason = "The model's own plan leaves this whole on every rank"
+    if spec.kinds[block] == "experts":
+        reason = "Every expert is split across the ranks; the default plan replicates them all"
+    return Layout(styles, reason, _uneven(inner_size, ranks), is_inferred=True)
 
 
 def _uneven_packing(spec: ModelSpec, styles: Styles, ranks: int) -> str:
     """Return why a fused gate and up projection cannot be split evenly, or "" if it can."""
     for weight in spec.weights:
-        style = styles.get(weight.pattern) or styles.get(weight.pattern.removesuffix(".weight"))
-        if style == "packed_colwise" and weight.shape[-2] % (2 * ranks):  # The shape is [..., 2 * inner, hidden].
-            return f"an inner size of {weight.shape[-2] // 2} does not divide among {ranks} ranks"
+        style = styles.get(weight.pattern) or styles.get(weight.pattern.removesuffix(".weight"), "")
+        if style.startswith("packed"):
+            both_halves = weight.shape[-2 if style == "packed_colwise" else -1]
+            if obstacle := _uneven(both_halves // 2, ranks):
+                return obstacle
     return ""
+
+
+def _uneven(inner_size: int, ranks: int) -> str:
+    return f"an inner size of {inner_size} does not divide among {ranks} ranks" if inner_size % ranks else ""
