@@ -1,0 +1,135 @@
+"""One pass of the sweep: load a tiny model as the engine does, play a chat, and compare it with plain transformers."""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+import msgspec
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tests.support import backends, tiny
+from tests.support.loop import Loop
+from tpuchat.engine.backends import detect
+from tpuchat.engine.backends.registry import backend_for
+from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.loading import hf_config, load_plan, weights
+from tpuchat.engine.runtime import twin
+from tpuchat.engine.sharding.readback import read_back
+from tpuchat.errors import Failure
+from tpuchat.protocol.messages import Notice
+from tpuchat.protocol.options import EngineOptions
+
+CONTEXT = 256
+_LOGPROB_TOLERANCE = 0.002  # In nats, or where the logits spread over more than one, as a share of their spread.
+_REPLY_TOKENS = 3
+
+
+class Pass(Struct):
+    device: str
+    ranks: int
+    compile: str
+    padded: bool = False
+
+
+PASSES = {
+    "cpu": Pass("cpu", 1, "never"),
+    "padded": Pass("cpu", 1, "always", padded=True),
+    "2-ranks": Pass("cpu", 2, "never"),
+    "8-ranks": Pass("cpu", 8, "never"),
+    "compiled": Pass("cpu", 1, "always"),
+    "simulator": Pass("tpu", 1, "auto"),
+    "simulator-2": Pass("tpu", 2, "auto"),
+}
+
+
+class Result(Struct):
+    outcome: str  # static, fallback, refused, or one of FAULTS.
+    detail: str = ""
+
+
+FAULTS = ("wrong", "crash", "miscounted")
+
+
+def run(folder, which):
+    group = ControlGroup()
+    hardware = detect.detect(which.device)
+    backend = backend_for(hardware)
+    if which.ranks > 1:
+        group = backend.join_group()
+        hardware = replace(hardware, tp_sizes=[1, which.ranks])  # More ranks than cores are only slow.
+    backend.claim()
+    try:
+        options = EngineOptions(model=folder, dtype="float32", context=CONTEXT, tp=which.ranks)
+        prepared = load_plan.prepare(options, hardware)
+        weights.require_loadable(prepared)
+        events = []
+        weights.check_sharding(prepared, group, events.append)
+        model = weights.load_model(prepared, backend, lambda _: None)
+        loop = Loop(model, backends.AsTpu() if which.padded else backend, which.compile, CONTEXT, group)
+        replies = _play(loop)
+    except Failure as failure:
+        return Result("refused", failure.problem.cause.replace(folder, "It"))
+    plan, loaded = prepared.plan, read_back(prepared.plan, model, loop.runner.cache.bytes if loop.runner else 0, group)
+
+    if group.is_rank_zero and (error := _largest_error(replies, prepared)) > _LOGPROB_TOLERANCE:
+        return Result("wrong", f"A log-probability is {error:.3f} away from generate()'s.")
+    if plan.weight_bytes_per_rank != loaded.weight_bytes_per_rank:
+        return Result("miscounted", f"Weights: {plan.weight_bytes_per_rank} for {loaded.weight_bytes_per_rank}.")
+    if loop.runner and plan.cache_bytes_per_rank != loaded.cache_bytes_per_rank:
+        return Result("miscounted", f"Cache: {plan.cache_bytes_per_rank} for {loaded.cache_bytes_per_rank}.")
+    notices = [event.text for event in events if isinstance(event, Notice)]
+    notices += loop.notices + [f"It compiled {one.shape} mid-chat." for one in loop.compiles if one.unexpected]
+    return Result("static" if loop.runner else "fallback", " ".join(notices))
+
+
+def _play(loop):
+    """Start a chat, append more than a chunk, regenerate, and edit."""
+
+    def reply(prompt):
+        return loop.reply(prompt, _REPLY_TOKENS, logprobs=20)
+
+    def ids(count, seed):
+        return [max(id, 7) for id in tiny.ids(count, seed)]
+
+    first = reply(ids(13, 0))
+    second = first.prompt_token_ids + first.token_ids + ids(125, 1)
+    return [first, reply(second), reply(second), reply(second[:30] + ids(22, 2))]
+
+
+def _largest_error(replies, prepared):
+    """How far our log-probabilities, and our choice of token, are from those of generate() after the same tokens."""
+    folder, auto_class = prepared.source.folder, hf_config.auto_class(prepared.config, prepared.source.name)
+    errors = []
+    for reply in replies:
+        expected = _expected_logprobs(auto_class, folder, tuple(reply.prompt_token_ids), tuple(reply.token_ids))
+        for row, ours in zip(expected, reply.logprobs, strict=True):
+            gaps = [row.max() - row[ours.id], *(abs(row[one.id] - one.logprob) for one in ours.top)]
+            errors += [gap / row.std().clamp(min=1) for gap in gaps]
+    return float(torch.stack(errors).nan_to_num(torch.inf).max())
+
+
+@cache
+def _expected_logprobs(auto_class, folder, prompt, reply):
+    return twin.generated_logits(_plain_model(auto_class, folder), list(prompt), list(reply[:-1])).log_softmax(-1)
+
+
+@cache
+def _plain_model(auto_class, folder):
+    return auto_class.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def main(folder, name, result_path):
+    """Run one pass in this process, which may be one rank of several."""
+    torch.set_grad_enabled(False)
+    result = run(folder, PASSES[name])
+    if os.environ.get("RANK", "0") == "0":
+        Path(result_path).write_bytes(msgspec.json.encode(result))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    arguments, sys.argv[1:] = sys.argv[1:], []
+    main(*arguments)
