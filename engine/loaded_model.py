@@ -89,12 +89,12 @@ class LoadedModel:
             weights.download(wanted, self._emit)
             tokenizer = load_tokenizer(wanted)
             vocabulary = self._vocabulary_of(tokenizer)
-        self._tokenizer = tokenizer
         self._emit(Progress(Phase.LOADING, "Changing the adapter"))
         loaded, slots, scales = self.load_plan, self._lora_slots, wanted.lora_scales
         factors = hot_swap.read(wanted.adapter, scales) if slots and wanted.adapter and scales else {}
         is_plain_or_off = bool(factors) or not wanted.adapter
         with fatal_on_error():
+            self._tokenizer = tokenizer
             if slots and is_plain_or_off and slots.can_hold(factors):
                 slots.copy_in(factors)
                 # Keep the loaded specs. With no adapter the plan may choose bfloat16, but the weights have not changed.

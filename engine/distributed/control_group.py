@@ -75,9 +75,11 @@ class ControlGroup:
         digests = self.gather(list(hashlib.sha256(text.encode()).digest()))
         return all(digest == digests[0] for digest in digests)
 
-    def cpu_mesh(self) -> DeviceMesh:
-        """All ranks as a mesh for tensors on their CPUs."""
-        return DeviceMesh.from_group(self._control, "cpu", mesh_dim_names=("tp",))
+    def new_cpu_mesh(self) -> DeviceMesh:
+        """All ranks as a mesh for tensors on their CPUs. Its collectives time out if a rank has given up on them."""
+        return DeviceMesh.from_group(
+            dist.new_group(backend="gloo", timeout=timedelta(minutes=2)), "cpu", mesh_dim_names=("tp",)
+        )
 
     def send_heartbeat(self, data: bytes) -> None:
         dist.send(torch.tensor([len(data)]), 0, self._heartbeats)

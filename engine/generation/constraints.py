@@ -1,6 +1,7 @@
 """The settings of a model's generation config that ban or favour tokens, such as `suppress_tokens`.
 
-They are applied by transformers' own logits processors, in the order in which generate() applies them.
+They are applied by transformers' own logits processors, in the order in which generate() applies them. The
+sampler applies the repetition penalty afterwards.
 """
 
 from collections.abc import Callable
@@ -50,6 +51,7 @@ class Constraints:
         if self.suppressed_ids:
             processors.append(hf.SuppressTokensLogitsProcessor(self.suppressed_ids))
         if config.begin_suppress_tokens:
-            first = prompt_length + (prompt_length == 1 and config.forced_bos_token_id is not None)
+            starts_with_forced_bos = prompt_length == 1 and config.forced_bos_token_id is not None
+            first = prompt_length + 1 if starts_with_forced_bos else prompt_length
             processors.append(hf.SuppressTokensAtBeginLogitsProcessor(config.begin_suppress_tokens, first))
         return processors

@@ -1,20 +1,33 @@
 """Decoding with the generate() that a model brings in custom_generate/generate.py, which chooses its own tokens."""
 
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 import torch
 
+from tpuchat.catalog.source import Source
 from tpuchat.engine.generation.outputs import LaunchedStep, PromptRead, finished_step
 from tpuchat.engine.generation.sampling import Sample
 from tpuchat.engine.generation.sequence import Sequence
+from tpuchat.errors import BadInput, summarize
 
+FILE = "custom_generate/generate.py"
 _DEFAULT_TOKENS = 256  # Nothing is shown, and nothing can be cancelled, until the call returns.
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 
 
+def install(model: Any, source: Source) -> None:
+    """Make `model.generate` the function in the source's custom_generate folder. That runs its code."""
+    try:
+        generate = model.load_custom_generate(str(source.folder), trust_remote_code=True)
+    except Exception as error:  # Importing it runs whatever its author wrote.
+        cause = f"{FILE} of {source.name} cannot be loaded: {summarize(error)}"
+        raise BadInput(cause, "Install what it needs, or leave out --trust-remote-code.") from error
+    model.generate = partial(generate, model=model)
+
+
 def is_installed(model: Any) -> bool:
-    """transformers puts it on the model as it loads, if remote code is trusted."""
     return "generate" in vars(model)
 
 

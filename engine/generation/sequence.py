@@ -45,6 +45,7 @@ class Sequence:
             sampling=self.sampling,
             templating=self.request.templating,
             thinking=prepared.thinking,
+            continues=bool(self.prompt.prefill),
             setup=loaded.setup,
         )
         self._loaded = loaded

@@ -75,8 +75,8 @@ def _notices(source: Source, adapter: Source | None, config: Any, trusted: bool)
     if adapter:
         yield f"{adapter.name} {'also holds' if adapter.name == source.name else 'is'} an adapter. This is its base."
         try:
-            whole = adapters.needs_whole_model(adapter)
-            skeleton = hf_config.skeleton(copy.deepcopy(config), source.name, torch.float32, trusted, whole)
+            with_vision_tower = adapters.needs_vision_tower(adapter)
+            skeleton = hf_config.skeleton(copy.deepcopy(config), source.name, torch.float32, trusted, with_vision_tower)
             notices += adapters.check(adapter, source, skeleton).notices
         except BadInput as failure:
             obstacle = obstacle or failure.problem

@@ -56,7 +56,7 @@ def declared_base(adapter: Source) -> str:
     return str(adapter.table(ADAPTER_CONFIG).get("base_model_name_or_path") or "")
 
 
-def needs_whole_model(adapter: Source) -> bool:
+def needs_vision_tower(adapter: Source) -> bool:
     """Whether the adapter was trained on a model with its vision tower, in which the text layers have longer names."""
     return any(".language_model." in name for name in adapter_weights.read(adapter))
 
@@ -83,7 +83,7 @@ def check(adapter: Source, base: Source, skeleton: Any) -> Fit:
     if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):
         cause = f"{adapter.name} is a kind of adapter ({config.peft_type.value}) that works on the prompt."
         raise BadInput(cause, "Only those that work on weights, such as LoRA, DoRA and IA3, can be used here.")
-    if config.task_type not in (None, "CAUSAL_LM"):
+    if config.task_type in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):  # These add a head of their own.
         cause = (
             f"{adapter.name} was trained for the task {config.task_type}, as a reward model may be, and not to write."
         )

@@ -1,7 +1,6 @@
 """Hands a checkpoint to from_pretrained: as its folder if that reads correctly, or else as a mended state dict."""
 
 import copy
-import functools
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,15 +24,17 @@ class Checkpoint:
     """A model's weights, once their files are on this host. Opening them reads only their names and shapes."""
 
     def __init__(
-        self, source: Source, config: Any, trust_remote_code: bool, expands: bool, whole: bool = False
+        self, source: Source, config: Any, trust_remote_code: bool, expands: bool, with_vision_tower: bool = False
     ) -> None:
         """`expands` says that a quantized checkpoint is to be turned into plain weights.
 
-        `whole` asks for the class with the vision tower, where there is also one without.
+        `with_vision_tower` asks for the class with the vision tower, where there is also one without.
         """
-        self._auto_class = hf_config.auto_class(config, source.name, whole)
+        self._auto_class = hf_config.auto_class(config, source.name, with_vision_tower)
         self._source, self._config, self._trusted = source, config, trust_remote_code
-        self._skeleton = hf_config.skeleton(copy.deepcopy(config), source.name, torch.float32, trust_remote_code, whole)
+        self._skeleton = hf_config.skeleton(
+            copy.deepcopy(config), source.name, torch.float32, trust_remote_code, with_vision_tower
+        )
         self._notices: list[str] = []
         settings = quantization.settings_of(config)
         self._dequantizes = expands and settings.get("quant_method") in dequantize.METHODS
@@ -121,16 +122,6 @@ class Checkpoint:
     def _review(self, report: load_report.Report) -> list[str]:
         suspect_code = not self._trusted and hf_config.has_own_code(self._config)
         return [*self._notices, *load_report.review(report, self._source.name, self._state, suspect_code)]
-
-
-def use_custom_generate(model: Any, source: Source) -> None:
-    """Make `model.generate` the function in the source's custom_generate folder. That runs its code."""
-    try:
-        generate = model.load_custom_generate(str(source.folder), trust_remote_code=True)
-    except Exception as error:  # Importing it runs whatever its author wrote.
-        cause = f"{hf_config.CUSTOM_GENERATE} of {source.name} cannot be loaded: {summarize(error)}"
-        raise BadInput(cause, "Install what it needs, or leave out --trust-remote-code.") from error
-    model.generate = functools.partial(generate, model=model)
 
 
 def _from_pretrained(model_class: Any, folder: Any, **options: Any) -> tuple[Any, load_report.Report]:

@@ -10,10 +10,9 @@ from tpuchat.catalog import gguf, tensors
 from tpuchat.catalog.source import Source
 from tpuchat.errors import BadInput, summarize
 
-CUSTOM_GENERATE = "custom_generate/generate.py"
 TRUST_IT = "Read that code, and if you trust it, give --trust-remote-code."
 # The causal LM class of these types cannot read the checkpoint of the whole model, which has other names.
-_LOADED_WHOLE = ("Emu3ForConditionalGeneration",)
+_NEED_VISION_TOWER = ("Emu3ForConditionalGeneration",)
 _NOT_GENERATIVE = ("ForMaskedLM", "Classification", "ForQuestionAnswering", "ForCTC")
 _GIVE_ANOTHER = "Give a text-generation model, such as Qwen/Qwen3-0.6B."
 
@@ -67,24 +66,26 @@ def _from_gguf(source: Source) -> Any:
         raise BadInput(f"transformers cannot read {source.name}: {summarize(error)}", _GIVE_ANOTHER) from error
 
 
-def auto_class(config: Any, name: str, whole: bool = False) -> Any:
+def auto_class(config: Any, name: str, with_vision_tower: bool = False) -> Any:
     """Return the Auto class that loads this model. Raise BadInput if the model does not generate text.
 
-    Some models that can see have a class for their text part alone. That one is taken, unless `whole` is set.
+    Some models that can see have a class for their text part alone. That one is taken by default.
     """
     architecture = (config.architectures or [config.model_type])[0]
     if not config.is_encoder_decoder and not architecture.endswith(_NOT_GENERATIVE):
         can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        if _is_causal_lm(config) and not (can_see and (whole or architecture in _LOADED_WHOLE)):
+        if _is_causal_lm(config) and not (can_see and (with_vision_tower or architecture in _NEED_VISION_TOWER)):
             return AutoModelForCausalLM
         if can_see:
             return AutoModelForImageTextToText
     raise BadInput(f"{name} is a {architecture}, not a causal language model.", _GIVE_ANOTHER)
 
 
-def skeleton(config: Any, name: str, dtype: torch.dtype, trust_remote_code: bool, whole: bool = False) -> Any:
+def skeleton(
+    config: Any, name: str, dtype: torch.dtype, trust_remote_code: bool, with_vision_tower: bool = False
+) -> Any:
     """Build the model on the meta device, so that it has every module and shape but uses no memory."""
-    auto = auto_class(config, name, whole)
+    auto = auto_class(config, name, with_vision_tower)
     try:
         with torch.device("meta"):
             return auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code).eval()

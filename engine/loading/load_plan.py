@@ -28,7 +28,7 @@ class LoadPlan:
     source: Source
     adapter: Source | None
     adapter_fit: adapters.Fit
-    whole: bool  # Whether the adapter needs the class with the vision tower.
+    with_vision_tower: bool  # Whether the adapter needs the class with the vision tower.
     files: Fingerprints  # Taken before they were read, so that a change during the load is noticed too.
     config: Any
     quantization: quantization.Quantized | None
@@ -142,16 +142,16 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
     if quantized and not quantized.expands and options.quantize != "off":
         raise BadInput(f"{source.name} is already quantized with {quantized.scheme}.", "Leave out --quantize.")
     int8_patterns: set[str] = set()
-    whole = adapter is not None and adapters.needs_whole_model(adapter)
+    with_vision_tower = adapter is not None and adapters.needs_vision_tower(adapter)
 
     def skeleton(dtype: str) -> Any:
         trusted = options.trust_remote_code
-        return hf_config.skeleton(copy.deepcopy(config), source.name, getattr(torch, dtype), trusted, whole)
+        return hf_config.skeleton(copy.deepcopy(config), source.name, getattr(torch, dtype), trusted, with_vision_tower)
 
     fit = adapters.check(adapter, source, skeleton("float32")) if adapter else adapters.Fit()
 
     def spec(dtype: str, try_widening: bool) -> ModelSpec:
-        model, auto_class = skeleton(dtype), hf_config.auto_class(config, source.name, whole).__name__
+        model, auto_class = skeleton(dtype), hf_config.auto_class(config, source.name, with_vision_tower).__name__
         if fit.vocabulary:
             embeddings.resize(model, fit.vocabulary)
         if fit.unties:
@@ -169,5 +169,16 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
     if quantized and not quantized.expands:
         alone = sharded = dataclasses.replace(alone, weights=[Weight("", (quantized.stored_bytes,), 1)])
     return LoadPlan(
-        options, hardware, source, adapter, fit, whole, files, config, quantized, alone, sharded, int8_patterns
+        options,
+        hardware,
+        source,
+        adapter,
+        fit,
+        with_vision_tower,
+        files,
+        config,
+        quantized,
+        alone,
+        sharded,
+        int8_patterns,
     )

@@ -7,6 +7,7 @@ from tpuchat.catalog import contents, weight_files
 from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.source import Source
 from tpuchat.catalog.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tpuchat.engine.generation import custom_generate
 from tpuchat.engine.loading import hf_config, leftovers
 from tpuchat.engine.loading.checkpoint import Checkpoint
 from tpuchat.errors import BadInput
@@ -25,8 +26,8 @@ def notices(source: Source, adapter: Source | None, config: Any, trust_remote_co
         yield f"{source.name} can also take {other_inputs}, but only text is used here."
     if not trust_remote_code and hf_config.has_own_code(config):
         yield f"{source.name} has code of its own, but transformers' is used. --trust-remote-code would run its own."
-    if not trust_remote_code and source.has(hf_config.CUSTOM_GENERATE):
-        ignored = f"{source.name} has its own decoding method in {hf_config.CUSTOM_GENERATE}, which is not used."
+    if not trust_remote_code and source.has(custom_generate.FILE):
+        ignored = f"{source.name} has its own decoding method in {custom_generate.FILE}, which is not used."
         yield f"{ignored} {hf_config.TRUST_IT}"
 
 

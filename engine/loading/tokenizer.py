@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from tpuchat.catalog import fingerprints
 from tpuchat.catalog.source import Source
 from tpuchat.engine.loading import tokenizer_files
+from tpuchat.engine.loading.hf_config import TRUST_IT
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.errors import BadInput, pip, summarize
 from tpuchat.protocol.records import Fingerprints
@@ -95,8 +96,7 @@ def _processors_template(source: Source) -> str | None:
 def _explain(source: Source, load_plan: LoadPlan, error: Exception) -> BadInput:
     subject = f"The tokenizer of {source.name}"
     if _has_untrusted_code(source, load_plan):
-        fix = "Read that code, and if you trust it, give --trust-remote-code."
-        return BadInput(f"{subject} needs Python code from its own repository.", fix)
+        return BadInput(f"{subject} needs Python code from its own repository.", TRUST_IT)
     if missing := [package for package in _packages_for(source, error) if not _is_installed(package)]:
         return BadInput(f"{subject} needs {' and '.join(missing)}.", _install(*missing))
     return BadInput(f"{subject} cannot be read: {summarize(error)}", source.repair_hint("tokenizer.json"))

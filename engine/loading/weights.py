@@ -23,8 +23,9 @@ from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import is_out_of_memory
+from tpuchat.engine.generation import custom_generate
 from tpuchat.engine.loading import adapters, embeddings, hf_config, int8, preflight
-from tpuchat.engine.loading.checkpoint import Checkpoint, use_custom_generate
+from tpuchat.engine.loading.checkpoint import Checkpoint
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.engine.loading.tokenizer import require_tokenizer
 from tpuchat.engine.sharding.conversions import converting_before_sharding
@@ -70,7 +71,7 @@ def require_loadable(load_plan: LoadPlan) -> None:
 def check_sharding(load_plan: LoadPlan, group: ControlGroup, emit: Emit) -> None:
     """Refuse a plan that would give other output than one chip. Every rank must call this."""
     if group.size > 1:
-        auto_class = hf_config.auto_class(load_plan.config, load_plan.source.name, load_plan.whole)
+        auto_class = hf_config.auto_class(load_plan.config, load_plan.source.name, load_plan.with_vision_tower)
         make = partial(auto_class.from_config, trust_remote_code=load_plan.options.trust_remote_code)
         emit(Progress(Phase.STARTING, "Checking the sharding"))
         require_correct_sharding(load_plan.config, make, load_plan.plan, group, emit)
@@ -99,8 +100,8 @@ def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit, base: Any = No
         adapters.attach(model, load_plan.adapter)
     if load_plan.spec.widened:
         backend.widen_bfloat16(model)
-    if load_plan.options.trust_remote_code and source.has(hf_config.CUSTOM_GENERATE):
-        use_custom_generate(model, source)
+    if load_plan.options.trust_remote_code and source.has(custom_generate.FILE):
+        custom_generate.install(model, source)
     return model.eval().requires_grad_(False)
 
 
@@ -132,7 +133,7 @@ def folder_of_copy() -> Path:
 
 def _load_original(load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
     trusted = load_plan.options.trust_remote_code
-    checkpoint = Checkpoint(load_plan.source, load_plan.config, trusted, load_plan.expands, load_plan.whole)
+    checkpoint = Checkpoint(load_plan.source, load_plan.config, trusted, load_plan.expands, load_plan.with_vision_tower)
     model = _load(checkpoint, load_plan, emit, **placement)
     if vocabulary := load_plan.adapter_fit.vocabulary:
         embeddings.resize(model, vocabulary)
@@ -142,7 +143,11 @@ def _load_original(load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
 def _load_copy(load_plan: LoadPlan, emit: Emit, **placement: Any) -> Any:
     source, trusted = Source(load_plan.source.name, folder_of_copy()), load_plan.options.trust_remote_code
     checkpoint = Checkpoint(
-        source, hf_config.read_config(source, trusted), trusted, expands=False, whole=load_plan.whole
+        source,
+        hf_config.read_config(source, trusted),
+        trusted,
+        expands=False,
+        with_vision_tower=load_plan.with_vision_tower,
     )
     return _load(checkpoint, load_plan, emit, **placement)
 

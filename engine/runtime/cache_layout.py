@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from tpuchat.engine.runtime.support import position_arguments
+
 # The attribute of a cache layer that holds a tensor. The last four are dicts of tensors.
 Attribute = Literal["keys", "values", "compressed_states", "compression_tails", "conv_states", "recurrent_states"]
 _STATES: tuple[Attribute, ...] = ("compression_tails", "conv_states", "recurrent_states")
@@ -74,3 +76,10 @@ class ExampleCache(DynamicCache):  # type: ignore[misc]
                 if tensor is not None and tensor.ndim > 1:  # An unwritten layer holds an empty 1-D tensor.
                     group_size = self._group_sizes.get((index, str(key)), 1)
                     yield CacheTensor(index, attribute, key, tuple(tensor.shape), tensor.dtype, group_size)
+
+
+def fill_example_cache(model: Any, ids: list[int]) -> tuple[ExampleCache, Tensor]:
+    """Run one plain forward pass. Returns the cache that it filled, and its logits: [1, tokens, vocabulary]."""
+    cache, input_ids = ExampleCache(model.config), torch.tensor([ids]).to(model.device)
+    positions = position_arguments(model)(torch.arange(len(ids)).to(model.device))
+    return cache, model(input_ids=input_ids, cache=cache, use_cache=True, **positions).logits

@@ -79,7 +79,7 @@ class HostDecoder:
 
     def __init__(self, runner: ModelRunner, sequence: Sequence) -> None:
         self._runner, self._sequence, self._sampler = runner, sequence, sequence.new_host_sampler()
-        self._constrain = runner.constraints.for_reply(len(sequence.prompt.ids), sorted(sequence.vocabulary.eos_ids))
+        self._constrain = runner.constraints.for_reply(len(sequence.prompt.ids), sorted(sequence.eos_ids))
 
     def restart(self) -> None:
         """Nothing of the host's sampler is on the device."""

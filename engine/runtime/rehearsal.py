@@ -8,17 +8,19 @@ real weights, agrees with that code.
 import logging
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.step import Program, Shape
 from tpuchat.engine.runtime import twin
+from tpuchat.engine.runtime.cache_layout import fill_example_cache
 from tpuchat.engine.runtime.kv_cache import KVCache
 from tpuchat.engine.runtime.model_runner import ModelRunner
-from tpuchat.engine.runtime.self_check import fill_example_cache, relative_errors
+from tpuchat.engine.runtime.self_check import relative_errors
 from tpuchat.engine.runtime.span_cache import empty_layers
 from tpuchat.engine.runtime.support import UnsupportedModel, freeze_rope
 from tpuchat.errors import summarize
@@ -30,42 +32,50 @@ _TURNS = (21, 50)  # The lengths of two prompts, of which the second is longer t
 _REPLY_TOKENS = 3
 
 
-class Verdict(NamedTuple):
-    """What the loop has to do without, each with the reason."""
+class Verdict(Struct, frozen=True):
+    """What the rehearsal found. Each fault is worded to follow "because" in a notice."""
 
-    no_fast_path: str | None = None
-    no_chunks: str | None = None
+    has_twin: bool = True
+    fast_path_fault: str | None = None  # The loop is right only without the fast path.
+    chunk_fault: str | None = None  # It is right only if a prompt is read one token at a time.
+    loop_fault: str | None = None  # It is not right in any way.
 
 
-_verdicts: dict[object, Verdict | None] = {}  # A change of adapter warms the same kind of model up again.
+_PASSED = Verdict()
+_verdicts: dict[object, Verdict] = {}  # A change of adapter warms the same kind of model up again.
 
 
-def rehearse(model: Any, backend: Backend) -> Verdict | None:
-    """Raise UnsupportedModel if the loop cannot serve this kind of model. Returns None if it can have no twin."""
+def rehearse(model: Any, backend: Backend) -> Verdict:
+    """Find out whether, and how, the static loop can serve this kind of model."""
     key = type(model), repr(model.config.to_dict()), type(backend)
     if key not in _verdicts:
-        try:
-            _verdicts[key] = _rehearse(model, backend, seed=0)
-        except UnsupportedModel:  # Rounding may flip a close choice between experts, but hardly on two twins.
-            _verdicts[key] = _rehearse(model, backend, seed=1)
+        verdict = _rehearse(model, backend, seed=0)
+        if verdict.has_twin and verdict != _PASSED:  # Rounding may flip a close choice of expert, but hardly twice.
+            verdict = _rehearse(model, backend, seed=1)
+        _verdicts[key] = verdict
     return _verdicts[key]
 
 
-def _rehearse(model: Any, backend: Backend, seed: int) -> Verdict | None:
-    if (tiny := twin.build(model.config, type(model), seed=seed)) is None:
-        return None
-    ids = twin.ordinary_ids(tiny, _TURNS[-1] + _REPLY_TOKENS)
-    truth = torch.cat([twin.generated_logits(tiny, ids[:end], ids[end : end + _REPLY_TOKENS]) for end in _TURNS])
-    freeze_rope(tiny)
-    find_fault = partial(_find_fault, tiny, backend, ids, truth)
+def _rehearse(model: Any, backend: Backend, seed: int) -> Verdict:
+    def generate(tiny: Any) -> Tensor:
+        ids = twin.ordinary_ids(tiny, _TURNS[-1] + _REPLY_TOKENS)
+        return torch.cat([twin.generated_logits(tiny, ids[:end], ids[end : end + _REPLY_TOKENS]) for end in _TURNS])
 
-    if not (fast_path_fault := find_fault(fast_path=True, chunks=True)):
-        return Verdict()
+    if (built := twin.build(model.config, type(model), generate, seed=seed)) is None:
+        return Verdict(has_twin=False)
+    tiny, truth = built
+    freeze_rope(tiny)
+    find_fault = partial(_find_fault, tiny, backend, twin.ordinary_ids(tiny, _TURNS[-1] + _REPLY_TOKENS), truth)
+
+    if not (first_fault := find_fault(fast_path=True, chunks=True)):
+        return _PASSED
     if not (fault := find_fault(fast_path=False, chunks=True)):
-        return Verdict(no_fast_path=fast_path_fault)
-    if not find_fault(fast_path=True, chunks=False):
-        return Verdict(no_chunks=fault)
-    raise UnsupportedModel(fault)
+        return Verdict(fast_path_fault=first_fault)
+    if not (fault_without_chunks := find_fault(fast_path=True, chunks=False)):
+        return Verdict(chunk_fault=fault)
+    if not find_fault(fast_path=False, chunks=False):
+        return Verdict(fast_path_fault=fault_without_chunks, chunk_fault=fault)
+    return Verdict(loop_fault=fault)
 
 
 def _find_fault(
@@ -75,8 +85,8 @@ def _find_fault(
     try:
         runner = _runner(tiny, stand_in, chunks, backend if fast_path else None)
         error = float(relative_errors(_play(runner, ids), truth).max())
-    except UnsupportedModel:
-        raise
+    except UnsupportedModel as reason:
+        return str(reason)
     except Exception as failure:  # Any model's code runs here.
         log.info("The loop failed on the twin", exc_info=failure)
         return f"a step failed on a tiny copy of the model ({summarize(failure, 200)})"

@@ -11,10 +11,9 @@ from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.step import Program, Shape
 from tpuchat.engine.generation.host_sampler import HostSampler
 from tpuchat.engine.generation.sampling import Sample, unpack_summary
-from tpuchat.engine.runtime.cache_layout import ExampleCache
+from tpuchat.engine.runtime.cache_layout import ExampleCache, fill_example_cache
 from tpuchat.engine.runtime.model_runner import ModelRunner
 from tpuchat.engine.runtime.shapes import prefill_chunks
-from tpuchat.engine.runtime.support import position_arguments
 from tpuchat.protocol.options import MAX_ALTERNATIVES, Sampling
 
 _CHECKED_TOKENS = 6  # After a prompt, the logits of this many tokens are compared.
@@ -71,9 +70,9 @@ class SelfCheck:
             _logits(runner, prompt[::-1], checked[::-1])
         # Every step runs whatever the earlier ones gave, or the other ranks of a group would be left in a collective.
         with _using(runner, new):
-            errors = [_relative_error(_logits(runner, prompt, checked), expected)]
+            errors = [_typical_error(_logits(runner, prompt, checked), expected)]
             if any(shape.kind == "verify" for shape in new):  # Above, its few rows could be forgiven as rounding.
-                errors.append(_relative_error(_logits(runner, prompt, checked, all_as_draft=True), expected))
+                errors.append(_typical_error(_logits(runner, prompt, checked, all_as_draft=True), expected))
             sampling_fault = self._find_sampling_fault(runner, prompt, checked[0])
         if too_large := [error for error in errors if not error <= self._tolerance]:  # One may be NaN.
             return f"the logits of a step were {too_large[0]:.1%} away from a plain forward pass"
@@ -98,7 +97,7 @@ class SelfCheck:
 
         if not (draft_agrees and _host_agrees(runner, prompt, fed, self_fed, summaries)):
             return "the device and the host sampled differently from the same logits"
-        if not _relative_error(torch.stack(self_fed), host_fed) <= self._tolerance:
+        if not _typical_error(torch.stack(self_fed), host_fed) <= self._tolerance:
             return "a step did not hand its token and position on to the next one"
         return None
 
@@ -111,13 +110,6 @@ class SelfCheck:
 
     def _ids(self, count: int) -> list[int]:
         return [(97 + 31 * index) % self._vocabulary for index in range(count)]
-
-
-def fill_example_cache(model: Any, ids: list[int]) -> tuple[ExampleCache, Tensor]:
-    """Run one plain forward pass. Returns the cache that it filled, and its logits: [1, tokens, vocabulary]."""
-    cache, input_ids = ExampleCache(model.config), torch.tensor([ids]).to(model.device)
-    positions = position_arguments(model)(torch.arange(len(ids)).to(model.device))
-    return cache, model(input_ids=input_ids, cache=cache, use_cache=True, **positions).logits
 
 
 def relative_errors(logits: Tensor, expected: Tensor) -> Tensor:
@@ -190,6 +182,6 @@ def _is_same(one: Sample, other: Sample) -> bool:
     return one.token == other.token and all(abs(ours - theirs) < 0.01 for (_, ours), (_, theirs) in pairs)
 
 
-def _relative_error(logits: Tensor, expected: Tensor) -> float:
+def _typical_error(logits: Tensor, expected: Tensor) -> float:
     """The worst error once a third of the tokens are left out, since rounding may send a token to another expert."""
     return float(relative_errors(logits, expected).quantile(0.6, interpolation="nearest"))

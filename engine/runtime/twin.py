@@ -24,8 +24,10 @@ _MOST_PARAMETERS = 150_000_000
 _FEWEST_LAYERS = 4  # Some models change a detail, such as leaving out RoPE, only in every fourth layer.
 
 
-def build(config: Any, make: Build, ranks: int = 1, seed: int = 0) -> Any | None:
-    """Return the smallest twin that can generate, or None if the config cannot be made small enough."""
+def build(
+    config: Any, make: Build, run: Callable[[Any], Tensor], ranks: int = 1, seed: int = 0
+) -> tuple[Any, Tensor] | None:
+    """Return the smallest twin on which `run` succeeds, with its result, or None if there is none."""
     for narrow, shallow in ((True, True), (True, False), (False, True)):
         try:
             tiny = type(config).from_dict(tiny_config.shrunk(config.to_dict(), ranks, narrow))
@@ -37,8 +39,7 @@ def build(config: Any, make: Build, ranks: int = 1, seed: int = 0) -> Any | None
                 twin = make(tiny).float().eval().requires_grad_(False)
                 _randomize(twin)
             twin.generation_config = GenerationConfig()
-            generated_logits(twin, ordinary_ids(twin, 2), [RESERVED_IDS])
-            return twin
+            return twin, run(twin)
         except Exception:  # Each config ties its sizes together in its own way.
             log.debug("No twin with narrow=%s and shallow=%s", narrow, shallow, exc_info=True)
     return None

@@ -55,11 +55,11 @@ class Warmup:
         try:
             require_supported(self._model, self._context)
             verdict = self._rehearse()
-            self.runner = runner = self._build_runner(reads_chunks=not verdict.no_chunks)
+            self.runner = runner = self._build_runner(reads_chunks=verdict.chunk_fault is None)
             try:
                 self._path = self._first_path(mode, fast_path)
-                if self._path == "fast" and verdict.no_fast_path:
-                    raise ProgramRejected(verdict.no_fast_path)
+                if self._path == "fast" and verdict.fast_path_fault:
+                    raise ProgramRejected(verdict.fast_path_fault)
                 self._take_path(runner, self._path)
             except Exception as error:
                 if self._path != "fast":
@@ -122,15 +122,16 @@ class Warmup:
                     self._require_no_fault(runner, {})
 
     def _rehearse(self) -> Verdict:
-        """Try the loop on the model's twin. Each rank does this alone, on the same twin, and so finds the same."""
-        verdict = rehearse(self._model, self._backend)
-        if verdict is None:
+        """Try the loop on the model's twin. Only rank 0 does, so that all ranks go on in the same way."""
+        found = rehearse(self._model, self._backend) if self._group.is_rank_zero else None
+        verdict: Verdict = self._group.broadcast(found, Verdict)
+        if verdict.loop_fault:
+            raise UnsupportedModel(verdict.loop_fault)
+        if not verdict.has_twin:
             self._emit(Notice("No tiny copy of this model could be built, so the loop gets only a short check."))
-        elif verdict.no_chunks:
-            self._emit(
-                Notice(f"Prompts are read one token at a time, because with longer chunks, {verdict.no_chunks}.")
-            )
-        return verdict or Verdict()
+        if verdict.chunk_fault:
+            self._emit(Notice(f"Prompts are read one token at a time, because in chunks, {verdict.chunk_fault}."))
+        return verdict
 
     def _build_runner(self, reads_chunks: bool) -> ModelRunner:
         layers = empty_layers(self._model.config, self._context)

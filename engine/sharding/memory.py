@@ -78,7 +78,7 @@ def _working_bytes(spec: ModelSpec, styles: Styles, ranks: int) -> tuple[int, in
     cached_heads = {one.attention: one.tensor.example_shape[1] for one in spec.cache if one.tensor.attribute == "keys"}
     for pattern, kinds in spec.attention.items():
         for heads in kinds:
-            is_expanded = cached_heads.get(pattern) == 1 < heads.kv
+            is_expanded = cached_heads.get(pattern) == 1 and heads.kv > 1
             per_head = _PREFILL_TOKENS * 4 + is_expanded * 2 * heads.size * spec.activation_itemsize
             per_token = max(per_token, per_head * (heads.query // ranks if pattern in split else heads.query))
     # Prefill converts the int8 experts of one layer at a time, which take less than two of the largest stack.

@@ -17,8 +17,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tpuchat.engine.backends.overriding import overridden
-from tpuchat.engine.runtime.cache_layout import CacheTensor
-from tpuchat.engine.runtime.self_check import fill_example_cache
+from tpuchat.engine.runtime.cache_layout import CacheTensor, fill_example_cache
 
 log = logging.getLogger(__name__)
 

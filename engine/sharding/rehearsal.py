@@ -9,6 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import DistributedConfig
 from transformers.core_model_loading import revert_weight_conversion
@@ -32,11 +33,12 @@ _PROMPT_TOKENS, _REPLY_TOKENS = 20, 2
 def require_correct_sharding(config: Any, make: twin.Build, plan: Plan, group: ControlGroup, emit: Emit) -> None:
     """Raise Failure on every rank if the plan would change the output of this kind of model."""
     fault = None
-    for seed in (0, 1):  # Rounding may flip a close choice between experts, but hardly on two twins.
-        if (whole := twin.build(config, make, plan.tp_size, seed)) is None:
+    for seed in (0, 1):  # Rounding may flip a close choice of expert, but hardly twice.
+        built = twin.build(config, make, _generate, plan.tp_size, seed)
+        if not group.all_true(built is not None) or built is None:
             emit(Notice("No tiny copy of this model could be built, so its sharding is not checked against one chip."))
             return
-        fault = _find_fault(whole, plan, group)
+        fault = _find_fault(*built, plan, group)
         if group.all_true(fault is None):
             return
     overridden = any(rule.source == "user" for rule in plan.rules.values())
@@ -44,13 +46,14 @@ def require_correct_sharding(config: Any, make: twin.Build, plan: Plan, group: C
     raise Failure(cause, "Leave out your tp_plan overrides." if overridden else "It can run on one chip only.")
 
 
-def _find_fault(whole: Any, plan: Plan, group: ControlGroup) -> str | None:
-    ids = twin.ordinary_ids(whole, _PROMPT_TOKENS + _REPLY_TOKENS)
-    prompt, reply = ids[:_PROMPT_TOKENS], ids[_PROMPT_TOKENS:]
-    truth = twin.generated_logits(whole, prompt, reply)
+def _generate(model: Any) -> Tensor:
+    ids = twin.ordinary_ids(model, _PROMPT_TOKENS + _REPLY_TOKENS)
+    return twin.generated_logits(model, ids[:_PROMPT_TOKENS], ids[_PROMPT_TOKENS:])
+
+
+def _find_fault(whole: Any, truth: Tensor, plan: Plan, group: ControlGroup) -> str | None:
     try:
-        sharded = _load_sharded(whole, plan, group)
-        error = float(relative_errors(twin.generated_logits(sharded, prompt, reply), truth).max())
+        error = float(relative_errors(_generate(_load_sharded(whole, plan, group)), truth).max())
     except Exception as failure:  # Any model's code runs here, and fails at the same point on every rank.
         if is_lost_peer(failure):
             raise
@@ -77,7 +80,7 @@ class _CpuMeshes:
     """Stands in for transformers' TransformersDeviceMesh, which would be on the accelerator."""
 
     def __init__(self, group: ControlGroup) -> None:
-        self._mesh = group.cpu_mesh()
+        self._mesh = group.new_cpu_mesh()
         self._unit_meshes: dict[int, DeviceMesh] = {}
 
     def get_mesh(self, _: object) -> DeviceMesh:

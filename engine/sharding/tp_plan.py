@@ -87,7 +87,8 @@ def _resolve_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> R
     if f"{block}.k_proj" in block_overrides and block not in block_overrides:
         if styles.get(block) == valid_layouts.LOCAL_GROUPS:
             del styles[block]
-        if styles[f"{block}.k_proj"] == "unit_colwise" != default.get(f"{block}.k_proj"):
+        model_handles_it = default.get(f"{block}.k_proj") == "unit_colwise"
+        if styles[f"{block}.k_proj"] == "unit_colwise" and not model_handles_it:
             styles[block] = valid_layouts.LOCAL_GROUPS
     if valid_layouts.open_styles(spec, styles, block) not in [{}, *(layout.styles for layout in usable)]:
         fixes = [layout.styles for layout in usable if block_overrides.items() <= layout.styles.items()]

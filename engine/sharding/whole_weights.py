@@ -1,4 +1,4 @@
-"""The rules for weights that no other rule splits, and that every rank would so hold whole."""
+"""Splitting the large weights that no other rule covers, which every rank would otherwise hold in full."""
 
 from collections import Counter
 

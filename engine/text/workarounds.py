@@ -8,6 +8,8 @@ from tpuchat.engine.text.jinja_template import ChatTemplate
 from tpuchat.errors import BadInput, summarize
 from tpuchat.protocol.records import Role, Turn
 
+_START_MARK, _END_MARK = "70415", "70416"  # Digits come through a template that escapes text or changes its case.
+
 
 def acceptable(template: ChatTemplate, turns: list[Turn]) -> tuple[list[Turn], str, list[str]]:
     """Return turns that the template renders in full, their text, and notices of what had to change."""
@@ -38,7 +40,7 @@ def _roles_left_out(template: ChatTemplate, turns: list[Turn]) -> set[Role]:
     for index, turn in enumerate(turns):
         if turn.content:
             # An answer gets none at its start, since templates are meant to cut reasoning away there.
-            start, end = "" if turn.role == "assistant" else f"70415{index:07}", f"70416{index:07}"
+            start, end = "" if turn.role == "assistant" else f"{_START_MARK}{index:07}", f"{_END_MARK}{index:07}"
             marks[start, end] = turn.role
             turn = replace(turn, content=f"{start}{turn.content}{end}")
         marked.append(turn)

@@ -95,13 +95,23 @@ def auto_class(model_type):
     return AutoModelForImageTextToText if sees else AutoModelForCausalLM
 
 
+def tiny_model(config, ranks=1, seed=0):
+    """The twin of a config, or None if generate() cannot run one on text alone."""
+
+    def generate(model):
+        return twin.generated_logits(model, twin.ordinary_ids(model, 2), [9])
+
+    built = twin.build(config, auto_class(config.model_type).from_config, generate, ranks, seed)
+    return built and built[0]
+
+
 def save(model_type, folder):
     """Returns False if there is no tiny model of this type that generate() can run on text alone."""
     try:
         config = default_config(model_type)
     except Exception:
         return False
-    if model := twin.build(config, auto_class(model_type).from_config, ranks=8, seed=2):
+    if model := tiny_model(config, ranks=8, seed=2):
         model.save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
     return model is not None

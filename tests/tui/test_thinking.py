@@ -3,6 +3,7 @@
 from tests.support import tiny
 from tests.support.piloting import using
 from tpuchat.protocol.records import Turn
+from tpuchat.session import archive
 
 
 async def test_the_mark_shows_what_the_template_made_of_the_setting(warm, tmp_path):
@@ -28,3 +29,5 @@ async def test_a_message_without_tokens_is_continued_from_its_text(warm):
         await user.enter("/continue")
         await user.until(lambda: len(user.session.conversation.branch) == 3)
         assert (await user.reply()).prompt_token_ids == [3, 9, 1, 4, 10]
+        exported = archive.to_archive(user.session.conversation).messages
+        assert [turn.content for turn in exported] == ["w9", "w10" + (await user.reply()).text]

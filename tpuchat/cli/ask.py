@@ -44,7 +44,8 @@ def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool,
     elif messages and branch and branch[-1].role != "system":
         printer.message = session.tree.request_reply(branch[-1].id)
     else:
-        raise BadInput("There is no prompt.", "Give one as an argument, pipe one in, or give --messages.")
+        fix = "Give one as an argument, pipe one in, or end --messages with the user's or the assistant's."
+        raise BadInput("There is no prompt.", fix)
     reply = asyncio.run(printer.wait_for_reply(keep))
     if as_json:
         output.print_json(_as_json(reply, session, printer.notices))

@@ -213,6 +213,7 @@ class Reply(Struct, kw_only=True):
     templating: Templating = Templating()
     thinking: Thinking | None = None  # What the template's switch was set to, which may be less than was asked for.
     setup: Setup | None = None
+    continues: bool = False  # Whether it is the rest of the assistant's message before it.
     score: float | None = None  # Set only for a result of beam search.
     beams: list[Beam] = []  # Every beam, best first. Set only on the reply that holds the best one.
 

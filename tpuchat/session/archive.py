@@ -54,12 +54,22 @@ def to_archive(conversation: Conversation) -> Archive:
     system = [Turn("system", chat.system)] if chat.system else []
     return Archive(
         **{name: value for name, value in msgspec.structs.asdict(chat).items() if name != "settings"},
-        messages=system + [Turn(message.role, message.content) for message in conversation.branch],
+        messages=system + _shown_turns(conversation),
         tree=[
             Node(**msgspec.structs.asdict(message), reply=conversation.reply(message))
             for message in conversation.messages
         ],
     )
+
+
+def _shown_turns(conversation: Conversation) -> list[Turn]:
+    """The branch that is shown, with each continuation joined to the message that it continues."""
+    turns: list[Turn] = []
+    for message in conversation.branch:
+        reply = conversation.reply(message)
+        start = turns.pop().content if reply and reply.continues and turns else ""
+        turns.append(Turn(message.role, start + message.content))
+    return turns
 
 
 def to_json(conversation: Conversation) -> str:

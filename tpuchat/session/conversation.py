@@ -153,9 +153,7 @@ class Conversation:
     def _as_turn(self, message: Message) -> Turn:
         if not (reply := self.reply(message)):
             return Turn(message.role, message.content)
-        follows_the_assistant = message.parent_id is not None and self[message.parent_id].role == "assistant"
-        continues = follows_the_assistant and not reply.is_imported
-        return Turn(message.role, message.content, reply.reasoning, continues)
+        return Turn(message.role, message.content, reply.reasoning, reply.continues)
 
     def _link(self, message: Message) -> None:
         self._messages[message.id] = message

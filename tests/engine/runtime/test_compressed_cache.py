@@ -6,7 +6,6 @@ import torch
 from tests.support import backends, tiny
 from tests.support.loop import Loop
 from tests.sweep import architectures
-from tpuchat.engine.runtime import twin
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 def test_checking_a_program_between_turns_keeps_the_groups_that_it_writes_over():
     config = architectures.default_config("deepseek_v4")
     config.num_attention_heads = config.o_groups = 2
-    model = twin.build(config, architectures.auto_class("deepseek_v4").from_config)
+    model = architectures.tiny_model(config)
     loop, first = Loop(model, backends.Padded(), "auto", context=1100), tiny.ids(1060)
     second = first + loop.reply(first, 2).token_ids + tiny.ids(3)
     assert loop.runner.cache.ring_size[0] < len(first)

@@ -2,16 +2,18 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from tests.support import backends, tiny
+from tests.support.driving import ROOT
 from tests.support.loop import Loop, assert_tokens_are_transformers
+from tests.sweep import architectures
 from tpuchat.engine.backends import active_experts, grouped_attention
 from tpuchat.engine.runtime import kv_cache, rehearsal, step_builder, twin
 from tpuchat.engine.runtime.ring_cache import RingLayer
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-FIXTURES = "tests/fixtures"
+FIXTURES = ROOT / "tests/fixtures"
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +103,7 @@ def test_a_model_without_a_twin_is_served_with_a_notice(monkeypatch):
 @pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-a3b", "glm-4-9b"])
 def test_the_twin_of_a_real_model_is_tiny_and_keeps_its_heads(name):
     config, random_state = AutoConfig.from_pretrained(f"{FIXTURES}/{name}"), torch.get_rng_state()
-    made = twin.build(config, AutoModelForCausalLM.from_config)
+    made = architectures.tiny_model(config)
     assert made.num_parameters() < 2_000_000
     assert made.dtype == torch.float32
     assert (made.config.num_attention_heads, made.config.num_key_value_heads) == (32, config.num_key_value_heads)
