@@ -11,7 +11,9 @@ class NonFiniteOutput(Failure):
     def __init__(self, weight: str | None = None) -> None:
         if weight:
             cause = f"The model's output is not a number, because its weight {weight} holds NaN or infinity."
-            super().__init__(cause, "The Inspect screen counts them. Load a checkpoint from before training diverged.")
+            super().__init__(
+                cause, "The app's Inspect screen counts them. Load a checkpoint from before training diverged."
+            )
         else:
             fix = "Try --dtype float32, or look for NaNs on the Inspect screen. /restart empties the cache."
             super().__init__("The model's output is not a number (NaN or infinity).", fix)

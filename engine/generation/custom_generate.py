@@ -35,7 +35,7 @@ def decode(model: Any, sequence: Sequence) -> Generator[LaunchedStep, None, None
     sampling, ids = sequence.sampling, torch.tensor([sequence.ids]).to(model.device)
     options = {name: getattr(sampling, name) for name in _FILTERS if sampling.temperature and getattr(sampling, name)}
     yield finished_step(PromptRead(0))
-    torch.manual_seed(sampling.seed)
+    torch.manual_seed(sampling.seed or 0)
     output = model.generate(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),

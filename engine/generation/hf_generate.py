@@ -18,11 +18,13 @@ def decode(model: Any, sequence: Sequence) -> Generator[LaunchedStep, None, None
     raw_logits: list[Tensor] = []  # The latest, as they were before any logits processor.
 
     def keep_raw_logits(_: Any, __: Any, output: Any) -> None:
-        raw_logits[:] = [output.logits[0, -1].clone()]
+        if not raw_logits:  # With guidance, a second pass without the prompt follows.
+            raw_logits.append(output.logits[0, -1].clone())
 
     def generate(hand_over: Callable[[LaunchedStep], None]) -> None:
         def force_our_token(_: Tensor, scores: Tensor) -> Tensor:
             sample = sampler.sample(scores[0], *raw_logits)  # None are kept if generate() calls an inner model.
+            raw_logits.clear()
             hand_over(finished_step(sample))
             only_ours = torch.full(scores.shape, -torch.inf)
             only_ours[0, sample.token] = 0

@@ -14,7 +14,7 @@ from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.step import Compilation, Program, ProgramRejected, Shape
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import is_out_of_memory
-from tpuchat.engine.non_finite import first_non_finite_weight
+from tpuchat.engine.non_finite import NonFiniteOutput, first_non_finite_weight
 from tpuchat.engine.runtime.compile_job import CompileJob
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.kv_cache import KVCache
@@ -153,8 +153,7 @@ class Warmup:
     def _require_finite_reference(self) -> None:
         """A model that gives NaN stays loaded, so that its weights can be inspected."""
         if not self._group.all_true(bool(self._check.reference_logits.isfinite().all())):
-            weight = first_non_finite_weight(self._model, self._group)
-            raise UnsupportedModel(f"its weight {weight} holds NaN or infinity" if weight else "its output is NaN")
+            raise NonFiniteOutput(first_non_finite_weight(self._model, self._group))
 
     def _first_path(self, mode: str, fast_path: bool) -> _Path:
         if mode == "never":
@@ -183,12 +182,14 @@ class Warmup:
         self._take_path(runner, "plain")
 
     def _fall_back_to_generate(self, error: Exception) -> None:
-        self._raise_if_fatal(error)
+        if not isinstance(error, NonFiniteOutput):  # All ranks raise that one together.
+            self._raise_if_fatal(error)
         why = _reason(error)
         cost = "It will compile as it goes" if self._backend.compiles_eager_ops else "It is slower"
         self._backend.restore_model(self._model)
         self.runner, self.pending = None, []
-        self._emit(Notice(f"Using plain generate(), because {why}. {cost}, and reads the whole chat each turn."))
+        notice = f"Using plain generate(), because {why}. {cost}, and reads the whole chat each turn."
+        self._emit(Notice(error.problem.cause if isinstance(error, NonFiniteOutput) else notice))
         self._emit(WarmUp(0, 0))
 
     @contextmanager

@@ -18,7 +18,7 @@ _BASE_CONTEXT = 4096  # With no --context, the chips are chosen for this many to
 _LONGEST_DEFAULT_CONTEXT = 32768
 _DEFAULT_MEMORY_SHARE = 0.9  # The plan is a prediction, so a context that nobody asked for leaves a margin.
 _LEAST_USEFUL_CONTEXT = 256
-_SLICE_SIZES = (2, 4, 8, 16, 32, 64, 128, 256)
+_SLICE_SIZES = (2, 4, 8, 16, 32, 64)  # Those that `tpuchat plan --chip` offers too.
 
 
 def make_plan(spec: ModelSpec, hardware: Hardware, options: EngineOptions) -> Plan:
@@ -150,8 +150,10 @@ def _advice(spec: ModelSpec, hardware: Hardware, options: EngineOptions, plan: P
     total = text.size(sum(weight.bytes for weight in spec.weights))
     if backend.ranks_share_memory:
         return f"Its weights alone take {total}. Choose a smaller model, or a host with more memory."
-    larger = (ranks for ranks in _SLICE_SIZES if spec.default_rules and ranks > plan.tp_size and fits(spec, ranks))
-    enough = (
-        f"It would fit on {ranks} such chips" if (ranks := next(larger, None)) else "It needs chips with more memory"
-    )
-    return f"{enough}. `tpuchat plan --chip NAME` shows what other hardware would do."
+    if not spec.default_rules:
+        needs = "It has no tp_plan, so it needs a chip with more memory"
+    elif ranks := next((ranks for ranks in _SLICE_SIZES if ranks > plan.tp_size and fits(spec, ranks)), None):
+        needs = f"It would fit on a slice of {ranks} such chips"
+    else:
+        needs = f"It needs more than {max(_SLICE_SIZES)} such chips"
+    return f"{needs}. `tpuchat plan --chip NAME` shows what other hardware would do."

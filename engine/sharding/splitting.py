@@ -75,8 +75,8 @@ def unsplittable_blocks(
         if isinstance(module, nn.Embedding) and any(module.children()):
             yield pattern, "this embedding also runs a layer of its own, which needs the whole vector"
         styles = {default_rules.get(f"{pattern}.{name}") for name, _ in module.named_children()}
-        if "rowwise" in styles and not styles & {"colwise", "packed_colwise", "unit_colwise"}:
-            yield pattern, "some layers have another kind of module here, which the model's own plan does not fit"
+        if "rowwise" in styles and len(styles) > 1 and not styles & {"colwise", "packed_colwise", "unit_colwise"}:
+            yield pattern, "in some layers the model's own plan would split only the last projection of this block"
         for name, weight in module.named_parameters(recurse=False):
             is_by_head = module in seen.heads and weight.shape == (seen.heads[module].kv,)
             if is_by_head and "rowwise" in styles and f"{pattern}.{name}" not in default_rules:

@@ -74,3 +74,8 @@ def test_a_template_is_read_from_jinja_or_json(tmp_path):
     assert "holds no chat template" in refusal(read, "a.json", "{}")
     assert "holds no chat template" in refusal(read, "a.jinja", "\n")
     assert "Cannot read a chat template" in refusal(read, "a.json", "{{ messages }}")
+
+
+def test_off_is_refused_for_a_switch_since_the_string_would_count_as_true():
+    assert "Write false" in refusal(parse_arguments, ["enable_thinking=off"])
+    assert parse_arguments(["thinking_mode=off"]) == {"thinking_mode": "off"}

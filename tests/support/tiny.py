@@ -54,7 +54,7 @@ LATENT = {
 KINDS = {
     "llama": ("llama", {}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
-    "glm4": ("glm4", {"num_attention_heads": 8}),
+    "glm4": ("glm4", {"num_attention_heads": 8, "eos_token_id": []}),
     "gemma3": ("gemma3_text", WINDOW),
     "phi3": ("phi3", {"head_dim": 12}),
     "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}),

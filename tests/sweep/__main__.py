@@ -77,7 +77,7 @@ def on_the_simulator(folder, name):
         result, ranks = Path(scratch, "result"), PASSES[name].ranks
         torchrun = ["-m", "tests.support.under_torchrun", "tpu", str(ranks)] if ranks > 1 else []
         command = [sys.executable, "-X", "faulthandler", *torchrun, "-m", "tests.sweep.passes", folder, name, result]
-        simulator = tpu_sim.Simulator(Path(os.environ[_SIMULATOR_BUILD]), Path(scratch))
+        simulator = tpu_sim.Simulator(Path(os.environ[_SIMULATOR_BUILD]), Path(scratch), threads=40)
         limited = ["timeout", "--signal=ABRT", str(_SECONDS_A_MODEL // 2), *command]
         subprocess.run(limited, env=os.environ | simulator.environment, check=False)
         return msgspec.json.decode(result.read_bytes(), type=Result) if result.exists() else _DIED

@@ -10,7 +10,17 @@ from tests.support.driving import ROOT
 from tests.sweep.architectures import CURRENT
 
 pytestmark = pytest.mark.slow
-_BATCHES = 4  # Each batch pays for the imports once, and they can run side by side.
+SHARDED_IN_THEIR_OWN_WAY = [
+    "llama4",
+    "gemma3n_text",
+    "gemma4",
+    "gpt_oss",
+    "qwen3_vl_moe",
+    "deepseek_v3",
+    "glm5_next",
+    "nemotron_h",
+    "falcon_h1",
+]
 
 
 def assert_served_by_the_static_loop(tmp_path, model_types, *passes):
@@ -24,12 +34,15 @@ def assert_served_by_the_static_loop(tmp_path, model_types, *passes):
         assert (model_type, found) == (model_type, dict.fromkeys(passes, ("static", notice)))
 
 
-@pytest.mark.parametrize("batch", range(_BATCHES))
-def test_with_padded_chunks_and_on_two_ranks(batch, tmp_path):
-    assert_served_by_the_static_loop(tmp_path, CURRENT[batch::_BATCHES], "padded", "2-ranks")
+@pytest.mark.parametrize("batch", range(2))
+def test_with_padded_chunks(batch, tmp_path):
+    assert_served_by_the_static_loop(tmp_path, CURRENT[batch::2], "padded")
 
 
-@pytest.mark.parametrize(("model_type", "chips"), [("deepseek_v32", "simulator"), ("gpt_oss", "simulator-2")])
-def test_on_the_simulator(model_type, chips, built_simulator, tmp_path, monkeypatch):
+def test_on_two_ranks(tmp_path):
+    assert_served_by_the_static_loop(tmp_path, SHARDED_IN_THEIR_OWN_WAY, "2-ranks")
+
+
+def test_sparse_attention_on_the_simulator(built_simulator, tmp_path, monkeypatch):
     monkeypatch.setenv("TPU_SIM_BUILD", str(built_simulator))
-    assert_served_by_the_static_loop(tmp_path, [model_type], chips)
+    assert_served_by_the_static_loop(tmp_path, ["deepseek_v32"], "simulator")

@@ -36,6 +36,7 @@ def without_network():
 class Simulator:
     built: Path
     folder: Path
+    threads: int = 8
 
     @property
     def environment(self):
@@ -44,7 +45,7 @@ class Simulator:
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
             # The CPU plugin frees buffers on its worker threads, where that waits for launches that are still queued.
             # With a thread for each core, a few launches in a row can leave none to run them.
-            "PJRT_NPROC": "40",
+            "PJRT_NPROC": str(self.threads),
             "TPU_LIBRARY_PATH": str(self.built / "plugin.so"),
             "TPU_SKIP_MDS_QUERY": "1",
             "TPU_SIM_CPU_PLUGIN": str(_package_folder("xla_plugins.xla_cpu_pjrt") / "xla_cpu_pjrt.so"),

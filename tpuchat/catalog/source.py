@@ -157,6 +157,8 @@ def _as_gguf(source: Source, name: str | None) -> Source:
 def _in_folder(folder: Path) -> Source:
     if not folder.is_dir():
         fix = "Give the folder that save_pretrained wrote, or a Hub id in the form org/name."
+        if folder.name.startswith("checkpoint-") and (saved := sorted(folder.parent.glob("checkpoint-*"))):
+            fix = f"That run has {one_line(', '.join(path.name for path in saved), 300)}."
         raise BadInput(f"{folder} is not a folder." if folder.exists() else f"There is no folder {folder}.", fix)
     return Source(str(folder), folder)
 

@@ -20,6 +20,7 @@ from tpuchat.store.history import Message
 from tpuchat.text import one_line
 
 _CUT_SHORT = {"context": "The reply filled the context. --context N gives it more room."}
+_ONLY_REASONING = "The reply ran out of tokens while it was still reasoning. Raise --max-new-tokens, or see --json."
 
 
 @click.command("ask")
@@ -83,6 +84,8 @@ class Printer(Observer):
             raise self._outcome
         if advice := _CUT_SHORT.get(self._outcome.finish_reason or ""):
             self.notice(advice)
+        if self._outcome.finish_reason == "length" and self._outcome.reasoning and not self._outcome.text:
+            self.notice(_ONLY_REASONING)
         for number, beam in enumerate(self._outcome.beams if self._streams else [], 1):
             output.note(f"Beam {number}, score {beam.score:.4f}: {one_line(beam.text, 200)}")
         return self._outcome

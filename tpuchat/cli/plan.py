@@ -54,14 +54,14 @@ def _print(plan: Plan) -> None:
     cache = f"{text.size(max(plan.cache_bytes_per_rank))} per rank, for a context of {plan.context:,}"
     if plan.cache_copies > 1:
         cache += f"; off the fast path, memory holds {plan.cache_copies} copies"
-    stored = plan.quantized_bytes
+    stored = f", {text.size(plan.quantized_bytes)} as stored" if plan.quantized_bytes else ""
     output.print_table(
         [
             ("Model", f"{plan.model} in {plan.dtype}" + (f" with {plan.quantize} weights" if plan.quantize else "")),
             ("Ranks", f"{plan.tp_size} × {plan.hardware} ({plan.reason})"),
             ("Valid tp sizes", ", ".join(map(str, plan.valid_tp_sizes))),
             ("Weights", f"{text.size(max(plan.weight_bytes_per_rank))} per rank"),
-            *([("Quantized", f"{plan.quantization}, {text.size(stored)} as stored")] if stored else []),
+            *([("Quantized", f"{plan.quantization}{stored}")] if plan.quantization else []),
             ("Cache", cache),
             ("Fits", f"{verdict}. {plan.advice}" if plan.advice else verdict),
             ("Largest context", f"{plan.max_context:,}" if plan.max_context else "none"),
@@ -70,11 +70,24 @@ def _print(plan: Plan) -> None:
     if plan.obstacle:
         output.report(f"\nIt cannot run here. {plan.obstacle}")
     if plan.rules:
-        output.report()
-        rows = [
-            (pattern, rule.style, rule.source, text.shape(rule.shard_shape), text.size(rule.bytes_per_rank))
-            for pattern, rule in plan.rules.items()
-        ]
-        output.print_table([("PATTERN", "STYLE", "SOURCE", "SHARD", "PER RANK"), *rows])
-    for reason in dict.fromkeys(rule.reason for rule in plan.rules.values() if rule.source == "auto"):
-        output.report(f"\nauto: {reason}.")
+        _print_rules(plan)
+
+
+def _print_rules(plan: Plan) -> None:
+    """Each rule that the planner chose is numbered with the footnote that gives its reason."""
+    reasons = dict.fromkeys(rule.reason for rule in plan.rules.values() if rule.source == "auto")
+    marks = {reason: f"auto {number}" for number, reason in enumerate(reasons, 1)}
+    rows = [
+        (
+            pattern,
+            rule.style,
+            marks.get(rule.reason, rule.source),
+            text.shape(rule.shard_shape),
+            text.size(rule.bytes_per_rank),
+        )
+        for pattern, rule in plan.rules.items()
+    ]
+    output.report()
+    output.print_table([("PATTERN", "STYLE", "SOURCE", "SHARD", "PER RANK"), *rows])
+    for reason, mark in marks.items():
+        output.report(f"\n{mark}: {reason}.")

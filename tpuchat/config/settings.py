@@ -103,7 +103,8 @@ def model_key(model: str) -> str:
     model = model.strip().removeprefix("https://huggingface.co/")
     with suppress(OSError, RuntimeError):
         path = Path(model).expanduser()
-        if model and (path.exists() or model.startswith((".", "/", "~"))):
+        is_of_a_local_run = path.name.startswith("checkpoint-") and path.parent.is_dir() and path.parent != Path()
+        if model and (path.exists() or is_of_a_local_run or model.startswith((".", "/", "~"))):
             return str(path.resolve())
     return model.rstrip("/")
 

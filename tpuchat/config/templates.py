@@ -60,6 +60,9 @@ def _parse_pair(pair: str) -> tuple[str, Any]:
     if value in ("True", "False", "None"):  # As strings, all three would count as true.
         fix = f'Write {"null" if value == "None" else value.lower()}, or "{value}" with its quotes for the string.'
         raise BadInput(f"{value} in the template argument {one_line(key, 60)} is Python, not JSON.", fix)
+    if key.startswith("enable_") and value.lower() in ("off", "no"):
+        cause = f"{value} in the template argument {one_line(key, 60)} is a string, which counts as true."
+        raise BadInput(cause, "Write false.")
     try:
         return key.strip(), msgspec.json.decode(value)
     except (msgspec.DecodeError, UnicodeError, RecursionError):

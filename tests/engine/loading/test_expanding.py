@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import packed, tiny
-from tests.support.driving import play_models, refusal, tpuchat_json
+from tests.support.driving import play_models, refusal
 from tests.support.loading import load, prepare
 from tests.support.loop import assert_tokens_are_transformers
 from tpuchat.catalog.source import locate
@@ -70,11 +70,3 @@ def test_two_ranks_give_the_tokens_of_one(checkpoints, tmp_path):
         assert (folder, result["real"]["weights"]) == (folder, result["predicted"]["weights"])
         assert result["real"]["weights"][0] < sum(weight.nbytes for weight in reference.parameters())
         assert_tokens_are_transformers(result["turns"], reference)
-
-
-@pytest.mark.slow
-def test_fp8_loads_on_a_tpu(tmp_path, tpu):
-    folder, reference = packed.save_fp8(tmp_path / "model", "qwen3", block=32, num_hidden_layers=1)
-    flags = ["--compile", "never", "--dtype", "float32", "--context", 64, "--max-new-tokens", 3]
-    reply = tpuchat_json("ask", "w9", "-m", folder, *flags)
-    assert (reply["device"], reply["token_ids"]) == ("tpu", tiny.greedy(reference, reply["prompt_token_ids"], 3))

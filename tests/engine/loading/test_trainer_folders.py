@@ -21,6 +21,7 @@ from tests.support import backends, tiny
 from tests.support.driving import refusal
 from tests.support.loading import load, load_with_notices, prepare
 from tpuchat.cli.plan import make_plan
+from tpuchat.config.settings import model_key
 from tpuchat.engine.inspect.summary import describe
 from tpuchat.engine.loading import hf_config, weights
 from tpuchat.protocol.options import EngineOptions
@@ -272,3 +273,9 @@ def test_a_fault_in_weights_from_the_hub_shows_once_they_are_downloaded(hub, fol
     weights.require_loadable(prepared)
     weights.download(prepared, lambda _: None)
     assert "48×96 in the files, and 48×64 in" in refusal(weights.load_model, prepared, backends.cpu(), lambda _: None)
+
+
+def test_a_mistyped_checkpoint_of_a_local_run_lists_those_that_there_are(tmp_path, monkeypatch):
+    (tmp_path / "run/checkpoint-20").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    assert "That run has checkpoint-20." in refusal(prepare, model_key("run/checkpoint-30"))

@@ -77,8 +77,7 @@ def test_an_engine_that_can_write_no_file_answers_and_is_found_and_stopped(saved
 
 @slow
 async def test_a_fault_in_one_request_refuses_it_and_leaves_the_model_loaded(tmp_path, monkeypatch):
-    # A prompt is rendered with the generation prompt first, and then without it.
-    template = "{% if messages[-1].content == 'w14' and not add_generation_prompt %}{{ 1 // 0 }}{% endif %}"
+    template = "{% if 'w14' in messages[-1].content %}{{ 1 // 0 }}{% endif %}"
     folder = tiny.save(tmp_path / "model", "llama", template + tiny.TEMPLATE)
     plant(monkeypatch, "raise")
     async with chatting(model=folder, max_new_tokens=4) as chat:

@@ -105,7 +105,7 @@ def check_reply(reply_id, prompt, faults, folder):
         logits = logits[len(reply.prompt_token_ids) - 1 : -1].detach()
         chosen = logits.gather(1, torch.tensor(reply.token_ids)[:, None])[:, 0]
         assert (logits.max(1).values - chosen).max() < 1e-3
-        assert messages[reply_id].content == tokenizer.decode(reply.token_ids, skip_special_tokens=True)
+        assert messages[reply_id].content == tokenizer.decode(reply.token_ids)
     if reply.finish_reason == "length":
         assert len(reply.token_ids) == reply.sampling.max_new_tokens
         return "whole"

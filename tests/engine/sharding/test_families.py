@@ -1,5 +1,6 @@
 """The planner on models of real size, from their configs alone."""
 
+import dataclasses
 import re
 
 import pytest
@@ -52,7 +53,8 @@ def test_an_override_that_was_right_without_an_inferred_layout_still_is(real):
 
 def test_the_number_of_chips_that_is_advised_is_the_fewest_that_fit(real):
     prepared = prepare(real("gpt_oss"), "v5e", tp=8)
-    chips = int(re.search(r"It would fit on (\d+) such chips", prepared.plan.advice)[1])
+    prepared = dataclasses.replace(prepared, hardware=replace(prepared.hardware, tp_sizes=[1, 4, 8]))  # One host.
+    chips = int(re.search(r"It would fit on a slice of (\d+) such chips", prepared.plan.advice)[1])
 
     def fits(ranks):
         hardware, options = replace(prepared.hardware, tp_sizes=[ranks]), replace(prepared.options, tp=ranks)
