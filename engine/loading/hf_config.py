@@ -1,5 +1,6 @@
 """Loads a model's config, picks its class and builds it without weights, explaining any error in plain words."""
 
+import sys
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tpuchat.catalog import gguf, tensors
 from tpuchat.catalog.source import Source
+from tpuchat.engine.loading import timm_towers
 from tpuchat.errors import BadInput, summarize
 
 TRUST_IT = "Read that code, and if you trust it, give --trust-remote-code."
@@ -46,6 +48,11 @@ def _needs_own_code(name: str, error: Exception) -> BadInput:
     return BadInput(f"{cause}: {summarize(error, 200)}", TRUST_IT)
 
 
+def missing_package(name: str, error: ImportError) -> BadInput:
+    cause = f"{name} needs a package that is missing: {summarize(error)}"
+    return BadInput(cause, f"Install that package with {sys.executable} -m pip, and try again.")
+
+
 def other_inputs(config: Any) -> str:
     """Return what the model takes besides text, such as "images and audio", or "" if it takes only text."""
     parts = " ".join(name for name, value in vars(config).items() if name.endswith("_config") and value)
@@ -71,6 +78,7 @@ def auto_class(config: Any, name: str, with_vision_tower: bool = False) -> Any:
 
     Some models that can see have a class for their text part alone. That one is taken by default.
     """
+    timm_towers.leave_out_if_timm_is_missing()
     architecture = (config.architectures or [config.model_type])[0]
     if not config.is_encoder_decoder and not architecture.endswith(_NOT_GENERATIVE):
         can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -89,6 +97,8 @@ def skeleton(
     try:
         with torch.device("meta"):
             return auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code).eval()
+    except ImportError as error:
+        raise missing_package(name, error) from error
     except Exception as error:
         if has_own_code(config) and not trust_remote_code:
             raise _needs_own_code(name, error) from error

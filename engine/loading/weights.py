@@ -161,7 +161,7 @@ def _load(checkpoint: Checkpoint, load_plan: LoadPlan, emit: Emit, **placement: 
         ):
             model, notices = checkpoint.load(dtype=getattr(torch, plan.dtype), **placement)
     except ImportError as error:
-        raise BadInput(f"{source.name} needs a package that is missing.", summarize(error)) from error
+        raise hf_config.missing_package(source.name, error) from error
     except (OSError, ValueError, EOFError, RuntimeError) as error:
         if is_out_of_memory(error) or plan.tp_size > 1:
             raise

@@ -43,6 +43,8 @@ class KVCache:
 
     def __init__(self, layers: list[Any], example: ExampleCache, backend: Backend, context: int) -> None:
         """`example` has been filled by the model. Only that tells the true shapes on this rank."""
+        if len(example.layers) > len(layers):
+            raise UnsupportedModel("it runs some layers in a loop, and adds to its cache for each round")
         self.tokens: list[int] = []
         self.for_model = SpanCache(layers=layers)
         self.kv_buffers: list[Tensor] = []  # Keys, values and compressed streams.

@@ -23,7 +23,7 @@ def _by_name(table: dict[int, str]) -> dict[str, int]:
 _SPLIT_LIMITS = _by_name(
     {
         256: """vocab_size vocab_size_per_layer_input decoder_vocab_size ngram_vocab_size_base
-            output_vocab_size codebook_size audio_vocab_size""",
+            output_vocab_size audio_vocab_size""",
         64: """intermediate_size intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size ffn_dim
             d_ff dff dim_ff d_inner mlp_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size feed_forward_size
             mlp_only_intermediate_size projection_intermediate_size prefix_dense_intermediate_size
@@ -34,7 +34,11 @@ _SPLIT_LIMITS = _by_name(
 _LIMITS = _SPLIT_LIMITS | _by_name(
     {
         256: "unpadded_vocab_size",
-        32: "q_lora_rank o_lora_rank hc_lowrank kv_lora_rank moe_latent_size hidden_size_per_layer_input",
+        # The codes for images and audio take up the vocabulary's last two quarters.
+        192: "audio_token_offset",
+        128: "image_token_offset",
+        64: "codebook_size",
+        32: "q_lora_rank o_lora_rank hc_lowrank kv_lora_rank moe_latent_size hidden_size_per_layer_input base_channels",
         16: "index_topk indexer_budget chunk_size mamba_chunk_size floor_scale",
         8: """sliding_window sliding_window_size window_size attention_window_size attention_chunk_size compress_rates
             num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num
@@ -57,7 +61,7 @@ _HEAD_SIZES = _names(
 )
 _PARTS_OF_WIDTH = _names(
     """rotary_dim attention_hidden_size attention_head_dim kv_channels embedding_dim lru_width d_head mamba_d_head
-    mamba_headdim mamba_d_ssm"""
+    mamba_headdim mamba_d_ssm adapter_in_dim adapter_input_size codebook_dim"""
 )
 _LISTS_OF_LAYERS = _names("index_layers attn_layer_indices full_attn_idxs cross_attention_layers moe_layers")
 
@@ -74,10 +78,9 @@ def shrunk(settings: Settings, ranks: int, narrow: bool) -> Settings:
             small[name] = truncated(small[name], 1)
     if not narrow:
         return small
-    small |= _narrower(small)
     if (text := settings.get("text_config")) and (width := _first_number(text, _WIDTHS)):
         return _relinked(small, text[width], small["text_config"][width])
-    return small
+    return small | _narrower(small)
 
 
 def truncated(settings: Settings, count: int, depth: int | None = None) -> Settings:

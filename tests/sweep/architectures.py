@@ -7,11 +7,12 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from tests.support import tiny
+from tpuchat.engine.loading import timm_towers
 from tpuchat.engine.runtime import twin
 
 ALL = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
 CURRENT = """
-    llama llama4 gemma3 gemma3n_text gemma4 gpt_oss qwen3 qwen3_moe qwen3_vl_moe qwen3_next qwen3_5 qwen3_5_moe qwen4
+    llama llama4 gemma3 gemma3n gemma4 gpt_oss qwen3 qwen3_moe qwen3_vl_moe qwen3_next qwen3_5 qwen3_5_moe qwen4
     deepseek_v3 deepseek_v32 deepseek_v4 glm4 glm4_moe glm_moe_dsa glm5_next mistral3 mistral4 mistral_large4 phi3
     nemotron_h falcon_h1 granitemoehybrid jamba lfm2 kimi_linear minimax_m2 olmo3
 """.split()  # noqa: SIM905
@@ -36,15 +37,21 @@ _REPAIRS = {
         "d_model": 128,
         "ffn_config": {"hidden_size": 128},
     },
-    "deepseek_ocr2_text": {"num_experts_per_tok": 2, "num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]},
-    "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_ocr2_text": {
+        "num_experts_per_tok": 2,
+        "num_hidden_layers": 2,
+        "mlp_layer_types": ["dense", "sparse"],
+        "moe_intermediate_size": 896,
+    },
+    "deepseek_v2": {"num_experts_per_tok": 2, "moe_intermediate_size": 1408},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "emu3": {"vocabulary_map": {"<image>": 6, "<|extra_200|>": 5}},
-    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 2]},
+    "emu3_vqgan": {"channel_multiplier": [1, 2]},
     "gemma4_text": {"num_kv_shared_layers": 18, "final_logit_softcapping": 30.0},
     "glm4v_text": _mrope(8, 12, 12, partial_rotary_factor=0.5),
     "glm4v_moe_text": _mrope(8, 12, 12, partial_rotary_factor=0.5) | {"head_dim": 128},
     "granitemoehybrid": _alternating("linear_attention", "full_attention"),
+    "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"},
     "hunyuan_v1_dense": {"head_dim": 32},
     "hunyuan_v1_moe": {"head_dim": 32},
     "hunyuan_vl_text": _mrope(4, 4, 4, 4) | {"head_dim": 32},
@@ -55,6 +62,8 @@ _REPAIRS = {
     "nemotron": {"num_key_value_heads": 8},
     "ernie4_5_vl_moe_text": _mrope(22, 22, 20) | {"head_dim": 128},
     "glm_ocr_text": _mrope(8, 12, 12),
+    "ovis2": {"hidden_size": 4096, "vocab_size": 151936},
+    "perception_lm": {"vision_config": {"model_type": "timm_wrapper", "model_args": {"embed_dim": 32}}},
     "qwen2_vl_text": _mrope(16, 24, 24),
     "qwen2_5_vl_text": _mrope(16, 24, 24),
     "qwen2_5_omni_text": _mrope(16, 24, 24),
@@ -91,6 +100,7 @@ def _repaired(config_class):
 
 def auto_class(model_type):
     """The checkpoint of a model that can see holds its vision tower too."""
+    timm_towers.leave_out_if_timm_is_missing()
     sees = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     return AutoModelForImageTextToText if sees else AutoModelForCausalLM
 

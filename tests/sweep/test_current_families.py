@@ -12,7 +12,7 @@ from tests.sweep.architectures import CURRENT
 pytestmark = pytest.mark.slow
 SHARDED_IN_THEIR_OWN_WAY = [
     "llama4",
-    "gemma3n_text",
+    "gemma3n",
     "gemma4",
     "gpt_oss",
     "qwen3_vl_moe",
@@ -41,6 +41,10 @@ def test_with_padded_chunks(batch, tmp_path):
 
 def test_on_two_ranks(tmp_path):
     assert_served_by_the_static_loop(tmp_path, SHARDED_IN_THEIR_OWN_WAY, "2-ranks")
+
+
+def test_a_vision_tower_that_has_only_eager_attention_keeps_it(tmp_path):
+    assert_served_by_the_static_loop(tmp_path, ["apertus1p5"], "cpu")
 
 
 def test_sparse_attention_on_the_simulator(built_simulator, tmp_path, monkeypatch):

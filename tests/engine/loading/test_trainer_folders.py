@@ -16,10 +16,12 @@ from safetensors.torch import save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import AutoConfig, AutoModelForImageTextToText, Emu3Config, Trainer, TrainingArguments
+from transformers.utils import is_timm_available
 
 from tests.support import backends, tiny
 from tests.support.driving import refusal
 from tests.support.loading import load, load_with_notices, prepare
+from tests.sweep import architectures
 from tpuchat.cli.plan import make_plan
 from tpuchat.config.settings import model_key
 from tpuchat.engine.inspect.summary import describe
@@ -259,6 +261,23 @@ def test_a_model_that_can_see_says_that_only_text_is_used(tmp_path):
     model.save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     assert assert_loads(tmp_path / "model", model).endswith("can also take images, but only text is used here.")
+
+
+def test_gemma_3n_loads_without_timm_which_only_its_vision_tower_needs(tmp_path):
+    assert not is_timm_available()
+    model = architectures.tiny_model(architectures.default_config("gemma3n"))
+    tower = {"model.vision_tower.timm_model.conv_stem.conv.weight": torch.ones(4, 3, 3, 3)}
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | tower)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert assert_loads(tmp_path, model) == f"{tmp_path} can also take images and audio, but only text is used here."
+
+
+def test_a_package_that_the_model_needs_is_named(folder):
+    (folder / "own.py").write_text("import no_such_package\n")
+    set_config(folder, auto_map={"AutoModelForCausalLM": "own.Model"})
+    message = refusal(load, folder, trust_remote_code=True)
+    assert "needs a package that is missing" in message
+    assert "no_such_package" in message
 
 
 def test_emu3_is_loaded_by_the_class_that_saved_it():

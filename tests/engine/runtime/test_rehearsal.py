@@ -93,6 +93,14 @@ def test_a_window_that_only_the_cache_applies_falls_back():
     assert notice.startswith("Using plain generate(), because on a tiny copy")
 
 
+def test_a_model_that_loops_over_its_layers_falls_back_and_says_so():
+    model = architectures.tiny_model(
+        AutoConfig.for_model("dory", num_hidden_layers=4, n_input_layers=1, n_output_layers=1)
+    )
+    [notice] = Loop(model, backends.cpu(), "never").notices
+    assert notice.startswith("Using plain generate(), because it runs some layers in a loop")
+
+
 def test_a_model_without_a_twin_is_served_with_a_notice(monkeypatch):
     monkeypatch.setattr(twin, "_MOST_PARAMETERS", 1)
     loop = Loop(tiny.model("llama"), backends.cpu(), "never")

@@ -1,0 +1,19 @@
+"""Lets a model whose vision tower comes from timm, such as Gemma 3n, load without that package.
+
+Text never runs through the tower, and timm would bring torchvision with it.
+"""
+
+from transformers import MODEL_MAPPING, Gemma3nVisionConfig, PreTrainedModel, TimmWrapperConfig
+from transformers.utils import is_timm_available
+
+
+class EmptyTower(PreTrainedModel):  # type: ignore[misc]
+    """It has no weights, so the tower's own are left in the files."""
+
+    _supports_sdpa = True
+
+
+def leave_out_if_timm_is_missing() -> None:
+    if not is_timm_available():
+        for config_class in (Gemma3nVisionConfig, TimmWrapperConfig):
+            MODEL_MAPPING.register(config_class, EmptyTower, exist_ok=True)
