@@ -13,7 +13,7 @@ import psutil
 
 from tpuchat import exits, logs, paths
 from tpuchat.client import process
-from tpuchat.engine import lifetime
+from tpuchat.engine import hash_seed, lifetime
 from tpuchat.engine.failures import describe
 from tpuchat.protocol import messages as m
 from tpuchat.protocol import wire
@@ -86,9 +86,10 @@ class Ranks:
     def _spawn(self) -> subprocess.Popen[bytes]:
         exits.forget_reason()
         options = msgspec.json.encode(self._launch.options).decode()
+        variables = {lifetime.PARENT_VARIABLE: str(os.getpid()), hash_seed.VARIABLE: hash_seed.VALUE}
         return subprocess.Popen(
             process.python_command(self._launch.python, lifetime.ENTRY_MODULE, options),
-            env=self._launch.environment | {lifetime.PARENT_VARIABLE.encode(): b"%d" % os.getpid()},
+            env=self._launch.environment | {name.encode(): value.encode() for name, value in variables.items()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -79,7 +79,8 @@ def on_the_simulator(folder, name):
         command = [sys.executable, "-X", "faulthandler", *torchrun, "-m", "tests.sweep.passes", folder, name, result]
         simulator = tpu_sim.Simulator(Path(os.environ[_SIMULATOR_BUILD]), Path(scratch), threads=40)
         limited = ["timeout", "--signal=ABRT", str(_SECONDS_A_MODEL // 2), *command]
-        subprocess.run(limited, env=os.environ | simulator.environment, check=False)
+        own_home = {"TPUCHAT_HOME": scratch}  # A group cannot meet in a file that an earlier one has used.
+        subprocess.run(limited, env=os.environ | simulator.environment | own_home, check=False)
         return msgspec.json.decode(result.read_bytes(), type=Result) if result.exists() else _DIED
 
 

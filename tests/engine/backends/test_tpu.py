@@ -78,9 +78,11 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
 
 def test_a_second_start_loads_its_programs_and_a_corrupt_cache_costs_only_a_notice(tpu, saved, home, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
+    seeds = iter("122")  # Gemma loops over a set of strings, which seeds 1 and 2 put in different orders.
 
     def start():
-        reply = tpuchat_json("ask", tiny.words(40), "-m", saved("llama"), "--max-new-tokens", 6, "--context", 512)
+        monkeypatch.setenv("PYTHONHASHSEED", next(seeds))
+        reply = tpuchat_json("ask", tiny.words(40), "-m", saved("gemma3"), "--max-new-tokens", 6, "--context", 512)
         counts = tpu.take_counts()
         assert counts["donate"] >= 6  # A program from the cache must still update the KV cache in place.
         return reply, counts["compile"]
