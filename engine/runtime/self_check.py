@@ -113,9 +113,14 @@ class SelfCheck:
 
 
 def relative_errors(logits: Tensor, expected: Tensor) -> Tensor:
-    """How far each row of `logits` is from the expected one, as a share of that row's own spread."""
+    """How far each row of `logits` is from the expected one, as a share of that row's own spread.
+
+    The spread counts as at least 5% of the row's size. GPT-2's logits all lie near -100, where merely rounding
+    them to bfloat16 is a large share of their spread.
+    """
+    least_spread = 0.05 * expected.norm(dim=-1) + 1e-9
     logits, expected = (rows - rows.mean(-1, keepdim=True) for rows in (logits, expected))
-    errors: Tensor = (logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)
+    errors: Tensor = (logits - expected).norm(dim=-1) / expected.norm(dim=-1).maximum(least_spread)
     return errors
 
 

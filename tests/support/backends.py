@@ -51,3 +51,31 @@ class AsTpu(Padded):
                 return step.run()
 
         return Compilation(lambda: run)
+
+
+class Faulty(Padded):
+    """Passes the fast programs of one shape through `fault`, which takes the step and returns a program."""
+
+    def __init__(self, tokens, fault):
+        super().__init__()
+        self.tokens, self.fault = tokens, fault
+
+    def compile_fast_step(self, step, group):
+        program = self.fault(step) if step.shape.tokens == self.tokens else step.run
+        return Compilation(lambda: program)
+
+
+def forgets(tensors_of):
+    """A program whose writes to some tensors are lost, as if a donated buffer had come back unchanged."""
+
+    def fault(step):
+        def run():
+            before = [tensor.clone() for tensor in tensors_of(step)]
+            outputs = step.run()
+            for tensor, value in zip(tensors_of(step), before, strict=True):
+                tensor.copy_(value)
+            return outputs
+
+        return run
+
+    return fault

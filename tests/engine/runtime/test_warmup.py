@@ -4,45 +4,19 @@ import pytest
 import torch
 
 from tests.support import backends, tiny
+from tests.support.backends import Faulty, forgets
 from tests.support.driving import refusal
 from tests.support.loop import Loop, assert_tokens_are_transformers
 from tpuchat.engine.backends.step import Compilation
+from tpuchat.engine.runtime.self_check import relative_errors
 from tpuchat.engine.runtime.span_cache import SpanCache
 from tpuchat.protocol.records import Problem
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
-class Faulty(backends.Padded):
-    """Passes the fast programs of one shape through `fault`, which takes the step and returns a program."""
-
-    def __init__(self, tokens, fault):
-        super().__init__()
-        self.tokens, self.fault = tokens, fault
-
-    def compile_fast_step(self, step, group):
-        program = self.fault(step) if step.shape.tokens == self.tokens else step.run
-        return Compilation(lambda: program)
-
-
 def cannot_be_built(step):
     raise AttributeError("a private name has moved")
-
-
-def forgets(tensors_of):
-    """A program whose writes to some tensors are lost, as if a donated buffer had come back unchanged."""
-
-    def fault(step):
-        def run():
-            before = [tensor.clone() for tensor in tensors_of(step)]
-            outputs = step.run()
-            for tensor, value in zip(tensors_of(step), before, strict=True):
-                tensor.copy_(value)
-            return outputs
-
-        return run
-
-    return fault
 
 
 def samples_the_next_id(step):
@@ -82,6 +56,12 @@ def test_a_fast_program_that_is_wrong_gives_way_to_the_plain_path(kind, tokens, 
     assert why in notice
     assert len(loop.runner.programs) == (3 if kind == "lfm2" else 4)
     assert_tokens_are_transformers(loop.play(), tiny.model(kind))
+
+
+def test_logits_far_from_zero_may_be_rounded_to_bfloat16_but_not_be_wrong():
+    expected = torch.randn(6, 1000, generator=torch.Generator().manual_seed(0)) - 100
+    assert relative_errors(expected.bfloat16().float(), expected).max() < 0.05
+    assert relative_errors(expected.flip(0), expected).min() > 0.2
 
 
 def test_with_the_fast_path_off_none_of_it_is_built():
