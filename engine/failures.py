@@ -11,6 +11,7 @@ from tpuchat.protocol.records import Problem
 log = logging.getLogger(__name__)
 LOST_PEER_STATUS = 4  # The exit status of a rank that ends only because another one has.
 _OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "can't allocate memory", "cannot allocate memory", "hbmoom")
+_MIXED_DTYPES = ("expected scalar type", "the same dtype")
 _LOST_RANK = ("connection closed", "connection reset", "broken pipe", "socket closed", "pair closure", "failed to recv")
 
 
@@ -38,6 +39,8 @@ def describe(error: BaseException, who: str) -> Problem:
     if is_out_of_memory(error):
         fix = "Try a smaller --context, --dtype bfloat16, more chips with --tp, or a smaller model."
         return Problem(f"{who} ran out of memory: {summarize(error, 200)}", f"{fix} {problem.fix}")
+    if any(phrase in str(error) for phrase in _MIXED_DTYPES):
+        return Problem(problem.cause, f"Some models' code runs only in float32, so try --dtype float32. {problem.fix}")
     return problem
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,13 @@ def test_running_out_of_memory_names_the_cures():
     problem = failures.describe(caught.value, "The engine")
     assert "ran out of memory" in problem.cause
     assert "--context" in problem.fix
+
+
+@pytest.mark.parametrize("multiply", [torch.matmul, torch.nn.functional.linear, partial(torch.einsum, "ab,bc->ac")])
+def test_model_code_that_mixes_dtypes_is_told_to_use_float32(multiply):
+    with pytest.raises(RuntimeError) as caught:
+        multiply(torch.ones(2, 2), torch.ones(2, 2, dtype=torch.bfloat16))
+    assert "--dtype float32" in failures.describe(caught.value, "The model").fix
 
 
 def test_chips_that_torch_cannot_see_are_an_error_and_never_the_cpu(monkeypatch):
