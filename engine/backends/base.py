@@ -1,6 +1,6 @@
 """The interface that each kind of device implements, with the behaviour that most of them share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar, cast
 
@@ -92,8 +92,11 @@ class Backend:
 
     # Running a model
 
-    def widen_bfloat16(self, model: Any) -> bool:
-        """Make the model compute in float32 from weights that stay in bfloat16. Returns whether it could."""
+    def widen_bfloat16(self, model: Any, read_directly: Collection[torch.nn.Module] = ()) -> bool:
+        """Make the model compute in float32 from weights that stay in bfloat16. Returns whether it could.
+
+        The weights of the layers in `read_directly` become float32, since the model multiplies by them itself.
+        """
         return False
 
     @staticmethod

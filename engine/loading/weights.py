@@ -99,7 +99,7 @@ def load_model(load_plan: LoadPlan, backend: Backend, emit: Emit, base: Any = No
     if load_plan.adapter and not load_plan.merges_adapter:
         adapters.attach(model, load_plan.adapter)
     if load_plan.spec.widened:
-        backend.widen_bfloat16(model)
+        backend.widen_bfloat16(model, load_plan.spec.layers_read_directly(model))
     if load_plan.options.trust_remote_code and source.has(custom_generate.FILE):
         custom_generate.install(model, source)
     return model.eval().requires_grad_(False)

@@ -52,6 +52,7 @@ class ModelSpec:
     auto_class: str
     dtype: str
     widened: bool  # Stored in bfloat16, computed in float32.
+    was_probed: bool  # If it cannot run on the meta device, what its modules do is guessed from the config.
     kinds: dict[str, Kind]  # Every module and parameter, by pattern.
     weights: list[Weight]
     default_rules: dict[str, str]
@@ -61,6 +62,7 @@ class ModelSpec:
     groupable: frozenset[str]  # Attention modules that read `num_key_value_groups`.
     inferred: dict[str, splitting.Inferred]  # By the pattern of the module.
     splittable: frozenset[str]  # Plain linear layers and embeddings, which can each be split by themselves.
+    read_directly: frozenset[str]  # Layers whose weights the model uses without calling them.
     unsplittable_blocks: dict[str, str]  # Modules that the model's own plan would break, each with the reason.
     cache: list[Cached]
     activation_itemsize: int
@@ -93,6 +95,9 @@ class ModelSpec:
                 weights.append(replace(shared, pattern=head, itemsize=1))
         return replace(self, weights=weights, quantize="int8")
 
+    def layers_read_directly(self, model: Any) -> set[nn.Module]:
+        return {module for path, module in model.named_modules() if wildcard(path) in self.read_directly}
+
     def in_bfloat16(self) -> Self:
         """The same model with its matrices in 16 bits. Devices differ in what else they keep in float32."""
         weights = [replace(one, itemsize=min(one.itemsize, 2)) if len(one.shape) > 1 else one for one in self.weights]
@@ -103,7 +108,8 @@ class ModelSpec:
         """Read the spec from a model on the meta device, which has been converted as the real one will be."""
         config = model.config.get_text_config()
         patterns = {module: wildcard(path) for path, module in model.named_modules() if path}
-        seen = probe.run(model) or _guess_from_config(model, config)
+        probed = probe.run(model)
+        seen = probed or _guess_from_config(model, config)
         seen.heads = seen.heads or _guess_from_config(model, config).heads  # Older models bypass the interface.
         attention = defaultdict(set)
         for module, heads in seen.heads.items():
@@ -126,6 +132,7 @@ class ModelSpec:
             auto_class=auto_class,
             dtype=dtype,
             widened=widened,
+            was_probed=probed is not None,
             kinds=kinds,
             weights=weights,
             default_rules=default_rules,
@@ -135,6 +142,7 @@ class ModelSpec:
             groupable=splitting.groupable(seen, patterns, config),
             inferred=splitting.inferred(seen, patterns),
             splittable=splitting.splittable(seen, patterns),
+            read_directly=frozenset(patterns[module] for module in seen.read_directly() if module in patterns),
             unsplittable_blocks=dict(splitting.unsplittable_blocks(seen, patterns, default_rules)),
             cache=_cached(model, seen, patterns),
             activation_itemsize=4 if widened else getattr(torch, dtype).itemsize,

@@ -37,6 +37,10 @@ class Probe:
     experts_chosen: dict[nn.Module, int] = field(default_factory=dict)  # For each token, by each module of experts.
     cache: list[CacheTensor] = field(default_factory=list)
 
+    def read_directly(self) -> set[nn.Module]:
+        """A layer that is never called although its parent is, such as Mamba's dt_proj, is read directly."""
+        return {child for parent in self.called for child in parent.children() if child not in self.called}
+
 
 def run(model: Any) -> Probe | None:
     """Returns None if the model needs real data, or does not take transformers' cache."""

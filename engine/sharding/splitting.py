@@ -34,10 +34,7 @@ def groupable(seen: Probe, patterns: dict[nn.Module, str], config: Any) -> froze
 
 
 def splittable(seen: Probe, patterns: dict[nn.Module, str]) -> frozenset[str]:
-    """A layer that is never called although its parent is, such as Mamba's dt_proj, has its weight read directly."""
-    read_directly = {
-        child for parent in seen.called for child in parent.children() if child not in seen.called and child in patterns
-    }
+    read_directly = seen.read_directly()
 
     def is_plain(module: nn.Module) -> bool:
         is_linear = isinstance(module, nn.Linear) and not type(module).__module__.startswith("transformers")

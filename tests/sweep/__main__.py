@@ -97,7 +97,7 @@ def sweep_one(model_type, pass_names):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__)
     parser.add_argument("types", nargs="*", help="model types, or `current` for the families of today (default: all)")
-    parser.add_argument("--passes", nargs="+", choices=PASSES, default=["cpu", "padded", "2-ranks"])
+    parser.add_argument("--passes", nargs="+", choices=PASSES, default=["cpu", "padded", "bfloat16", "2-ranks"])
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     arguments = parser.parse_args()
     if any(PASSES[name].device == "tpu" for name in arguments.passes) and _SIMULATOR_BUILD not in os.environ:

@@ -44,6 +44,8 @@ _REPAIRS = {
         "moe_intermediate_size": 896,
     },
     "deepseek_v2": {"num_experts_per_tok": 2, "moe_intermediate_size": 1408},
+    # Through its 36 looped layers, a tiny random model amplifies rounding until no two runs agree.
+    "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "emu3": {"vocabulary_map": {"<image>": 6, "<|extra_200|>": 5}},
     "emu3_vqgan": {"channel_multiplier": [1, 2]},

@@ -32,11 +32,13 @@ class Pass(Struct):
     ranks: int
     compile: str
     padded: bool = False
+    dtype: str = "float32"
 
 
 PASSES = {
     "cpu": Pass("cpu", 1, "never"),
     "padded": Pass("cpu", 1, "always", padded=True),
+    "bfloat16": Pass("cpu", 1, "never", dtype="bfloat16"),
     "2-ranks": Pass("cpu", 2, "never"),
     "8-ranks": Pass("cpu", 8, "never"),
     "compiled": Pass("cpu", 1, "always"),
@@ -62,19 +64,26 @@ def run(folder, which):
         hardware = replace(hardware, tp_sizes=[1, which.ranks])  # More ranks than cores are only slow.
     backend.claim()
     try:
-        options = EngineOptions(model=folder, dtype="float32", context=CONTEXT, tp=which.ranks)
+        options = EngineOptions(model=folder, dtype=which.dtype, context=CONTEXT, tp=which.ranks)
         prepared = load_plan.prepare(options, hardware)
         weights.require_loadable(prepared)
         events = []
         weights.check_sharding(prepared, group, events.append)
         model = weights.load_model(prepared, backend, lambda _: None)
+    except Failure as failure:
+        return Result("refused", failure.problem.cause.replace(folder, "It"))
+    try:
         loop = Loop(model, backends.AsTpu() if which.padded else backend, which.compile, CONTEXT, group)
         replies = _play(loop)
     except Failure as failure:
-        return Result("refused", failure.problem.cause.replace(folder, "It"))
+        if _plain_transformers_fails(prepared):
+            return Result("refused", f"In {which.dtype}, it fails in plain transformers too.")
+        return Result("crash", failure.problem.cause)
     plan, loaded = prepared.plan, read_back(prepared.plan, model, loop.runner.cache.bytes if loop.runner else 0, group)
 
-    if group.is_rank_zero and (error := _largest_error(replies, prepared)) > _LOGPROB_TOLERANCE:
+    # In a tiny random model, rounding to bfloat16 picks other experts and keys, so its logits cannot be compared.
+    is_exact = which.dtype == "float32" or not _rounds_activations(loop, model)
+    if is_exact and group.is_rank_zero and (error := _largest_error(replies, prepared)) > _LOGPROB_TOLERANCE:
         return Result("wrong", f"A log-probability is {error:.3f} away from generate()'s.")
     if plan.weight_bytes_per_rank != loaded.weight_bytes_per_rank:
         return Result("miscounted", f"Weights: {plan.weight_bytes_per_rank} for {loaded.weight_bytes_per_rank}.")
@@ -99,12 +108,31 @@ def _play(loop):
     return [first, reply(second), reply(second), reply(second[:30] + ids(22, 2))]
 
 
+def _plain_transformers_fails(prepared):
+    auto_class = hf_config.auto_class(prepared.config, prepared.source.name)
+    model = auto_class.from_pretrained(prepared.source.folder, dtype=prepared.plan.dtype)
+    try:
+        twin.generated_logits(model, [9, 10, 11], [12])
+    except RuntimeError:
+        return True
+    return False
+
+
+def _rounds_activations(loop, model):
+    """Whether any layer is given bfloat16. Some models cast a layer's input to the dtype of its weight."""
+    dtypes = set()
+    for module in model.modules():
+        module.register_forward_pre_hook(lambda _, given: dtypes.update(getattr(one, "dtype", None) for one in given))
+    loop.reply([9, 10, 11], 1)
+    return torch.bfloat16 in dtypes
+
+
 def _largest_error(replies, prepared):
     """How far our log-probabilities, and our choice of token, are from those of generate() after the same tokens."""
     folder, auto_class = prepared.source.folder, hf_config.auto_class(prepared.config, prepared.source.name)
-    errors = []
+    model, errors = _plain_model(auto_class, folder, prepared.plan.dtype), []
     for reply in replies:
-        expected = _expected_logprobs(auto_class, folder, tuple(reply.prompt_token_ids), tuple(reply.token_ids))
+        expected = _expected_logprobs(model, tuple(reply.prompt_token_ids), tuple(reply.token_ids))
         for row, ours in zip(expected, reply.logprobs, strict=True):
             gaps = [row.max() - row[ours.id], *(abs(row[one.id] - one.logprob) for one in ours.top)]
             errors += [gap / row.std().clamp(min=1) for gap in gaps]
@@ -112,13 +140,14 @@ def _largest_error(replies, prepared):
 
 
 @cache
-def _expected_logprobs(auto_class, folder, prompt, reply):
-    return twin.generated_logits(_plain_model(auto_class, folder), list(prompt), list(reply[:-1])).log_softmax(-1)
+def _expected_logprobs(model, prompt, reply):
+    return twin.generated_logits(model, list(prompt), list(reply[:-1])).log_softmax(-1)
 
 
 @cache
-def _plain_model(auto_class, folder):
-    return auto_class.from_pretrained(folder, dtype=torch.float32).eval()
+def _plain_model(auto_class, folder, dtype):
+    """It computes in float32, from weights that were rounded to `dtype`."""
+    return auto_class.from_pretrained(folder, dtype=dtype).float().eval()
 
 
 def main(folder, name, result_path):

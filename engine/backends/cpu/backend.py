@@ -3,6 +3,7 @@
 import math
 import mmap
 import sys
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -50,8 +51,8 @@ class CpuBackend(Backend):
         self.device = torch.device("cpu")
         kernels.load()
 
-    def widen_bfloat16(self, model: Any) -> bool:
-        return bf16_linear.widen(model)
+    def widen_bfloat16(self, model: Any, read_directly: Collection[torch.nn.Module] = ()) -> bool:
+        return bf16_linear.widen(model, read_directly)
 
     @staticmethod
     def multiply_int8(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 They give the results of the float32 model, and read half as many bytes.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -34,20 +35,21 @@ class BF16Embedding(nn.Embedding):
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: BF16Linear, nn.Embedding: BF16Embedding}
 
 
-def _stays_bfloat16(module: nn.Module, name: str) -> bool:
-    return name == "weight" and type(module) in _REPLACEMENTS and module.get_parameter(name).dtype == torch.bfloat16
-
-
-def widen(model: Any) -> bool:
+def widen(model: Any, read_directly: Collection[nn.Module]) -> bool:
     """Convert the model in place. Returns False if too much of it, such as its experts, would be stored in float32."""
+
+    def stays_bfloat16(module: nn.Module, name: str) -> bool:
+        is_replaceable = name == "weight" and type(module) in _REPLACEMENTS and module not in read_directly
+        return is_replaceable and module.get_parameter(name).dtype == torch.bfloat16
+
     owned = [
         (module, name, weight) for module in model.modules() for name, weight in module.named_parameters("", False)
     ]
-    kept = {weight for module, name, weight in owned if _stays_bfloat16(module, name) or weight.dtype == torch.int8}
+    kept = {weight for module, name, weight in owned if stays_bfloat16(module, name) or weight.dtype == torch.int8}
     if sum(weight.numel() for weight in kept) < (1 - _MAX_FLOAT32_SHARE) * model.num_parameters():
         return False
     for module, name, weight in owned:
-        if _stays_bfloat16(module, name):
+        if stays_bfloat16(module, name):
             module.__class__ = _REPLACEMENTS[type(module)]
         elif weight.is_floating_point():
             setattr(module, name, nn.Parameter(weight.float(), requires_grad=False))
