@@ -17,7 +17,7 @@ from torch import Tensor
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.step import Program, Shape
 from tpuchat.engine.runtime import twin
-from tpuchat.engine.runtime.cache_layout import fill_example_cache
+from tpuchat.engine.runtime.cache_layout import ExampleCache, fill_example_cache
 from tpuchat.engine.runtime.kv_cache import KVCache
 from tpuchat.engine.runtime.model_runner import ModelRunner
 from tpuchat.engine.runtime.self_check import relative_errors
@@ -89,6 +89,8 @@ def _find_fault(
         return str(reason)
     except Exception as failure:  # Any model's code runs here.
         log.info("The loop failed on the twin", exc_info=failure)
+        if ExampleCache.__name__ in str(failure):
+            return "it needs a cache class of its own"
         return f"a step failed on a tiny copy of the model ({summarize(failure, 200)})"
     finally:
         stand_in.restore_model(tiny)
