@@ -12,20 +12,26 @@ from transformers import AutoModelForCausalLM
 from benchmarks.common import SMOL
 from tests.support import backends
 from tests.support.loop import Loop
-from tpuchat.engine.runtime import self_check
+from tpuchat.engine.runtime.self_check import SelfCheck
 
-MODELS = (SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", "distilbert/distilgpt2", "openai-community/gpt2")
+MODELS = (
+    SMOL,
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "distilbert/distilgpt2",
+    "openai-community/gpt2",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
 
 
 def largest_error(name: str, backend: Any) -> float:
     """The largest error that the warm-up's checks meet."""
-    measure, errors = self_check._typical_error, []
+    measure, errors = SelfCheck._typical_error, []
 
-    def record(logits: torch.Tensor, expected: torch.Tensor) -> float:
-        errors.append(measure(logits, expected))
+    def record(check: SelfCheck, logits: torch.Tensor, expected: torch.Tensor) -> float:
+        errors.append(measure(check, logits, expected))
         return errors[-1]
 
-    with patch.object(self_check, "_typical_error", record):
+    with patch.object(SelfCheck, "_typical_error", record):
         Loop(AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16), backend, context=1024)
     return max(errors)
 

@@ -11,7 +11,7 @@ from tpuchat.protocol.records import Problem
 log = logging.getLogger(__name__)
 LOST_PEER_STATUS = 4  # The exit status of a rank that ends only because another one has.
 _OUT_OF_MEMORY = ("out of memory", "resource_exhausted", "can't allocate memory", "cannot allocate memory", "hbmoom")
-_MIXED_DTYPES = ("expected scalar type", "the same dtype")
+_WRONG_DTYPE = ("expected scalar type", "the same dtype", "bias type")
 _LOST_RANK = ("connection closed", "connection reset", "broken pipe", "socket closed", "pair closure", "failed to recv")
 
 
@@ -28,6 +28,12 @@ def is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _LOST_RANK)
 
 
+def _mixes_16_and_32_bits(error: BaseException) -> bool:
+    text = str(error).lower()
+    names_16_bits = "bfloat16" in text or "half" in text
+    return "mixed dtype" in text or (names_16_bits and any(phrase in text for phrase in _WRONG_DTYPE))
+
+
 def describe(error: BaseException, who: str) -> Problem:
     """Log the traceback, and return the problem to show. `who` names what failed."""
     if isinstance(error, ModelUnusable) and error.__cause__:
@@ -39,7 +45,7 @@ def describe(error: BaseException, who: str) -> Problem:
     if is_out_of_memory(error):
         fix = "Try a smaller --context, --dtype bfloat16, more chips with --tp, or a smaller model."
         return Problem(f"{who} ran out of memory: {summarize(error, 200)}", f"{fix} {problem.fix}")
-    if any(phrase in str(error) for phrase in _MIXED_DTYPES):
+    if _mixes_16_and_32_bits(error):
         return Problem(problem.cause, f"Some models' code runs only in float32, so try --dtype float32. {problem.fix}")
     return problem
 

@@ -66,7 +66,7 @@ def run_agent(spec: LaunchSpec, host_index: int) -> Problem | None:
     os.environ[LAUNCH_SPEC_VARIABLE] = msgspec.json.encode(spec).decode()
     os.environ[lifetime.PARENT_VARIABLE] = str(os.getpid())
     os.environ["PYTHONSAFEPATH"] = "1"
-    os.environ[hash_seed.VARIABLE] = hash_seed.VALUE  # On the other hosts of a slice, no front has set it.
+    os.environ[hash_seed.VARIABLE] = hash_seed.VALUE  # Only the first host of a slice inherits it from the front.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // local_ranks, 1)))
     backend_for(spec.hardware).prepare_launch(spec.hosts, host_index, local_ranks)
     load_backend_only_for(spec.hardware.device)

@@ -1,6 +1,5 @@
 """Loads a model's config, picks its class and builds it without weights, explaining any error in plain words."""
 
-import sys
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tpuchat.catalog import gguf, tensors
 from tpuchat.catalog.source import Source
 from tpuchat.engine.loading import timm_towers
-from tpuchat.errors import BadInput, summarize
+from tpuchat.errors import BadInput, pip, summarize
 
 TRUST_IT = "Read that code, and if you trust it, give --trust-remote-code."
 # The causal LM class of these types cannot read the checkpoint of the whole model, which has other names.
@@ -49,8 +48,11 @@ def _needs_own_code(name: str, error: Exception) -> BadInput:
 
 
 def missing_package(name: str, error: ImportError) -> BadInput:
+    if "cannot import name" in str(error):
+        cause = f"The code of {name} was written for another version of a package: {summarize(error)}"
+        return BadInput(cause, "If transformers now has this model, leave out --trust-remote-code.")
     cause = f"{name} needs a package that is missing: {summarize(error)}"
-    return BadInput(cause, f"Install that package with {sys.executable} -m pip, and try again.")
+    return BadInput(cause, f"Install it with: {pip('install', 'PACKAGE')}")
 
 
 def other_inputs(config: Any) -> str:
@@ -77,8 +79,9 @@ def auto_class(config: Any, name: str, with_vision_tower: bool = False) -> Any:
     """Return the Auto class that loads this model. Raise BadInput if the model does not generate text.
 
     Some models that can see have a class for their text part alone. That one is taken by default.
+    Without timm, this also registers a stub for the vision towers that come from it.
     """
-    timm_towers.leave_out_if_timm_is_missing()
+    timm_towers.register_stub_if_timm_is_missing()
     architecture = (config.architectures or [config.model_type])[0]
     if not config.is_encoder_decoder and not architecture.endswith(_NOT_GENERATIVE):
         can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

@@ -150,23 +150,24 @@ def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | No
 
     fit = adapters.check(adapter, source, skeleton("float32")) if adapter else adapters.Fit()
 
-    def spec(dtype: str, widening: ModelSpec | None = None) -> ModelSpec:
-        """`widening` is the plain model's spec, if the backend is to keep bfloat16 weights and compute in float32."""
+    def spec(dtype: str, widen: bool = False) -> ModelSpec:
+        """Build the model on the meta device. With `widen`, try to make it compute in float32 from bfloat16."""
         model, auto_class = skeleton(dtype), hf_config.auto_class(config, source.name, with_vision_tower).__name__
         if fit.vocabulary:
             embeddings.resize(model, fit.vocabulary)
         if fit.unties:
             embeddings.untie(model, model.get_output_embeddings())
         int8_patterns.update(map(wildcard, int8.weight_names(model)))
-        widened = widening is not None and backend.widen_bfloat16(model, widening.layers_read_directly(model))
+        widened = widen and backend.widen_bfloat16(model, sharded.layers_read_directly(model))
         return ModelSpec.from_model(model, source.name, auto_class, dtype, widened)
 
     alone = sharded = spec(backend.default_dtype() if options.dtype == "auto" else options.dtype)
     saved_as = config.dtype or config.get_text_config().dtype
     stored_as = saved_as if options.dtype == "auto" else getattr(torch, options.dtype)
-    is_plain = alone.was_probed and not (options.kernels or adapter or quantized)
-    if backend.widens_bfloat16 and stored_as == torch.bfloat16 and is_plain:
-        alone = spec("bfloat16", widening=alone)
+    # Only the probe can tell which weights the model reads directly, and so needs in float32.
+    can_widen = alone.was_probed and not (options.kernels or adapter or quantized)
+    if backend.widens_bfloat16 and stored_as == torch.bfloat16 and can_widen:
+        alone = spec("bfloat16", widen=True)
     if quantized and not quantized.expands:
         alone = sharded = dataclasses.replace(alone, weights=[Weight("", (quantized.stored_bytes,), 1)])
     return LoadPlan(

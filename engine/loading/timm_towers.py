@@ -8,12 +8,12 @@ from transformers.utils import is_timm_available
 
 
 class EmptyTower(PreTrainedModel):  # type: ignore[misc]
-    """It has no weights, so the tower's own are left in the files."""
+    """Stands in for a timm vision tower. It has no parameters, so the checkpoint's tower is not loaded."""
 
     _supports_sdpa = True
 
 
-def leave_out_if_timm_is_missing() -> None:
+def register_stub_if_timm_is_missing() -> None:
     if not is_timm_available():
         for config_class in (Gemma3nVisionConfig, TimmWrapperConfig):
             MODEL_MAPPING.register(config_class, EmptyTower, exist_ok=True)

@@ -16,6 +16,8 @@ from tpuchat.engine.runtime.model_runner import ModelRunner
 from tpuchat.engine.runtime.shapes import prefill_chunks
 from tpuchat.protocol.options import MAX_ALTERNATIVES, Sampling
 
+# GPT-2's logits all lie near -100, where merely rounding them to bfloat16 is a large share of their spread.
+MIN_SPREAD_IN_16_BITS = 0.05
 _CHECKED_TOKENS = 6  # After a prompt, the logits of this many tokens are compared.
 _EAGER_PROMPT_TOKENS = 6
 _SAMPLED_TOKENS = 3
@@ -33,7 +35,8 @@ class SelfCheck:
         self._model = model
         self._vocabulary = model.config.get_text_config().vocab_size
         self._prompt_tokens = min(prefill_chunks(backend, context), default=_EAGER_PROMPT_TOKENS)
-        self._tolerance = 0.01 if model.dtype == torch.float32 and backend.has_exact_float32 else 0.1
+        is_exact = model.dtype == torch.float32 and backend.has_exact_float32
+        self._tolerance, self._min_spread = (0.01, 0.0) if is_exact else (0.1, MIN_SPREAD_IN_16_BITS)
         self.reference_tokens = self._prompt_tokens + _CHECKED_TOKENS
         self.reference_logits = torch.empty(0)  # [checked tokens, vocabulary]
         self._expected: dict[int, Tensor] = {}  # The same, by the length of the prompt.
@@ -70,9 +73,9 @@ class SelfCheck:
             _logits(runner, prompt[::-1], checked[::-1])
         # Every step runs whatever the earlier ones gave, or the other ranks of a group would be left in a collective.
         with _using(runner, new):
-            errors = [_typical_error(_logits(runner, prompt, checked), expected)]
+            errors = [self._typical_error(_logits(runner, prompt, checked), expected)]
             if any(shape.kind == "verify" for shape in new):  # Above, its few rows could be forgiven as rounding.
-                errors.append(_typical_error(_logits(runner, prompt, checked, all_as_draft=True), expected))
+                errors.append(self._typical_error(_logits(runner, prompt, checked, all_as_draft=True), expected))
             sampling_fault = self._find_sampling_fault(runner, prompt, checked[0])
         if too_large := [error for error in errors if not error <= self._tolerance]:  # One may be NaN.
             return f"the logits of a step were {too_large[0]:.1%} away from a plain forward pass"
@@ -97,9 +100,13 @@ class SelfCheck:
 
         if not (draft_agrees and _host_agrees(runner, prompt, fed, self_fed, summaries)):
             return "the device and the host sampled differently from the same logits"
-        if not _typical_error(torch.stack(self_fed), host_fed) <= self._tolerance:
+        if not self._typical_error(torch.stack(self_fed), host_fed) <= self._tolerance:
             return "a step did not hand its token and position on to the next one"
         return None
+
+    def _typical_error(self, logits: Tensor, expected: Tensor) -> float:
+        """The worst error but for a third of the tokens, since rounding may send a token to another expert."""
+        return float(relative_errors(logits, expected, self._min_spread).quantile(0.6, interpolation="nearest"))
 
     def _prompt_and_checked(self, shapes: list[Shape]) -> tuple[list[int], list[int]]:
         ids = self._ids(self._prompt_tokens_for(shapes) + _CHECKED_TOKENS)
@@ -112,13 +119,12 @@ class SelfCheck:
         return [(97 + 31 * index) % self._vocabulary for index in range(count)]
 
 
-def relative_errors(logits: Tensor, expected: Tensor) -> Tensor:
+def relative_errors(logits: Tensor, expected: Tensor, min_spread: float = 0.0) -> Tensor:
     """How far each row of `logits` is from the expected one, as a share of that row's own spread.
 
-    The spread counts as at least 5% of the row's size. GPT-2's logits all lie near -100, where merely rounding
-    them to bfloat16 is a large share of their spread.
+    The spread is the row's norm after centering. It counts as at least `min_spread` times the norm before centering.
     """
-    least_spread = 0.05 * expected.norm(dim=-1) + 1e-9
+    least_spread = min_spread * expected.norm(dim=-1) + 1e-9
     logits, expected = (rows - rows.mean(-1, keepdim=True) for rows in (logits, expected))
     errors: Tensor = (logits - expected).norm(dim=-1) / expected.norm(dim=-1).maximum(least_spread)
     return errors
@@ -185,8 +191,3 @@ def _is_same(one: Sample, other: Sample) -> bool:
     assert one.logprobs and other.logprobs  # noqa: PT018
     pairs = zip(one.logprobs.top, other.logprobs.top, strict=True)
     return one.token == other.token and all(abs(ours - theirs) < 0.01 for (_, ours), (_, theirs) in pairs)
-
-
-def _typical_error(logits: Tensor, expected: Tensor) -> float:
-    """The worst error once a third of the tokens are left out, since rounding may send a token to another expert."""
-    return float(relative_errors(logits, expected).quantile(0.6, interpolation="nearest"))

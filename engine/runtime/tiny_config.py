@@ -34,10 +34,9 @@ _SPLIT_LIMITS = _by_name(
 _LIMITS = _SPLIT_LIMITS | _by_name(
     {
         256: "unpadded_vocab_size",
-        # The codes for images and audio take up the vocabulary's last two quarters.
         192: "audio_token_offset",
         128: "image_token_offset",
-        64: "codebook_size",
+        64: "codebook_size",  # Apertus 1.5 then has image tokens at ids 128 to 191, and audio tokens above them.
         32: "q_lora_rank o_lora_rank hc_lowrank kv_lora_rank moe_latent_size hidden_size_per_layer_input base_channels",
         16: "index_topk indexer_budget chunk_size mamba_chunk_size floor_scale",
         8: """sliding_window sliding_window_size window_size attention_window_size attention_chunk_size compress_rates

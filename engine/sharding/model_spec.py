@@ -52,7 +52,7 @@ class ModelSpec:
     auto_class: str
     dtype: str
     widened: bool  # Stored in bfloat16, computed in float32.
-    was_probed: bool  # If it cannot run on the meta device, what its modules do is guessed from the config.
+    was_probed: bool  # False if the model cannot run on the meta device, so its heads and cache are guesses.
     kinds: dict[str, Kind]  # Every module and parameter, by pattern.
     weights: list[Weight]
     default_rules: dict[str, str]
@@ -62,7 +62,7 @@ class ModelSpec:
     groupable: frozenset[str]  # Attention modules that read `num_key_value_groups`.
     inferred: dict[str, splitting.Inferred]  # By the pattern of the module.
     splittable: frozenset[str]  # Plain linear layers and embeddings, which can each be split by themselves.
-    read_directly: frozenset[str]  # Layers whose weights the model uses without calling them.
+    read_directly: frozenset[str]  # Layers whose weights the model may use without calling them.
     unsplittable_blocks: dict[str, str]  # Modules that the model's own plan would break, each with the reason.
     cache: list[Cached]
     activation_itemsize: int

@@ -38,8 +38,12 @@ class Probe:
     cache: list[CacheTensor] = field(default_factory=list)
 
     def read_directly(self) -> set[nn.Module]:
-        """A layer that is never called although its parent is, such as Mamba's dt_proj, is read directly."""
-        return {child for parent in self.called for child in parent.children() if child not in self.called}
+        """The linear layers and embeddings that were not called although their parent was.
+
+        The parent may multiply by such a layer's weight itself, as Mamba does with dt_proj.
+        """
+        children = {child for parent in self.called for child in parent.children()}
+        return {child for child in children - self.called if isinstance(child, nn.Linear | nn.Embedding)}
 
 
 def run(model: Any) -> Probe | None:

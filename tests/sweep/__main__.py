@@ -123,7 +123,9 @@ def main():
             flush=True,
         )
     for name in arguments.passes:
-        print(f"{name}:", dict(Counter(row[name].outcome for row in results.values()).most_common()))
+        outcomes = Counter(row[name].outcome for row in results.values())
+        compared = sum(row[name].logits_were_compared for row in results.values())
+        print(f"{name}: {dict(outcomes.most_common())}; the logits of {compared} were compared")
     if arguments.json:
         arguments.json.write_bytes(msgspec.json.encode(results))
     sys.exit(any(result.outcome in FAULTS for row in results.values() for result in row.values()))

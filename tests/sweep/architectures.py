@@ -102,7 +102,7 @@ def _repaired(config_class):
 
 def auto_class(model_type):
     """The checkpoint of a model that can see holds its vision tower too."""
-    timm_towers.leave_out_if_timm_is_missing()
+    timm_towers.register_stub_if_timm_is_missing()
     sees = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     return AutoModelForImageTextToText if sees else AutoModelForCausalLM
 

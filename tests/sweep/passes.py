@@ -25,6 +25,10 @@ from tpuchat.protocol.options import EngineOptions
 CONTEXT = 256
 _LOGPROB_TOLERANCE = 0.002  # In nats, or where the logits spread over more than one, as a share of their spread.
 _REPLY_TOKENS = 3
+# These cast a layer's input to the dtype of its weight, so they round it even where the CPU computes in float32.
+_CAST_TO_BFLOAT16 = """
+    mamba mamba2 falcon_mamba deepseek_v32 glm_moe_dsa mistral_large4 dots3_note dots3_note_text inkling2_loop
+""".split()  # noqa: SIM905
 
 
 class Pass(Struct):
@@ -50,6 +54,7 @@ PASSES = {
 class Result(Struct):
     outcome: str  # static, fallback, refused, or one of FAULTS.
     detail: str = ""
+    logits_were_compared: bool = False
 
 
 FAULTS = ("wrong", "crash", "miscounted")
@@ -77,12 +82,13 @@ def run(folder, which):
         replies = _play(loop)
     except Failure as failure:
         if _plain_transformers_fails(prepared):
-            return Result("refused", f"In {which.dtype}, it fails in plain transformers too.")
+            return Result("refused", f"{failure.problem.cause}. Plain transformers fails in {which.dtype} too.")
         return Result("crash", failure.problem.cause)
     plan, loaded = prepared.plan, read_back(prepared.plan, model, loop.runner.cache.bytes if loop.runner else 0, group)
 
     # In a tiny random model, rounding to bfloat16 picks other experts and keys, so its logits cannot be compared.
-    is_exact = which.dtype == "float32" or not _rounds_activations(loop, model)
+    computes_in_float32 = which.dtype == "float32" or prepared.spec.widened
+    is_exact = computes_in_float32 and not (prepared.spec.widened and prepared.config.model_type in _CAST_TO_BFLOAT16)
     if is_exact and group.is_rank_zero and (error := _largest_error(replies, prepared)) > _LOGPROB_TOLERANCE:
         return Result("wrong", f"A log-probability is {error:.3f} away from generate()'s.")
     if plan.weight_bytes_per_rank != loaded.weight_bytes_per_rank:
@@ -91,7 +97,7 @@ def run(folder, which):
         return Result("miscounted", f"Cache: {plan.cache_bytes_per_rank} for {loaded.cache_bytes_per_rank}.")
     notices = [event.text for event in events if isinstance(event, Notice)]
     notices += loop.notices + [f"It compiled {one.shape} mid-chat." for one in loop.compiles if one.unexpected]
-    return Result("static" if loop.runner else "fallback", " ".join(notices))
+    return Result("static" if loop.runner else "fallback", " ".join(notices), is_exact)
 
 
 def _play(loop):
@@ -116,15 +122,6 @@ def _plain_transformers_fails(prepared):
     except RuntimeError:
         return True
     return False
-
-
-def _rounds_activations(loop, model):
-    """Whether any layer is given bfloat16. Some models cast a layer's input to the dtype of its weight."""
-    dtypes = set()
-    for module in model.modules():
-        module.register_forward_pre_hook(lambda _, given: dtypes.update(getattr(one, "dtype", None) for one in given))
-    loop.reply([9, 10, 11], 1)
-    return torch.bfloat16 in dtypes
 
 
 def _largest_error(replies, prepared):

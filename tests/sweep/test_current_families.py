@@ -32,6 +32,7 @@ def assert_served_by_the_static_loop(tmp_path, model_types, *passes):
         notice = "Prompts are read one token at a time" if model_type == "jamba" else ""
         found = {name: (result["outcome"], result["detail"].partition(",")[0]) for name, result in row.items()}
         assert (model_type, found) == (model_type, dict.fromkeys(passes, ("static", notice)))
+        assert all(result["logits_were_compared"] for result in row.values())
 
 
 @pytest.mark.parametrize("batch", range(2))

@@ -15,29 +15,34 @@ _MOST_TOKENS = 8  # With more new tokens than this, torch's own kernel is faster
 
 
 def install(model: Any) -> None:
-    if _used_for_text(model) == "sdpa" and model.is_backend_compatible():
-        model.set_attn_implementation(_replaced(model.config, "sdpa", _NAME))
+    if _text_implementation(model) == "sdpa" and model.is_backend_compatible():
+        model.set_attn_implementation(_swap_implementation(model.config, "sdpa", _NAME))
 
 
 def uninstall(model: Any) -> None:
-    if _used_for_text(model) == _NAME:
-        model.set_attn_implementation(_replaced(model.config, _NAME, "sdpa"))
+    if _text_implementation(model) == _NAME:
+        model.set_attn_implementation(_swap_implementation(model.config, _NAME, "sdpa"))
 
 
-def _used_for_text(model: Any) -> str:
+def _text_implementation(model: Any) -> str:
     name: str = model.config.get_text_config()._attn_implementation
     return name
 
 
-def _replaced(config: Any, old: str, new: str) -> dict[str, Any]:
-    """The attention of a model, under "", and of each of its parts. Some vision towers can use no other than theirs."""
-    parts = {name: _replaced(part, old, new) for name in config.sub_configs if (part := getattr(config, name))}
+def _swap_implementation(config: Any, old: str, new: str) -> dict[str, Any]:
+    """Return the argument for `set_attn_implementation` that changes `old` to `new`, in sub-configs too.
+
+    The key "" means the config itself. Other implementations are kept, since some vision towers can only be eager.
+    """
+    parts = {
+        name: _swap_implementation(part, old, new) for name in config.sub_configs if (part := getattr(config, name))
+    }
     return parts | {"": new if config._attn_implementation == old else config._attn_implementation}
 
 
 def serves(model: Any, cache: Any) -> bool:
     """Whether every layer's decode step will go through our kernel."""
-    if not kernels.loaded or _used_for_text(model) != _NAME:
+    if not kernels.loaded or _text_implementation(model) != _NAME:
         return False
     has_softcap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None) is not None
     layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]

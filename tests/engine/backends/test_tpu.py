@@ -78,7 +78,8 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
 
 def test_a_second_start_loads_its_programs_and_a_corrupt_cache_costs_only_a_notice(tpu, saved, home, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
-    seeds = iter("122")  # Gemma loops over a set of strings, which seeds 1 and 2 put in different orders.
+    # Seeds 1 and 2 order Gemma's layer types differently. Unless the engine overrides them, it misses the cache.
+    seeds = iter("122")
 
     def start():
         monkeypatch.setenv("PYTHONHASHSEED", next(seeds))

@@ -81,11 +81,20 @@ def test_running_out_of_memory_names_the_cures():
     assert "--context" in problem.fix
 
 
-@pytest.mark.parametrize("multiply", [torch.matmul, torch.nn.functional.linear, partial(torch.einsum, "ab,bc->ac")])
-def test_model_code_that_mixes_dtypes_is_told_to_use_float32(multiply):
+@pytest.mark.parametrize(
+    ("operation", "dtype", "is_advised"),
+    [
+        (torch.matmul, torch.bfloat16, True),
+        (partial(torch.einsum, "ab,bc->ac"), torch.float16, True),
+        (lambda x, weight: torch.conv1d(x, weight[..., None], weight[0]), torch.bfloat16, True),
+        (lambda x, weight: torch.layer_norm(x, [2], weight[0]), torch.bfloat16, True),
+        (torch.matmul, torch.int64, False),
+    ],
+)
+def test_float32_is_advised_for_code_that_mixes_it_with_16_bits(operation, dtype, is_advised):
     with pytest.raises(RuntimeError) as caught:
-        multiply(torch.ones(2, 2), torch.ones(2, 2, dtype=torch.bfloat16))
-    assert "--dtype float32" in failures.describe(caught.value, "The model").fix
+        operation(torch.ones(2, 2), torch.ones(2, 2, dtype=dtype))
+    assert ("--dtype float32" in failures.describe(caught.value, "The model").fix) == is_advised
 
 
 def test_chips_that_torch_cannot_see_are_an_error_and_never_the_cpu(monkeypatch):

@@ -280,6 +280,14 @@ def test_a_package_that_the_model_needs_is_named(folder):
     assert "no_such_package" in message
 
 
+def test_code_for_an_older_transformers_is_not_told_to_install_a_package(folder):
+    (folder / "own.py").write_text("from transformers.utils import removed_long_ago\n")
+    set_config(folder, auto_map={"AutoModelForCausalLM": "own.Model"})
+    message = refusal(load, folder, trust_remote_code=True)
+    assert "another version of a package" in message
+    assert "pip" not in message
+
+
 def test_emu3_is_loaded_by_the_class_that_saved_it():
     config = Emu3Config(architectures=["Emu3ForConditionalGeneration"])
     assert hf_config.auto_class(config, "emu3") is AutoModelForImageTextToText

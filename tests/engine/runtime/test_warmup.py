@@ -8,7 +8,7 @@ from tests.support.backends import Faulty, forgets
 from tests.support.driving import refusal
 from tests.support.loop import Loop, assert_tokens_are_transformers
 from tpuchat.engine.backends.step import Compilation
-from tpuchat.engine.runtime.self_check import relative_errors
+from tpuchat.engine.runtime.self_check import MIN_SPREAD_IN_16_BITS, SelfCheck, relative_errors
 from tpuchat.engine.runtime.span_cache import SpanCache
 from tpuchat.protocol.records import Problem
 
@@ -60,8 +60,14 @@ def test_a_fast_program_that_is_wrong_gives_way_to_the_plain_path(kind, tokens, 
 
 def test_logits_far_from_zero_may_be_rounded_to_bfloat16_but_not_be_wrong():
     expected = torch.randn(6, 1000, generator=torch.Generator().manual_seed(0)) - 100
-    assert relative_errors(expected.bfloat16().float(), expected).max() < 0.05
-    assert relative_errors(expected.flip(0), expected).min() > 0.2
+    assert relative_errors(expected.bfloat16().float(), expected, MIN_SPREAD_IN_16_BITS).max() < 0.05
+    assert relative_errors(expected.flip(0), expected, MIN_SPREAD_IN_16_BITS).min() > 0.2
+
+
+def test_in_float32_logits_far_from_zero_are_held_to_their_own_spread():
+    model, expected = tiny.model("llama"), torch.randn(6, 1000, generator=torch.Generator().manual_seed(0)) - 100
+    error = SelfCheck(model, backends.Padded(), 512)._typical_error(expected * 1.04, expected)
+    assert error == pytest.approx(0.04, rel=0.01)
 
 
 def test_with_the_fast_path_off_none_of_it_is_built():
@@ -192,6 +198,7 @@ def model_that_forgets_where_it_is():
         (guided_model, "guidance_scale"),
         (model_that_forgets_where_it_is, "away from a plain forward pass"),
         (lambda: tiny.model("openai-gpt", max_position_embeddings=512), "standard cache"),
+        (lambda: tiny.model("minimax", num_local_experts=4), "a cache class of its own"),
     ],
 )
 def test_a_model_that_the_loop_cannot_serve_falls_back_with_a_notice(make, why):
