@@ -3,6 +3,7 @@
 Each model runs a TPU's steps on the CPU, in bfloat16: once as they are, and once with decode's cache writes lost.
 """
 
+import logging
 from typing import Any
 from unittest.mock import patch
 
@@ -38,6 +39,7 @@ def largest_error(name: str, backend: Any) -> float:
 
 def main() -> None:
     torch.set_grad_enabled(False)
+    logging.disable(logging.WARNING)  # Each planted fault would be logged with a traceback.
     for name in MODELS:
         rounding = largest_error(name, backends.AsTpu())
         fault = largest_error(name, backends.Faulty(1, backends.forgets(lambda step: step.kv_buffers)))
