@@ -1,6 +1,7 @@
 import asyncio
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -10,6 +11,9 @@ from hypothesis import settings
 os.environ.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ["OMP_NUM_THREADS"] = "1"  # Test processes run side by side, and idle OpenMP threads spin.
 os.environ.pop("TPU_WORKER_HOSTNAMES", None)
+
+# A shell starts a background job with SIGINT ignored, and its children inherit that. Several tests send Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
