@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tpuchat import chips
-from tpuchat.doctor import envfile, host, software, variables
+from tpuchat.doctor import envfile, host, hub, software, variables
 from tpuchat.doctor.findings import Report
 
 _WORST_FIRST = ("error", "warning", "ok")
@@ -17,7 +17,7 @@ def examine(env_file: Path | None = None, root: Path = Path("/"), environ: Mappi
     in_file = envfile.read(env_file) if env_file else None
     present = chips.on_the_bus(root)
     with ThreadPoolExecutor() as pool:
-        hub = pool.submit(software.hub_access)
+        hub_access = pool.submit(hub.hub_access)
         torch = software.probe_torch(environ)
     on_tpu = bool(present) or torch.device == "tpu"
     findings = [
@@ -31,7 +31,7 @@ def examine(env_file: Path | None = None, root: Path = Path("/"), environ: Mappi
         *([host.tcmalloc(environ, root)] if on_tpu else []),
         *host.free_disk(),
         host.compiler(environ),
-        hub.result(),
+        hub_access.result(),
     ]
     device = None if present and torch.device != "tpu" else torch.device
     return Report(device, torch.chips, sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.level)))

@@ -1,8 +1,7 @@
-"""Checks the installed packages, the devices that torch sees, and access to the Hub."""
+"""Checks the installed packages, and the devices that torch sees."""
 
 import importlib.metadata
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -14,10 +13,9 @@ from packaging.requirements import Requirement
 
 from tpuchat import chips, text
 from tpuchat.doctor.findings import Finding
-from tpuchat.errors import install_command, pip, summarize
+from tpuchat.errors import install_command, pip
 
 _PROBE_TIMEOUT_SECONDS = 120
-_HUB_SECONDS = 5
 _ANSWER = "tpuchat-probe "
 # This script imports torch and counts the devices, neither of which opens a chip.
 _PROBE = f"""
@@ -102,27 +100,6 @@ def chips_seen(torch: TorchProbe, present: list[chips.Chip]) -> Finding:
         return Finding("warning", "chips", message, "unset TPU_VISIBLE_DEVICES TPU_VISIBLE_CHIPS")
     used = {"tpu": "", "cuda": f" Models will run on {text.plural(torch.chips or 0, 'GPU')}."}
     return Finding("ok", "chips", message + used.get(torch.device or "", " Models will run on the CPU."))
-
-
-def hub_access() -> Finding:
-    import httpx2
-    from huggingface_hub import constants, get_session
-
-    endpoint = constants.ENDPOINT
-    if constants.HF_HUB_OFFLINE:
-        return Finding("warning", "hub", "HF_HUB_OFFLINE is set, so only cached models load.", "unset HF_HUB_OFFLINE")
-    fix = "unset HF_ENDPOINT" if "HF_ENDPOINT" in os.environ else f"curl -vI {shlex.quote(endpoint)}"
-    try:
-        url = f"{endpoint}/api/models/HuggingFaceTB/SmolLM2-360M-Instruct"
-        status = get_session().get(url, timeout=_HUB_SECONDS).status_code
-    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-        message = f"Cannot reach {endpoint}, so only cached models load: {summarize(error, 120)}"
-        return Finding("warning", "hub", message, fix)
-    if status == 200:
-        return Finding("ok", "hub", f"{endpoint} answers.")
-    return Finding(
-        "warning", "hub", f"{endpoint} answers with HTTP {status}.", "hf auth login" if status == 429 else fix
-    )
 
 
 def _installed(package: str) -> str | None:
