@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks import as_gguf
-from tpuchat.catalog.source import locate
+from tpuchat.catalog.locate import locate
 from tpuchat.protocol.records import Setup, Speed, Trial
 
 

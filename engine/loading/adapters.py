@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tpuchat.catalog import contents
-from tpuchat.catalog.source import Source, locate
+from tpuchat.catalog.locate import locate
+from tpuchat.catalog.source import Source
 from tpuchat.catalog.weight_files import ADAPTER_CONFIG
 from tpuchat.config.settings import model_key
 from tpuchat.engine.loading import adapter_weights, embeddings, hot_swap, leftovers, peft_keys, wrappers

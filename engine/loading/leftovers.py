@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers.modeling_utils import str_to_torch_dtype
 
 from tpuchat.catalog import tensors, weight_files
-from tpuchat.catalog.source import Source, locate
+from tpuchat.catalog.locate import locate
+from tpuchat.catalog.source import Source
 from tpuchat.catalog.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tpuchat.config.settings import model_key
 from tpuchat.engine.loading import adapter_weights, peft_keys, state_dict, wrappers

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from huggingface_hub import metadata_load, snapshot_download
 
 from tpuchat.catalog import hub
-from tpuchat.catalog.source import Source, locate
+from tpuchat.catalog.locate import locate
+from tpuchat.catalog.source import Source
 from tpuchat.config.settings import model_key
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.errors import BadInput, Failure

@@ -12,7 +12,7 @@ import msgspec
 import torch
 from transformers import AutoModelForCausalLM
 
-from tpuchat.catalog.source import locate
+from tpuchat.catalog.locate import locate
 from tpuchat.protocol.records import Setup, Speed, Trial
 
 _BANDWIDTH_BYTES = 512 * 1024**2  # Beyond any CPU's cache.

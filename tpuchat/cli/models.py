@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tpuchat import text
 from tpuchat.catalog import hub, local
 from tpuchat.catalog.download import fetch_weights
-from tpuchat.catalog.source import locate
+from tpuchat.catalog.locate import locate
 from tpuchat.cli import arguments, flags, output
 from tpuchat.config.settings import Settings, model_key
 from tpuchat.engine.backends.autoload import load_backend_only_for

@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tpuchat.catalog.source import locate
+from tpuchat.catalog.locate import locate
 from tpuchat.client.connection import Unusable, connect
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.config import chat_settings

@@ -17,7 +17,7 @@ from tests.support.loading import load, prepare
 from tests.support.loop import Loop, assert_tokens_are_transformers
 from tpuchat.catalog import local
 from tpuchat.catalog.download import fetch_weights
-from tpuchat.catalog.source import locate
+from tpuchat.catalog.locate import locate
 from tpuchat.client import process
 from tpuchat.engine.inspect.summary import describe
 from tpuchat.engine.loading import weights

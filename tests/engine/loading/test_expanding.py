@@ -11,7 +11,7 @@ from tests.support import packed, tiny
 from tests.support.driving import play_models, refusal
 from tests.support.loading import load, prepare
 from tests.support.loop import assert_tokens_are_transformers
-from tpuchat.catalog.source import locate
+from tpuchat.catalog.locate import locate
 from tpuchat.engine.loading import dequantize, state_dict
 
 
