@@ -32,11 +32,28 @@ def without_network():
     return ["unshare", "-n"] if allowed else []
 
 
+def made_up_host(root, pci_id="0x006f", chips=4, nodes=None):
+    """Write the sysfs and /dev of a host, by default with four v6e chips. It has a network card of the same vendor."""
+    (root / "dev/vfio").mkdir(parents=True)
+    (root / "tmp").mkdir()
+    for number, device_id in enumerate([pci_id] * chips + ["0x0042"]):
+        (device := root / f"sys/bus/pci/devices/0000:00:0{number}.0").mkdir(parents=True)
+        (device / "vendor").write_text("0x1ae0\n")
+        (device / "device").write_text(f"{device_id}\n")
+        (device / "iommu_group").symlink_to(f"../../../kernel/iommu_groups/{number}")
+        if number < (chips if nodes is None else nodes):
+            (root / f"dev/vfio/{number}").touch()
+    return root
+
+
 @dataclass
 class Simulator:
     built: Path
     folder: Path
     threads: int = 8
+
+    def __post_init__(self):
+        made_up_host(self.folder, "0x0062")
 
     @property
     def environment(self):
@@ -52,6 +69,10 @@ class Simulator:
             "TPU_SIM_FOLDER": str(self.folder),
             "TPU_SIM_TRACE": str(self.folder / "trace"),
         }
+
+    def libtpu_environment(self, rank=0):
+        """The variables as they were when this rank last started the plugin."""
+        return dict(one.split("=", 1) for one in (self.folder / f"environment-{rank}").read_text().split("\0")[:-1])
 
     def take_counts(self, rank=None):
         """What happened below torch_tpu since the last call: how often, and under `EVENT_bytes`, how many bytes."""

@@ -8,7 +8,10 @@
 //   TPU_SIM_LIBTPU   with TPU_SIM_DUMP, the path of the libtpu that the programs are meant for
 //   TPU_SIM_MAILBOX  the folder through which ranks swap inputs
 //   TPU_SIM_REFUSE   a message with which starting the client fails, as a busy chip's does
+//   TPU_SIM_FOLDER   holds the chips' nodes in dev/vfio, and gets environment-RANK, which is what libtpu would read
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -66,8 +69,31 @@ void finish(PJRT_Event* event) {
 
 // The client and its one device.
 
+std::string visible_chips;
+
+// libtpu reads its variables here, once. Changing them later has no effect.
+PJRT_Error* initialize(PJRT_Plugin_Initialize_Args* args) {
+  const char *visible = std::getenv("TPU_VISIBLE_CHIPS"), *own_rank = std::getenv("RANK");
+  visible_chips = visible ? visible : "0,1,2,3";
+  std::ofstream record(std::getenv("TPU_SIM_FOLDER") + ("/environment-" + std::string(own_rank ? own_rank : "0")));
+  for (char** variable = environ; *variable; variable++) record << *variable << '\0';
+  return cpu->PJRT_Plugin_Initialize(args);
+}
+
+// A VFIO node can be open in one process at a time. A lock on a plain file stands in for that.
+PJRT_Error* open_visible_chips() {
+  for (char chip : visible_chips) {
+    if (chip == ',') continue;
+    const std::string node = std::getenv("TPU_SIM_FOLDER") + ("/dev/vfio/" + std::string(1, chip));
+    if (flock(open(node.c_str(), O_RDWR | O_CLOEXEC), LOCK_EX | LOCK_NB))
+      return refuse(("open(" + node + "): Device or resource busy").c_str());
+  }
+  return nullptr;
+}
+
 PJRT_Error* create_client(PJRT_Client_Create_Args* args) {
   if (const char* message = std::getenv("TPU_SIM_REFUSE")) return refuse(message);
+  if (PJRT_Error* error = open_visible_chips()) return error;
   if (const char* size = std::getenv("WORLD_SIZE")) ranks = std::atoi(size), rank = std::atoi(std::getenv("RANK"));
   PJRT_NamedValue count = {};
   count.struct_size = PJRT_NamedValue_STRUCT_SIZE;
@@ -291,6 +317,7 @@ PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
 }
 
 PJRT_Api overridden(PJRT_Api api) {
+  api.PJRT_Plugin_Initialize = initialize;
   api.PJRT_Client_Create = create_client;
   api.PJRT_Client_AddressableDevices = own_device_only;
   api.PJRT_LoadedExecutable_AddressableDevices = own_device_only;

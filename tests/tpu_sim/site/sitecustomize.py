@@ -1,4 +1,4 @@
-"""Loaded by every Python process under the simulator. It makes torch_tpu find chips and load plugin.cpp."""
+"""Loaded by every Python process under the simulator. It makes torch_tpu and tpuchat find chips."""
 
 import importlib.machinery
 import os
@@ -18,6 +18,13 @@ def before_torch():
 def fit_four_chips(hardware):
     hardware.get_tpu_device_name = lambda: "TPU v5p"
     hardware._scan_pci_tpus = lambda: (4, hardware._V5P_TOPOLOGY)
+
+
+def find_the_made_up_chips(chips):
+    folder, scan = os.environ["TPU_SIM_FOLDER"], chips.on_the_bus
+    chips.on_the_bus = lambda root=None: [
+        chips.Chip(chip.generation, folder + chip.node) for chip in scan(chips.Path(folder))
+    ]
 
 
 def replace_tpu_only_operations(torch):
@@ -69,5 +76,9 @@ class PatchingFinder:
         return spec
 
 
-PATCHES = {"torch": replace_tpu_only_operations, "torch_tpu._internal.utils.hardware": fit_four_chips}
+PATCHES = {
+    "torch": replace_tpu_only_operations,
+    "torch_tpu._internal.utils.hardware": fit_four_chips,
+    "tpuchat.chips": find_the_made_up_chips,
+}
 sys.meta_path.insert(0, PatchingFinder)
