@@ -28,14 +28,16 @@ def launch(options: EngineOptions, front: FrontLink) -> Problem:
     rendezvous = Rendezvous(hosts, options, front.send) if len(hosts) > 1 else None
 
     front.send(Progress(Phase.STARTING, "Reading the model's config"))
-    prepared = load_plan.prepare(options, hardware)
+    prepared = load_plan.prepare(options, hardware, on_update=weights.download_progress(front.send))
     weights.require_loadable(prepared)
     front.send(Planned(model, hardware.device, prepared.files))
     for notice in _notices(prepared):
         front.send(Notice(notice))
     for notice in prepared.adapter_notices():
         front.send(Notice(notice, about_adapter=True))
+    backend.reserve(prepared.plan.tp_size // hardware.hosts, front.send)
     if prepared.plan.tp_size == 1:
+        backend.prepare_single_rank()
         if prepared.loads_from_copy:
             weights.prepare_host(prepared, front.send)
         run_driver(front, options, lambda: prepared, backend, ControlGroup())
@@ -52,8 +54,6 @@ def launch(options: EngineOptions, front: FrontLink) -> Problem:
 
 def _notices(prepared: load_plan.LoadPlan) -> Iterator[str]:
     options, hardware, plan, source = prepared.options, prepared.hardware, prepared.plan, prepared.source
-    if source.unreachable:
-        yield f"Using the cached copy of {source.name}. {source.unreachable}"
     yield from preflight.notices(source, prepared.adapter, prepared.config, options.trust_remote_code)
     choice = f"Using {hardware.name}: {hardware.reason}."
     if plan.tp_size > 1 or hardware.count > 1:

@@ -4,34 +4,45 @@ Nothing here opens a chip, so it is safe to call while another process is using 
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tpuchat.errors import BadInput
+from tpuchat.text import one_line
+
 GIB = 1024**3
+VISIBILITY_VARIABLES = ("TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS")  # If both are set, the first one counts.
 GOOGLE_PCI_VENDOR = "0x1ae0"
+TPUCHAT_ENGINE = "a tpuchat engine"  # Stands in for its long command line.
 
 
 @dataclass(frozen=True)
 class Generation:
     name: str
     pci_id: str
-    memory_bytes: int  # For each device that torch sees. A v7 chip is two devices.
+    memory_bytes: int  # The HBM that libtpu offers to programs, for each device that torch sees.
     bytes_per_second: float  # The HBM bandwidth.
     topologies: dict[int, str]  # The topology for each number of ranks that one host can run.
+    slice_topologies: dict[int, str]  # The usual TORCH_TPU_TOPOLOGY for each number of ranks on several hosts.
+    devices_per_chip: int = 1
 
 
 _CUBE = {1: "1x1x1", 2: "1x2x1", 4: "2x2x1", 8: "2x2x2"}
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4"}
+_CUBE_SLICES = {8: "2,2,2", 16: "2,2,4", 32: "2,4,4", 64: "4,4,4", 128: "4,4,8", 256: "4,8,8"}
+_FLAT_SLICES = {8: "2,4,1", 16: "4,4,1", 32: "4,8,1", 64: "8,8,1", 128: "8,16,1", 256: "16,16,1"}
+_V7 = {1: "1x1x1x1", 2: "1x1x1x2", 4: "1x2x1x2", 8: "2x2x1x2"}
+_V7_SLICES = {2 * chip_count: f"{topology},2" for chip_count, topology in _CUBE_SLICES.items()}
 GENERATIONS = {
     generation.name: generation
     for generation in (
-        Generation("v4", "0x005e", 32 * GIB, 1200e9, _CUBE),
-        Generation("v5e", "0x0063", 16 * GIB, 820e9, _FLAT),
-        Generation("v5p", "0x0062", 95 * GIB, 2765e9, _CUBE),
-        Generation("v6e", "0x006f", 32 * GIB, 1638e9, _FLAT),
-        Generation("v7", "0x0076", 96 * GIB, 3690e9, {2: "1x1x1x2", 4: "1x2x1x2", 8: "2x2x1x2"}),
+        Generation("v4", "0x005e", int(30.75 * GIB), 1200e9, _CUBE, _CUBE_SLICES),
+        Generation("v5e", "0x0063", int(15.75 * GIB), 820e9, _FLAT, _FLAT_SLICES),
+        Generation("v5p", "0x0062", 95 * GIB, 2765e9, _CUBE, _CUBE_SLICES),
+        Generation("v6e", "0x006f", int(31.24 * GIB), 1638e9, _FLAT, _FLAT_SLICES),
+        Generation("v7", "0x0076", int(94.75 * GIB), 3690e9, _V7, _V7_SLICES, devices_per_chip=2),
     )
 }
 
@@ -66,6 +77,34 @@ def on_the_bus(root: Path = Path("/")) -> list[Chip]:
     return chips
 
 
+def nodes_of(present: list[Chip]) -> dict[int, str]:
+    """Return the node of each usable chip, by its index. We take libtpu to number them in the order of the PCI bus."""
+    return dict(enumerate(chip.node for chip in present if chip.node))
+
+
+def visible_nodes(present: list[Chip], environ: Mapping[str, str]) -> dict[int, str]:
+    """Like `nodes_of`, but without the chips that the user has hidden."""
+    nodes = nodes_of(present)
+    if not (name := next(filter(environ.get, VISIBILITY_VARIABLES), None)):
+        return nodes
+    listed = [entry.strip() for entry in environ[name].split(",") if entry.strip()]
+    if not listed or len(set(listed)) < len(listed) or not set(listed) <= set(map(str, nodes)):
+        cause = f"{name} is {one_line(environ[name], 60)!r}, and this host's chips are {', '.join(map(str, nodes))}."
+        raise BadInput(cause, f"List some of those, each once and with commas between, or run: unset {name}")
+    return {index: nodes[index] for index in sorted(map(int, listed))}
+
+
+def named(indices: list[int]) -> str:
+    """Name some chips, as in "chip 2" or "chips 2, 3"."""
+    return f"{'chips' if len(indices) > 1 else 'chip'} {', '.join(map(str, indices))}"
+
+
+def slice_hosts(environ: Mapping[str, str]) -> list[str]:
+    """Return the hosts that TPU_WORKER_HOSTNAMES lists. On Kaggle it may hold the text of a warning, which is none."""
+    names = [name.strip() for name in environ.get("TPU_WORKER_HOSTNAMES", "").split(",") if name.strip()]
+    return [] if any(" " in name for name in names) else names
+
+
 def holders(files: set[str], root: Path = Path("/")) -> list[Holder]:
     """Return the other processes that have one of `files` open. Only root can see other users' processes."""
     return [
@@ -81,6 +120,8 @@ def process(pid: int, root: Path = Path("/")) -> Holder:
         command = (root / f"proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace")
     except OSError:
         command = ""
+    if "tpuchat.engine" in command:
+        return Holder(pid, TPUCHAT_ENGINE)
     return Holder(pid, command.strip()[:120] or "command unknown")
 
 

@@ -7,10 +7,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from tpuchat import toolchain
 from tpuchat.engine.backends import int8
 from tpuchat.engine.backends.step import Compilation, Shape, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.errors import Failure, summarize
+from tpuchat.protocol.messages import Emit
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import RankReading
 
@@ -32,6 +34,7 @@ class Backend:
     hub_kernel_packages: tuple[str, ...] = ("kernels",)  # What --kernels needs, and the extra that installs it.
     hub_kernel_extra = "kernels"
 
+    memory_margin = 0.0  # The share of a device's memory that no plan may use.
     ranks_share_memory = False
     runs_quantized = True
     widens_bfloat16 = False  # Whether it implements `widen_bfloat16`.
@@ -71,6 +74,12 @@ class Backend:
 
     # Starting
 
+    def reserve(self, local_ranks: int, emit: Emit) -> None:
+        """Choose free chips for this host's ranks, and wait for them if need be."""
+
+    def prepare_single_rank(self) -> None:
+        """Set the environment for a model that runs in this process alone."""
+
     def prepare_launch(self, hosts: list[str], host_index: int, local_ranks: int) -> None:
         """Set the environment that the ranks of this host will inherit from torchrun."""
 
@@ -91,6 +100,9 @@ class Backend:
         return Failure(f"The {self.name} is there but did not start: {summarize(error)}", SEE_THE_DOCTOR)
 
     # Running a model
+
+    def compute_in(self, dtype: str) -> None:
+        """Set the device up for a model of this dtype."""
 
     def widen_bfloat16(self, model: Any, read_directly: Collection[torch.nn.Module] = ()) -> bool:
         """Make the model compute in float32 from weights that stay in bfloat16. Returns whether it could.
@@ -140,6 +152,8 @@ class Backend:
 
     def why_no_compiler(self) -> str | None:
         """A notice for the user if nothing can be compiled on this host."""
+        if self.compiler == "inductor" and not toolchain.has_python_headers():
+            return f"Python.h is missing, so the model runs eagerly. To make it faster: {toolchain.INSTALL_HEADERS}"
         return None
 
     def compile(self, function: _Function, **options: Any) -> _Function:

@@ -6,7 +6,7 @@ import os
 import psutil
 import torch
 
-from tpuchat import chips
+from tpuchat import chips, gpus
 from tpuchat.engine.backends.autoload import has_libtpu
 from tpuchat.engine.backends.base import SEE_THE_DOCTOR
 from tpuchat.errors import BadInput, Failure, install_hint
@@ -23,10 +23,8 @@ def find_hardware(options: EngineOptions) -> tuple[list[str], Hardware]:
     TPU_WORKER_HOSTNAMES is used only when the model will run on TPUs, or when several ranks are asked for.
     """
     hosts = [name for given in options.hosts for name in given.split(",") if name]
-    if not hosts and options.tp != 1:
-        listed = [name for name in os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",") if name]
-        if options.tp != "auto" or detect(options.device).device == "tpu":
-            hosts = listed
+    if not hosts and options.tp != 1 and (options.tp != "auto" or detect(options.device).device == "tpu"):
+        hosts = chips.slice_hosts(os.environ)
     return hosts, detect(options.device, max(len(hosts), 1))
 
 
@@ -44,9 +42,14 @@ def detect(wanted: str, hosts: int = 1) -> Hardware:
         return _cuda(wanted, hosts)
     if wanted == "tpu":
         raise BadInput("--device tpu was given, but this host has no TPU chip on its PCI bus.", SEE_THE_DOCTOR)
+    unused_gpu = gpus.why_unused(torch.version.cuda, os.environ)
+    if wanted == "cuda" and unused_gpu:
+        raise BadInput(f"--device cuda was given, but {unused_gpu.cause}.", f"Run: {unused_gpu.fix}")
     if wanted == "cuda":
         why = "no GPU is visible" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
         raise BadInput(f"--device cuda was given, but {why}.", "Check nvidia-smi and the torch build, or use the CPU.")
+    if unused_gpu:
+        return _cpu(f"this host has an NVIDIA GPU, but {unused_gpu.cause}. `tpuchat doctor` gives the fix", hosts)
     return _cpu("no TPU or CUDA device was found", hosts)
 
 
@@ -61,8 +64,9 @@ def _tpu(wanted: str, hosts: int) -> Hardware:
     generation = chips.GENERATIONS.get(name)
     if generation is None:
         raise Failure(f"This version of tpuchat does not know the chip {name!r}.", "Upgrade tpuchat.")
-    count = torch.accelerator.device_count()
-    reason = "--device tpu was given" if wanted == "tpu" else f"{plural(count, 'TPU chip')} found"
+    count = len(chips.visible_nodes(chips.on_the_bus(), os.environ))  # torch counts the hidden ones too.
+    found = "found" if count == torch.accelerator.device_count() else "visible"
+    reason = "--device tpu was given" if wanted == "tpu" else f"{plural(count, 'TPU chip')} {found}"
     sizes = [count * hosts] if hosts > 1 else [size for size in generation.topologies if size <= count]
     return _of_generation(generation, reason, count, sizes, hosts)
 

@@ -47,6 +47,7 @@ def _serve(args: AgentArgs) -> Problem | None:
     environment.prepare(EngineOptions())
     from torch.distributed import DistError
 
+    from tpuchat.engine.backends.registry import backend_for
     from tpuchat.engine.distributed import launcher
     from tpuchat.engine.distributed.rendezvous import WorkerRendezvous
     from tpuchat.engine.loading import weights
@@ -56,6 +57,7 @@ def _serve(args: AgentArgs) -> Problem | None:
         spec = rendezvous.wait_for_spec()
         try:
             _require_trust(spec.options, args)
+            backend_for(spec.hardware).reserve(spec.local_ranks, rendezvous.note)
             weights.prepare_host(spec.load_plan(), rendezvous.note)
         except Exception as error:
             problem = describe(error, "The worker")

@@ -14,7 +14,7 @@ import psutil
 import torch
 from msgspec.structs import replace
 
-from tpuchat import exits, paths
+from tpuchat import exits, paths, tcmalloc
 from tpuchat.engine import hash_seed, lifetime
 from tpuchat.engine.backends.autoload import load_backend_only_for
 from tpuchat.engine.backends.libtpu_flags import set_libtpu_flags
@@ -51,6 +51,10 @@ class LaunchSpec(msgspec.Struct, frozen=True, kw_only=True):
             hosts=hosts,
         )
 
+    @property
+    def local_ranks(self) -> int:
+        return self.ranks // max(len(self.hosts), 1)
+
     def load_plan(self) -> LoadPlan:
         """The first host's plan, with the same commits of the model and the adapter, as this host finds their files."""
         return prepare(self.pinned, self.hardware, self.adapter_commit)
@@ -62,7 +66,7 @@ def run_agent(spec: LaunchSpec, host_index: int) -> Problem | None:
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    local_ranks = spec.ranks // max(len(spec.hosts), 1)
+    local_ranks = spec.local_ranks
     os.environ[LAUNCH_SPEC_VARIABLE] = msgspec.json.encode(spec).decode()
     os.environ[lifetime.PARENT_VARIABLE] = str(os.getpid())
     os.environ["PYTHONSAFEPATH"] = "1"
@@ -71,6 +75,7 @@ def run_agent(spec: LaunchSpec, host_index: int) -> Problem | None:
     backend_for(spec.hardware).prepare_launch(spec.hosts, host_index, local_ranks)
     load_backend_only_for(spec.hardware.device)
     set_libtpu_flags(spec.options)  # The other hosts of a slice learn the options only now.
+    os.environb.update(tcmalloc.preloaded(dict(os.environb)))  # And no front has done this for them.
     flags = _across_hosts(spec, host_index) if spec.hosts else on_loopback()
     logs = f"--log-dir={paths.scratch_folder() / 'torchrun'}"
     threading.Thread(target=_end_remaining_ranks, daemon=True).start()

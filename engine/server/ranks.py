@@ -11,7 +11,7 @@ from typing import Any, cast
 import msgspec
 import psutil
 
-from tpuchat import exits, logs, paths
+from tpuchat import exits, logs, paths, tcmalloc
 from tpuchat.client import process
 from tpuchat.engine import hash_seed, lifetime
 from tpuchat.engine.failures import describe
@@ -87,9 +87,10 @@ class Ranks:
         exits.forget_reason()
         options = msgspec.json.encode(self._launch.options).decode()
         variables = {lifetime.PARENT_VARIABLE: str(os.getpid()), hash_seed.VARIABLE: hash_seed.VALUE}
+        environment = tcmalloc.preloaded(self._launch.environment)
         return subprocess.Popen(
             process.python_command(self._launch.python, lifetime.ENTRY_MODULE, options),
-            env=self._launch.environment | {name.encode(): value.encode() for name, value in variables.items()},
+            env=environment | {name.encode(): value.encode() for name, value in variables.items()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

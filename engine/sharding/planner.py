@@ -93,7 +93,8 @@ def _plan_for(spec: ModelSpec, hardware: Hardware, ranks: int, context: int, opt
     weights = [memory.weight_bytes(spec, spec.weights, chosen, ranks, rank) for rank in range(ranks)]
     cache_copies = backend.cache_copies(options)
     needed_for = memory.needed_bytes(spec, chosen, ranks, cache_copies)
-    available = hardware.memory_bytes // (ranks // hardware.hosts if backend.ranks_share_memory else 1)
+    usable = int(hardware.memory_bytes * (1 - backend.memory_margin))
+    available = usable // (ranks // hardware.hosts if backend.ranks_share_memory else 1)
 
     # The contexts start at 1, so the number of them that fit is also the longest that does.
     max_context = bisect_right(range(1, (spec.max_positions or MAX_CONTEXT) + 1), available, key=needed_for)

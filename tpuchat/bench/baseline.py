@@ -12,6 +12,7 @@ import msgspec
 import torch
 from transformers import AutoModelForCausalLM
 
+from tpuchat import libtpu_env, reservation
 from tpuchat.catalog.locate import locate
 from tpuchat.protocol.records import Setup, Speed, Trial
 
@@ -63,6 +64,9 @@ def main() -> None:
     setup = msgspec.json.decode(sys.argv.pop(), type=Setup)
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # Libraries print too.
+    if setup.device == "tpu":
+        libtpu_env.show_only(reservation.reserve(1, on_wait=print))
+        libtpu_env.for_one_chip()
     source = locate(setup.model, setup.revision)
     in_file = {"gguf_file": source.gguf} if source.gguf else {}
     model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=setup.dtype, device_map=setup.device, **in_file)

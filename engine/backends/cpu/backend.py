@@ -93,7 +93,7 @@ class CpuBackend(Backend):
 
     def why_no_compiler(self) -> str | None:
         if kernels.compiler():
-            return None
+            return super().why_no_compiler()
         return "There is no C++ compiler, so the model runs eagerly. Install g++ to make it faster."
 
     def compile_plain_step(self, step: StepSpec) -> Compilation:

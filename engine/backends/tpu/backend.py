@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tpuchat import chips
+from tpuchat import chips, libtpu_env, reservation
 from tpuchat.engine.backends import active_experts
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.grouped_attention import GroupedAttention
@@ -21,6 +21,7 @@ from tpuchat.engine.backends.tpu.uniform_shards import UniformShards
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import is_lost_peer, is_out_of_memory
 from tpuchat.errors import Failure, summarize
+from tpuchat.protocol.messages import Emit, Notice, Phase, Progress
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import RankReading
 
@@ -38,6 +39,7 @@ class TpuBackend(Backend):
     hub_kernel_packages = ("kernels", "jax")
     hub_kernel_extra = "kernels-tpu"
 
+    memory_margin = 0.03  # For the loaded programs, fragmentation, and the error of the planner's prediction.
     runs_quantized = False
     compiles_eager_ops = True
     prefill_chunks = (32, 512)
@@ -51,16 +53,30 @@ class TpuBackend(Backend):
         """Only the fast path donates the cache to a step. Otherwise each step writes a new copy."""
         return 1 if options.fast_path == "on" and options.compile != "never" else 2
 
+    def reserve(self, local_ranks: int, emit: Emit) -> None:
+        def announce(waiting_for: str) -> None:
+            emit(Progress(Phase.STARTING, "Waiting for free chips"))
+            emit(Notice(waiting_for))
+
+        first_visible = min(chips.visible_nodes(chips.on_the_bus(), os.environ))
+        reserved = reservation.reserve(local_ranks, announce)
+        libtpu_env.show_only(reserved)
+        if reserved[0] != first_visible:
+            emit(Notice(f"Other chips are in use, so the model runs on {chips.named(reserved)}."))
+
+    def prepare_single_rank(self) -> None:
+        libtpu_env.for_one_chip()
+
     def prepare_launch(self, hosts: list[str], host_index: int, local_ranks: int) -> None:
         if hosts:
-            os.environ.update(TPU_WORKER_HOSTNAMES=",".join(hosts), NODE_RANK=str(host_index))
+            libtpu_env.for_slice(hosts, host_index, len(hosts) * local_ranks)
         else:
-            for variable in ("TPU_WORKER_HOSTNAMES", "JOB_COMPLETION_INDEX"):
-                os.environ.pop(variable, None)
+            libtpu_env.for_group_on_one_host(local_ranks)
         # torch_tpu remembers the first values that this sets, which is why each group starts from a fresh process.
         torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=local_ranks)  # type: ignore[attr-defined]
 
     def join_group(self) -> ControlGroup:
+        libtpu_env.for_own_rank()
         try:
             return super().join_group()
         except Exception as error:  # Joining is what starts the chip.
@@ -79,6 +95,10 @@ class TpuBackend(Backend):
             fix = "`sudo tpuchat doctor` can name another user's process."
             return Failure(f"The TPU is busy: {summarize(error)}", fix)
         return super().start_failure(error)
+
+    def compute_in(self, dtype: str) -> None:
+        """By default a TPU rounds the inputs of a float32 matmul to bfloat16."""
+        torch.set_float32_matmul_precision("highest" if dtype == "float32" else "medium")
 
     def restore_model(self, model: Any) -> None:
         self._shards.pop(model, None)

@@ -213,12 +213,18 @@ async def cost_of_a_token(chat, tpu):
     return [(counts[1][event] - counts[0][event]) / 2 for event in ("launch", "upload", "donate")]
 
 
-async def test_tied_experts_with_an_adapter_on_two_chips_take_one_launch_a_token(tpu, tmp_path):
+async def test_tied_experts_with_an_adapter_on_two_chips_take_one_launch_a_token(tpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("TPU_VISIBLE_DEVICES", "2,3")
+    monkeypatch.setenv("TPU_PROCESS_ADDRESSES", "local")  # As on Kaggle.
     base = tiny.save(tmp_path / "base", "qwen3_moe", tie_word_embeddings=True)
     adapter, reference = tiny.save_adapter(tmp_path / "lora", base)
     async with chatting(model=adapter, tp=2, **ON_TPU | {"context": 32}) as chat:
         reply = await chat.say(tiny.words(9))
         assert reply.token_ids == tiny.greedy(reference, reply.prompt_token_ids, 12)
+        assert "2 TPU chips visible" in chat.observer.notices[0]
+        seen = [tpu.libtpu_environment(rank) for rank in (0, 1)]
+        assert [one["TPU_VISIBLE_CHIPS"] for one in seen] == ["2", "3"]
+        assert seen[0]["TPU_PROCESS_ADDRESSES"].count("localhost:") == 2
         stats = await chat.client.ask(MeasureTensor("lm_head.weight"), TensorStats)
         assert stats.mean == pytest.approx(float(reference.lm_head.weight.mean()), abs=1e-6)
         layers = await chat.client.ask(Lens(reply.prompt_token_ids, reply.token_ids[0]), list[LayerGuess])
@@ -246,10 +252,12 @@ async def test_an_adapter_a_watermark_and_beams_on_one_chip(tpu, saved, tmp_path
 
 
 def test_the_doctor_counts_the_chips_without_starting_the_runtime(tpu, hub):
-    report = tpuchat_json("doctor", env={"TPU_SIM_REFUSE": "A claim would fail."}, status=0 if HAS_LIBTPU else 1)
+    env = {"TPU_SIM_REFUSE": "A claim would fail.", "TPU_VISIBLE_DEVICES": "1,2,3"}
+    report = tpuchat_json("doctor", env=env, status=0 if HAS_LIBTPU else 1)
     errors = [one["message"] for one in report["findings"] if one["level"] == "error"]
-    assert errors == ([] if HAS_LIBTPU else ["torch_tpu needs libtpu>=0.0.50, and it is not installed."])
-    assert (report["device"], report["chips"]) == ("tpu", 4)
+    missing = ["tpuchat needs libtpu==0.0.55", "torch_tpu needs libtpu>=0.0.50"]
+    assert errors == ([] if HAS_LIBTPU else [f"{need}, and it is not installed." for need in missing])
+    assert (report["device"], report["chips"]) == ("tpu", 3)
     assert tpu.take_counts() == {}
 
 

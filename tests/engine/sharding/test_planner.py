@@ -34,10 +34,18 @@ def test_experts_are_sharded_and_four_kv_heads_are_solved_on_eight_ranks():
     assert eight.rules[f"{ATTENTION}.k_proj"].shard_shape == [128, 2048]
 
 
-@pytest.mark.parametrize(("chip", "chips"), [("v5e", 4), ("v6e", 1), ("v7", 2)])
+@pytest.mark.parametrize(("chip", "chips"), [("v5e", 4), ("v6e", 1), ("v7", 1)])
 def test_auto_takes_the_fewest_valid_chips_that_fit(chip, chips):
     plan = prepare(QWEN, chip).plan
     assert (plan.tp_size, plan.fits) == (chips, True)
+
+
+def test_a_model_with_no_tp_plan_takes_one_v7_device(saved):
+    assert prepare(saved("gpt2"), "v7", tp=1).plan.fits
+
+
+def test_a_plan_leaves_a_margin_in_the_memory_that_libtpu_offers():
+    assert prepare(QWEN, "v5e").plan.memory_bytes == pytest.approx(0.97 * 15.75 * GIB)
 
 
 def test_the_largest_context_is_the_last_that_fits_and_counts_the_plain_paths_second_cache():
@@ -52,7 +60,7 @@ def test_the_largest_context_is_the_last_that_fits_and_counts_the_plain_paths_se
 
 @pytest.mark.parametrize(
     ("model", "chip", "options", "chips", "context"),
-    [(QWEN, "v6e", {}, 1, 32768), (QWEN, "v5e", {"quantize": "int8"}, 1, 29696), (MOE, "v5e", {}, 4, 4096)],
+    [(QWEN, "v6e", {}, 1, 32768), (QWEN, "v5e", {"quantize": "int8"}, 1, 26624), (MOE, "v5e", {}, 4, 4096)],
 )
 def test_the_default_context_grows_to_fit_the_chips_that_4096_tokens_take(model, chip, options, chips, context):
     plan = prepare(model, chip, **options).plan
@@ -62,7 +70,7 @@ def test_the_default_context_grows_to_fit_the_chips_that_4096_tokens_take(model,
 
 def test_the_plain_path_is_planned_on_the_chips_and_context_that_the_fast_one_took():
     plain = prepare(QWEN, "v5e", quantize="int8").on_the_plain_path()
-    assert (plain.tp_size, plain.context, plain.fits) == (1, 29696, False)
+    assert (plain.tp_size, plain.context, plain.fits) == (1, 26624, False)
 
 
 def test_the_default_context_keeps_to_the_models_limit_and_to_the_static_loop(tmp_path):

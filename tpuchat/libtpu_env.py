@@ -1,0 +1,64 @@
+"""The environment variables that tell libtpu which chips are this process's, and how they are wired.
+
+libtpu reads them when the first tensor reaches a chip, so they may be set after torch is imported. Left alone, it
+takes every chip of the host, and on a slice it waits for the other hosts.
+"""
+
+import math
+import os
+import re
+
+from tpuchat import chips
+from tpuchat.errors import BadInput
+
+BOUNDS = ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
+# These describe the processes of another job. Kaggle sets the first for every notebook.
+OF_OTHER_JOBS = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "TPU_WORKER_ADDRS")
+_TOPOLOGY = "TORCH_TPU_TOPOLOGY"
+
+
+def for_one_chip() -> None:
+    """Make this process a whole job, on the one chip that `show_only` was given."""
+    _leave_the_slice()
+    bounds = "1,1,1,1" if _generation().devices_per_chip > 1 else "1,1,1"
+    os.environ.update(dict.fromkeys(BOUNDS, bounds), CLOUD_TPU_TASK_ID="0")
+    # libtpu's lock file admits one process to the whole host. The driver still admits only one to each chip.
+    os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
+
+
+def for_group_on_one_host(ranks: int) -> None:
+    """Prepare for torch_tpu's `set_tpu_launch_env`, which keeps whatever is already set."""
+    _leave_the_slice()
+    if math.prod(map(int, re.findall(r"\d+", os.environ.get(_TOPOLOGY, "")))) != ranks:
+        os.environ.pop(_TOPOLOGY, None)
+
+
+def for_slice(hosts: list[str], host_index: int, ranks: int) -> None:
+    """Describe the whole slice, as GKE does and a plain TPU VM may not."""
+    if _TOPOLOGY not in os.environ:
+        generation = _generation()
+        if ranks not in generation.slice_topologies:
+            cause = f"tpuchat does not know how {ranks} TPU {generation.name} devices are wired as a slice."
+            raise BadInput(cause, f"Set {_TOPOLOGY} on every host, to a value such as 4,4,8.")
+        os.environ[_TOPOLOGY] = generation.slice_topologies[ranks]
+    os.environ.update(TPU_WORKER_HOSTNAMES=",".join(hosts), TPU_WORKER_ID=str(host_index), NODE_RANK=str(host_index))
+
+
+def show_only(indices: list[int]) -> None:
+    os.environ.update(dict.fromkeys(chips.VISIBILITY_VARIABLES, ",".join(map(str, indices))))
+
+
+def for_own_rank() -> None:
+    """Narrow the group's chips to this rank's. Given a list, torch_tpu would take chip LOCAL_RANK of the host."""
+    group_chips = list(chips.visible_nodes(chips.on_the_bus(), os.environ))
+    show_only([group_chips[int(os.environ["LOCAL_RANK"])]])
+
+
+def _leave_the_slice() -> None:
+    for name in (*OF_OTHER_JOBS, "JOB_COMPLETION_INDEX", "TORCH_TPU_SLICEBUILDER_ADDRESSES", "WORLD_SIZE"):
+        os.environ.pop(name, None)
+    os.environ.update(TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0")
+
+
+def _generation() -> chips.Generation:
+    return chips.on_the_bus()[0].generation
