@@ -29,10 +29,6 @@ def turn_on(scratch: Path) -> Iterator[str]:
         with suppress(OSError):
             clear()
         yield f"The compile cache was damaged ({damaged}), so it was emptied. This start compiles again."
-    # By default, all programs share torch_tpu's in-memory cache, which `tpuchat cache clear` could then not empty. Use
-    # one of our own.
-    os.environ.setdefault("TORCH_TPU_TIER2_COMPILATION_CACHE", memory_copy().name)
-    shutil.rmtree(memory_copy(), ignore_errors=True)
     for variable, name in VARIABLES.items():
         folder = Path(os.environ.setdefault(variable, str(ours / name)))
         if reason := _why_unusable(folder):  # torch_tpu would abort the process on such a folder.
@@ -62,14 +58,8 @@ def bytes_in(folder: Path) -> int:
 
 
 def clear() -> None:
-    shutil.rmtree(memory_copy(), ignore_errors=True)
     with suppress(FileNotFoundError):
         shutil.rmtree(paths.compile_cache_folder())
-
-
-def memory_copy() -> Path:
-    """Return the folder in shared memory that holds torch_tpu's in-memory cache for this compile cache."""
-    return Path(f"/dev/shm/torch_tpu_cache/tpuchat_{zlib.crc32(bytes(paths.compile_cache_folder())):08x}")
 
 
 def _inventory_file() -> Path:

@@ -3,8 +3,9 @@
 import os
 import shutil
 
-from tpuchat import paths
+from tpuchat import chips, paths
 from tpuchat.engine import compile_cache
+from tpuchat.engine.backends import tier2_cache
 from tpuchat.engine.backends.autoload import load_backend_only_for
 from tpuchat.engine.backends.libtpu_flags import set_libtpu_flags
 from tpuchat.protocol.options import EngineOptions
@@ -20,4 +21,11 @@ def prepare(options: EngineOptions) -> list[str]:
     # another needs in order to finish.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     shutil.rmtree(paths.scratch_folder())
-    return list(compile_cache.turn_on(paths.scratch_folder()))
+    scratch = paths.scratch_folder()
+    notices = list(compile_cache.turn_on(scratch))
+    if chips.on_the_bus():
+        # libtpu's own choice is /tmp/tpu_logs, which belongs to the first user who ran it.
+        os.environ.setdefault("TPU_LOG_DIR", str(paths.private(scratch / "libtpu-logs")))
+        if notice := tier2_cache.move_to(scratch / "tier2"):
+            notices.append(notice)
+    return notices

@@ -1,6 +1,5 @@
 import asyncio
 import os
-import shutil
 import signal
 import subprocess
 
@@ -28,7 +27,6 @@ def shared_compile_cache(tmp_path_factory):
 def home(tmp_path, monkeypatch, shared_compile_cache):
     """Each test has its own engine, history and config, and leaves no engine behind."""
     from tpuchat.client import process
-    from tpuchat.engine import compile_cache
 
     monkeypatch.setenv("TPUCHAT_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(shared_compile_cache))
@@ -37,7 +35,6 @@ def home(tmp_path, monkeypatch, shared_compile_cache):
     monkeypatch.setenv("TPUCHAT_HOME", str(tmp_path / "home"))
     if not (tmp_path / "home/state").is_symlink():
         asyncio.run(process.kill(process.family()))
-    shutil.rmtree(compile_cache.memory_copy(), ignore_errors=True)
 
 
 @pytest.fixture(scope="session")
