@@ -8,10 +8,12 @@ import pytest
 
 from tests.config.test_config import however_saved
 from tests.support.driving import refusal, tpuchat, tpuchat_json, wait_for
-from tests.tpu_sim import HAS_LIBTPU
-from tpuchat import chips, doctor, paths
+from tests.tpu_sim import HAS_LIBTPU, made_up_host
+from tpuchat import chips, doctor, gpus, paths, toolchain
 from tpuchat.doctor import envfile, host, software, variables
 from tpuchat.engine import compile_cache
+from tpuchat.engine.backends import detect
+from tpuchat.engine.backends.cpu.backend import CpuBackend
 from tpuchat.engine.backends.tpu import duty_cycle
 from tpuchat.protocol.records import RankReading
 
@@ -29,20 +31,6 @@ it's XLA_HLO_DEBUG=1
 END
 export STAMP=$(touch RAN) MASTER_ADDR=localhost
 """
-
-
-def made_up_host(root, nodes=4):
-    """Four v6e chips and a network card of the same vendor."""
-    (root / "dev/vfio").mkdir(parents=True)
-    (root / "tmp").mkdir()
-    for number, device_id in enumerate(["0x006f"] * 4 + ["0x0042"]):
-        (device := root / f"sys/bus/pci/devices/0000:00:0{number}.0").mkdir(parents=True)
-        (device / "vendor").write_text("0x1ae0\n")
-        (device / "device").write_text(f"{device_id}\n")
-        (device / "iommu_group").symlink_to(f"../../../kernel/iommu_groups/{number}")
-        if number < nodes:
-            (root / f"dev/vfio/{number}").touch()
-    return root
 
 
 def problems(findings):
@@ -95,6 +83,8 @@ def test_a_stale_lock_and_closed_nodes(tmp_path, monkeypatch):
 def test_it_still_reports_when_importing_torch_aborts(tpu, hub):
     report = tpuchat_json("doctor", env={"TPU_LIBRARY_PATH": "/gone/libtpu.so"}, status=1)
     errors = {one["subject"]: one for one in report["findings"] if one["level"] == "error"}
+    if not HAS_LIBTPU:
+        del errors["versions"]
     assert (report["device"], report["chips"], sorted(errors)) == (None, None, ["TPU_LIBRARY_PATH", "torch"])
     assert "`import torch` aborts" in errors["torch"]["message"]
 
@@ -160,13 +150,85 @@ def test_text_that_is_quoted_over_several_lines_sets_nothing(tmp_path, script):
     ("environ", "levels"),
     [
         ({"TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}, []),
-        ({"TPU_WORKER_ID": "1"}, ["error"]),
-        ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "2"}, ["error", "error"]),
+        ({"TPU_WORKER_ID": "1"}, ["warning"]),
+        ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "2"}, ["error"]),
+        ({"TPU_WORKER_HOSTNAMES": "a,b,c", "TPU_WORKER_ID": "2"}, ["error"]),  # No slice has 12 chips.
+        ({"TPU_WORKER_HOSTNAMES": "a,b,c,d", "TPU_WORKER_ID": "2"}, ["ok"]),
+        ({"TPU_WORKER_HOSTNAMES": "WARNING: no hostnames, or IP addresses"}, []),
         ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "1", "TORCH_TPU_TOPOLOGY": "2,2,2"}, ["ok"]),
     ],
 )
-def test_an_incomplete_slice(environ, levels):
-    assert [finding.level for finding in variables.slice_set_up(environ, on_tpu=True)] == levels
+def test_an_incomplete_slice(environ, levels, tmp_path):
+    present = chips.on_the_bus(made_up_host(tmp_path / "host"))
+    assert [finding.level for finding in variables.slice_set_up(environ, present)] == levels
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def test_a_held_chip_is_an_error_only_when_no_other_is_free(tmp_path):
+    present = chips.on_the_bus(root := made_up_host(tmp_path / "host", chips=2))
+    write(root / "proc/4242/cmdline", "python\0train.py\0")
+    (root / "proc/4242/fd").mkdir()
+    for index, level, held in [(0, "warning", "chip 0"), (1, "error", "chips 0, 1")]:
+        (root / f"proc/4242/fd/{index}").symlink_to(f"/dev/vfio/{index}")
+        [finding] = host.claims(present, root)
+        assert (finding.level, finding.message) == (level, f"In use: {held} by pid 4242 (python train.py).")
+
+
+def test_chips_with_no_vfio_node_are_told_from_those_on_another_driver(tmp_path):
+    v6e, v4 = made_up_host(tmp_path / "v6e", nodes=0), made_up_host(tmp_path / "v4", "0x005e", nodes=0)
+    write(v4 / "dev/accel0", "")
+    [wrong_image], [other_driver] = (host.device_nodes(chips.on_the_bus(root), root) for root in (v6e, v4))
+    assert "--version v2-alpha-tpuv6e" in wrong_image.message
+    assert ("/dev/accel0" in other_driver.message, "modprobe" in other_driver.fix) == (True, False)
+
+
+def test_hugepages_tcmalloc_and_pythons_headers(tmp_path, monkeypatch):
+    def found():
+        return problems([*host.hugepages(tmp_path), host.allocator({}, tmp_path), host.compiler(os.environ)])
+
+    write(setting := tmp_path / "sys/kernel/mm/transparent_hugepage/enabled", "always [madvise] never")
+    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda _: str(tmp_path))
+    assert found() == [("warning", "hugepages"), ("warning", "tcmalloc"), ("warning", "compiler")]
+    assert "Python.h is missing, so the model runs eagerly" in CpuBackend().why_no_compiler()
+    write(setting, "[always] madvise never")
+    write(tmp_path / "usr/lib/x86_64-linux-gnu/libtcmalloc_minimal.so.4", "")
+    write(tmp_path / "Python.h", "")
+    assert (found(), CpuBackend().why_no_compiler()) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "driver", "environ", "cause", "fix"),
+    [
+        (None, "580.65.06", {}, "built without CUDA", "--force-reinstall torch==2."),
+        ("13.0", None, {}, "driver is not loaded", "ubuntu-drivers"),
+        ("13.0", "550.54.15", {}, "version 550, and this torch, built for CUDA 13.0, needs 580", "whl/cu126"),
+        ("13.0", "470.82.01", {}, "version 470", "nvidia-driver-580"),
+        ("12.6", "550.54.15", {"CUDA_VISIBLE_DEVICES": ""}, "CUDA_VISIBLE_DEVICES hides it", "unset"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use(tmp_path, torch_cuda, driver, environ, cause, fix):
+    def found():
+        return list(software.unused_gpu(software.TorchProbe("cpu", 0, torch_cuda), environ, tmp_path))
+
+    write(tmp_path / "sys/bus/pci/devices/0/vendor", "0x10de\n")
+    write(tmp_path / "sys/bus/pci/devices/0/class", "0x040300\n")  # A sound card.
+    assert found() == []
+    write(tmp_path / "sys/bus/pci/devices/0/class", "0x030200\n")
+    if driver:
+        about = f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Tue Mar  5 22:23:56 UTC 2024\n"
+        write(tmp_path / "proc/driver/nvidia/version", about + "GCC version:  gcc version 11.4.0\n")
+    [finding] = found()
+    assert (cause in finding.message, fix in finding.fix) == (True, True)
+
+
+def test_the_cpu_is_never_taken_silently_on_a_host_with_a_gpu(monkeypatch):
+    monkeypatch.setattr(gpus, "is_present", lambda _: True)
+    assert detect.detect("auto").reason.startswith("this host has an NVIDIA GPU, but ")
+    assert "Run: " in refusal(detect.detect, "cuda")
 
 
 def test_duty_cycles_come_from_tpu_info_and_a_server_that_hangs_blocks_nothing():
@@ -180,25 +242,23 @@ def test_duty_cycles_come_from_tpu_info_and_a_server_that_hangs_blocks_nothing()
         def GetRuntimeMetric(self, request, context):
             may_answer.wait()
             response = messages.MetricResponse()
-            for chip, percent in enumerate([25.0, 75.0]):
-                metric = response.metric.metrics.add()
-                metric.attribute.value.int_attr, metric.gauge.as_double = chip, percent
+            response.metric.metrics.add().gauge.as_double = 75.0
             return response
 
     server = grpc.server(ThreadPoolExecutor(2))
     service.add_RuntimeMetricServiceServicer_to_server(Metrics(), server)
-    address = f"127.0.0.1:{server.add_secure_port('127.0.0.1:0', grpc.local_server_credentials())}"
+    port = server.add_secure_port("127.0.0.1:0", grpc.local_server_credentials())
     server.start()
-    readings = [RankReading(rank=rank, host="here", pid=1, state="idle") for rank in (0, 1)]
+    readings = [RankReading(rank=rank, host="here", pid=pid, state="idle") for rank, pid in enumerate([1, os.getpid()])]
     answers = []
     cycles = duty_cycle.DutyCycles(
-        lambda: answers[0] if answers else answers.append(duty_cycle.ask_tpu_info("v6e", address)) or answers[0]
+        lambda: answers[0] if answers else answers.append(duty_cycle.ask_tpu_info("v6e", port)) or answers[0]
     )
     try:
         assert [one.duty_cycle for one in cycles.add_to(readings)] == [None, None]
         may_answer.set()
         wait_for(lambda: cycles.add_to(readings) != readings)
-        assert [one.duty_cycle for one in cycles.add_to(readings)] == [0.25, 0.75]
+        assert [one.duty_cycle for one in cycles.add_to(readings)] == [None, 0.75]  # Rank 1 has the port.
     finally:
         may_answer.set()
         server.stop(0)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tpuchat import chips
 from tpuchat.doctor import envfile, host, hub, software, variables
-from tpuchat.doctor.findings import Report
+from tpuchat.doctor.findings import Finding, Report
 
 _WORST_FIRST = ("error", "warning", "ok")
 
@@ -20,18 +20,23 @@ def examine(env_file: Path | None = None, root: Path = Path("/"), environ: Mappi
         hub_access = pool.submit(hub.hub_access)
         torch = software.probe_torch(environ)
     on_tpu = bool(present) or torch.device == "tpu"
+    chip_count, bad_visibility = torch.chips, list[Finding]()
+    if torch.device == "tpu":  # torch counts hidden chips too.
+        chip_count, bad_visibility = variables.visible_chips(environ, present)
     findings = [
+        *bad_visibility,
         *software.versions(on_tpu),
         software.chips_seen(torch, present),
+        *software.unused_gpu(torch, environ, root),
         *host.device_nodes(present, root),
         *host.claims(present, root),
         *variables.check(variables.of_environment(environ), on_tpu),
         *(variables.check_file(in_file, env_file) if env_file and in_file is not None else []),
-        *variables.slice_set_up(environ, on_tpu),
-        *([host.tcmalloc(environ, root)] if on_tpu else []),
+        *variables.slice_set_up(environ, present),
+        *([host.allocator(environ, root), *host.hugepages(root)] if on_tpu else []),
         *host.free_disk(),
         host.compiler(environ),
         hub_access.result(),
     ]
     device = None if present and torch.device != "tpu" else torch.device
-    return Report(device, torch.chips, sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.level)))
+    return Report(device, chip_count, sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.level)))

@@ -14,7 +14,7 @@ class Finding(Struct, frozen=True):
 
 class Report(Struct, frozen=True):
     device: str | None  # What `--device auto` would take. None when it would fail.
-    chips: int | None  # As torch counts them. None when torch cannot be imported.
+    chips: int | None  # Those that the engine may use. None when torch cannot be imported.
     findings: list[Finding]
 
 

@@ -8,19 +8,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from tpuchat import chips, paths, text
+from tpuchat import chips, paths, tcmalloc, text, toolchain
 from tpuchat.doctor.findings import Finding
 
 LOCK_FILE = "/tmp/libtpu_lockfile"
+_HUGEPAGES_FILE = "/sys/kernel/mm/transparent_hugepage/enabled"
+_IMAGES = {"v5e": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
 _LITTLE_DISK = 10 * chips.GIB
 _NO_DISK = chips.GIB // 5
 
 
 def device_nodes(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
     """Check that every chip has a device node that this user can read and write."""
-    if unbound := sum(chip.node is None for chip in present):
-        message = f"{unbound} of {len(present)} chips have no node in /dev/vfio, so no driver has taken them."
-        yield Finding("error", "permissions", message, "sudo modprobe vfio-pci")
+    if not all(chip.node for chip in present):
+        yield _without_nodes(present, root)
     nodes = [chip.node for chip in present if chip.node]
     if forbidden := [node for node in nodes if not os.access(_under(root, node), os.R_OK | os.W_OK)]:
         fix = f"sudo chmod a+rw {' '.join(forbidden)}"
@@ -34,17 +35,33 @@ def device_nodes(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
         yield Finding("ok", "permissions", f"You may use {', '.join(nodes)}.")
 
 
+def _without_nodes(present: list[chips.Chip], root: Path) -> Finding:
+    if any(root.glob("dev/accel[0-9]*")):  # As on v4.
+        message = "The chips are at /dev/accel0 and so on, and torch_tpu finds only chips that are in /dev/vfio."
+        fix = "tpuchat --device cpu  # or use a VM with v5e or newer chips"
+        return Finding("error", "permissions", message, fix)
+    unbound = sum(chip.node is None for chip in present)
+    message = f"{unbound} of {len(present)} chips have no node in /dev/vfio, so no driver has taken them."
+    if unbound == len(present) and (image := _IMAGES.get(present[0].generation.name)):
+        message += f" If the VM was not created with --version {image}, create it again with that."
+    return Finding("error", "permissions", message, "sudo modprobe vfio-pci")
+
+
 def claims(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
     """Check for processes that hold a chip, and for a stale libtpu lock file."""
-    holders = chips.holders({chip.node for chip in present if chip.node}, root)
-    for holder in holders:
-        if "tpuchat.engine" in holder.command:
-            message = f"tpuchat's own engine holds a chip: pid {holder.pid}."
+    nodes = chips.nodes_of(present)
+    holders: dict[chips.Holder, list[int]] = {}
+    for index, node in nodes.items():
+        for holder in chips.holders({node}, root):
+            holders.setdefault(holder, []).append(index)
+    none_is_free = len({index for held in holders.values() for index in held}) == len(nodes)
+    for holder, held in holders.items():
+        message = f"In use: {chips.named(held)} by {holder}."
+        if holder.command == chips.TPUCHAT_ENGINE:
             yield Finding("warning", "busy", message, "tpuchat engine stop  # only if you need the chip for other work")
         else:
-            yield Finding(
-                "error", "busy", f"A chip is held by {holder}.", f"kill {holder.pid}  # if it is yours to end"
-            )
+            fix = f"kill {holder.pid}  # if it is yours to end"
+            yield Finding("error" if none_is_free else "warning", "busy", message, fix)
     unseen = "" if os.geteuid() == 0 else " Only root sees other users' processes."
     if present and not holders:
         yield Finding("ok", "busy", f"No process was found holding a chip.{unseen}")
@@ -53,13 +70,25 @@ def claims(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
         yield Finding("warning", "lock", message, f"sudo fuser {LOCK_FILE} || sudo rm {LOCK_FILE}")
 
 
-def tcmalloc(environ: Mapping[str, str], root: Path) -> Finding:
+def allocator(environ: Mapping[str, str], root: Path) -> Finding:
     if "tcmalloc" in environ.get("LD_PRELOAD", ""):
         return Finding("ok", "tcmalloc", "It is preloaded.")
-    installed = sorted(root.glob("usr/lib/*/libtcmalloc*.so.4"))
-    library = f"/{installed[0].relative_to(root)}" if installed else "libtcmalloc_minimal.so.4"
-    fix = f"{'' if installed else 'sudo apt install -y libtcmalloc-minimal4 && '}export LD_PRELOAD={library}"
-    return Finding("warning", "tcmalloc", "It is not preloaded, and torch_tpu is slower without it.", fix)
+    if library := tcmalloc.installed(root):
+        return Finding("ok", "tcmalloc", f"It is installed, as {library}.")
+    fix = "sudo apt install -y libtcmalloc-minimal4"
+    return Finding("warning", "tcmalloc", "It is not installed, and torch_tpu is slower without it.", fix)
+
+
+def hugepages(root: Path) -> Iterator[Finding]:
+    try:
+        is_on = "[always]" in _under(root, _HUGEPAGES_FILE).read_text()
+    except OSError:  # A sandbox may hide the setting.
+        return
+    if is_on:
+        yield Finding("ok", "hugepages", "Transparent hugepages are on.")
+    else:
+        message = "Transparent hugepages are not always on, so libtpu may be slow to start and to exit."
+        yield Finding("warning", "hugepages", message, f"echo always | sudo tee {_HUGEPAGES_FILE}")
 
 
 def free_disk() -> Iterator[Finding]:
@@ -82,10 +111,13 @@ def free_disk() -> Iterator[Finding]:
 
 def compiler(environ: Mapping[str, str]) -> Finding:
     name = environ.get("CXX", "g++")
-    if path := shutil.which(name, path=environ.get("PATH")):
-        return Finding("ok", "compiler", f"The C++ compiler is {path}.")
-    fix = "unset CXX" if "CXX" in environ else "sudo apt install -y g++"
-    return Finding("warning", "compiler", f"There is no C++ compiler ({name}), so on a CPU models run eagerly.", fix)
+    if not (path := shutil.which(name, path=environ.get("PATH"))):
+        message = f"There is no C++ compiler ({name}), so on a CPU models run eagerly."
+        return Finding("warning", "compiler", message, "unset CXX" if "CXX" in environ else "sudo apt install -y g++")
+    if not toolchain.has_python_headers():
+        message = "Python.h is missing, so on a CPU or GPU models run eagerly."
+        return Finding("warning", "compiler", message, toolchain.INSTALL_HEADERS)
+    return Finding("ok", "compiler", f"The C++ compiler is {path}.")
 
 
 def _under(root: Path, path: str) -> Path:

@@ -7,11 +7,12 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from tpuchat import chips, text
+from tpuchat import chips, gpus, text
 from tpuchat.doctor.findings import Finding
 from tpuchat.errors import install_command, pip
 
@@ -24,7 +25,8 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 import torch
 found = torch.accelerator.current_accelerator(check_available=True)
 usable = found is not None and found.type in ("tpu", "cuda")
-print({_ANSWER!r} + json.dumps([found.type, torch.accelerator.device_count()] if usable else ["cpu", 0]), flush=True)
+seen = [found.type, torch.accelerator.device_count()] if usable else ["cpu", 0]
+print({_ANSWER!r} + json.dumps([*seen, torch.version.cuda]), flush=True)
 """
 
 
@@ -33,6 +35,7 @@ class TorchProbe(NamedTuple):
 
     device: str | None
     chips: int | None
+    cuda_version: str | None = None  # What torch was built for.
     failure: str = ""
     fix: str = ""
 
@@ -75,7 +78,7 @@ def probe_torch(environ: Mapping[str, str]) -> TorchProbe:
             command, env=settings, capture_output=True, errors="replace", timeout=_PROBE_TIMEOUT_SECONDS, input=""
         )
     except subprocess.TimeoutExpired:
-        return TorchProbe(None, None, f"did not finish in {_PROBE_TIMEOUT_SECONDS} s", by_hand)
+        return TorchProbe(None, None, failure=f"did not finish in {_PROBE_TIMEOUT_SECONDS} s", fix=by_hand)
     if _ANSWER in done.stdout:
         return TorchProbe(*json.loads(done.stdout.rpartition(_ANSWER)[2].splitlines()[0]))
     lines = done.stderr.strip().splitlines()
@@ -83,7 +86,7 @@ def probe_torch(environ: Mapping[str, str]) -> TorchProbe:
     reason = "".join(fatal[:1] or lines[-1:])
     how = "aborts" if fatal or done.returncode < 0 else "fails"
     fix = "unset TPU_LIBRARY_PATH" if "TPU_LIBRARY_PATH" in environ else by_hand
-    return TorchProbe(None, None, f"{how}: {text.one_line(reason, 300)}", fix)
+    return TorchProbe(None, None, failure=f"{how}: {text.one_line(reason, 300)}", fix=fix)
 
 
 def chips_seen(torch: TorchProbe, present: list[chips.Chip]) -> Finding:
@@ -93,13 +96,19 @@ def chips_seen(torch: TorchProbe, present: list[chips.Chip]) -> Finding:
         return Finding("error", "torch", f"The PCI bus has {on_bus}, and `import torch` {torch.failure}", torch.fix)
     seen = torch.chips if torch.device == "tpu" else 0
     message = f"The PCI bus has {on_bus}, and torch sees {seen or 'none'}."
-    if present and not seen:
-        fix = "unset TORCH_DEVICE_BACKEND_AUTOLOAD TPU_VISIBLE_DEVICES TPU_VISIBLE_CHIPS"
-        return Finding("error", "chips", message, fix if _installed("torch_tpu") else install_command("tpu"))
-    if seen and seen < len(present):
-        return Finding("warning", "chips", message, "unset TPU_VISIBLE_DEVICES TPU_VISIBLE_CHIPS")
+    if present and not seen and not _installed("torch_tpu"):
+        return Finding("error", "chips", message, install_command("tpu"))
+    if (seen or 0) < len(present):
+        has_nodes = all(chip.node for chip in present)  # If not, the finding on permissions gives the cause.
+        fix = "unset TORCH_DEVICE_BACKEND_AUTOLOAD" if has_nodes else "ls -l /dev/vfio"
+        return Finding("warning" if seen else "error", "chips", message, fix)
     used = {"tpu": "", "cuda": f" Models will run on {text.plural(torch.chips or 0, 'GPU')}."}
     return Finding("ok", "chips", message + used.get(torch.device or "", " Models will run on the CPU."))
+
+
+def unused_gpu(torch: TorchProbe, environ: Mapping[str, str], root: Path) -> Iterator[Finding]:
+    if torch.device == "cpu" and (why := gpus.why_unused(torch.cuda_version, environ, root)):
+        yield Finding("warning", "gpu", f"This host has an NVIDIA GPU, but {why.cause}.", why.fix)
 
 
 def _installed(package: str) -> str | None:

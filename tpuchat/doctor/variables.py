@@ -5,8 +5,10 @@ import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from tpuchat import chips, libtpu_env
 from tpuchat.doctor.envfile import Setting
 from tpuchat.doctor.findings import Finding
+from tpuchat.errors import BadInput
 from tpuchat.text import one_line, plural
 
 _OLD_RUNTIMES = {
@@ -22,9 +24,9 @@ _HONOURED = {
     "LIBTPU_INIT_ARGS": "it reaches libtpu",
     "PJRT_NPROC": "torch_tpu reads it",
     "TPU_VISIBLE_DEVICES": "it chooses the chips",
+    "TPU_VISIBLE_CHIPS": "it chooses the chips, unless TPU_VISIBLE_DEVICES is set",
     "TPU_LIBRARY_PATH": "it chooses the libtpu to load",
 }
-_IN_ONE_PROCESS = ("TPU_VISIBLE_CHIPS", "TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
@@ -33,7 +35,7 @@ def of_environment(environ: Mapping[str, str]) -> list[Setting]:
 
 
 def check(settings: list[Setting], on_tpu: bool) -> Iterator[Finding]:
-    """Yield a finding for each variable that concerns a TPU, saying whether it is harmful, ignored or honoured."""
+    """Yield a finding for each variable that concerns a TPU, saying what the engine makes of it."""
     for setting in settings:
         verdict, why = _classify(setting, on_tpu)
         if not verdict:
@@ -44,7 +46,7 @@ def check(settings: list[Setting], on_tpu: bool) -> Iterator[Finding]:
         message = f"{what}{location} is {verdict}: {why}."
         file, _, line = where.rpartition(", line ")
         fix = f"${{EDITOR:-vi}} +{line} {shlex.quote(file)}  # and delete it" if where else f"unset {name}"
-        if verdict == "honoured":
+        if verdict in ("honoured", "replaced"):
             yield Finding("ok", name, message)
         else:
             yield Finding("error" if verdict == "harmful" else "warning", name, message, fix)
@@ -58,7 +60,7 @@ def check_file(settings: list[Setting], path: Path) -> list[Finding]:
 
 
 def _classify(setting: Setting, on_tpu: bool) -> tuple[str, str]:
-    """Return "harmful", "ignored" or "honoured" and the reason, or two empty strings for an unrelated variable."""
+    """Return "harmful", "ignored", "replaced" or "honoured" and why, or two empty strings for an unrelated one."""
     name, value, _ = setting
     if name == "LD_PRELOAD" and not value:
         return ("harmful", "it drops tcmalloc, which torch_tpu asks for") if setting.where else ("", "")
@@ -73,11 +75,8 @@ def _classify(setting: Setting, on_tpu: bool) -> tuple[str, str]:
         return "harmful", "torch_tpu keeps it on a slice, where the other hosts cannot reach that address"
     if name == "LD_LIBRARY_PATH" and _holds_libtpu(value):
         return "ignored", "it does not choose libtpu, which comes from its Python package"
-    if name in _IN_ONE_PROCESS:
-        return (
-            "honoured",
-            "it reaches libtpu on one chip, but a group overwrites it; TPU_VISIBLE_DEVICES is the documented way",
-        )
+    if name in (*libtpu_env.BOUNDS, *libtpu_env.OF_OTHER_JOBS):
+        return "replaced", "the engine describes its own chips to libtpu"
     if name in _HONOURED:
         return "honoured", _HONOURED[name]
     owner = next((owner for prefix, owner in _OLD_RUNTIMES.items() if name.startswith(prefix)), "")
@@ -89,16 +88,22 @@ def _holds_libtpu(search_path: str) -> bool:
     return any("libtpu" in folder or os.path.exists(os.path.join(folder, "libtpu.so")) for folder in folders)
 
 
-def slice_set_up(environ: Mapping[str, str], on_tpu: bool) -> Iterator[Finding]:
+def visible_chips(environ: Mapping[str, str], present: list[chips.Chip]) -> tuple[int, list[Finding]]:
+    """Return how many chips TPU_VISIBLE_DEVICES leaves, and a finding if it names chips that this host lacks."""
+    try:
+        return len(chips.visible_nodes(present, environ)), []
+    except BadInput as error:
+        return 0, [Finding("error", "chips", error.problem.cause, f"unset {' '.join(chips.VISIBILITY_VARIABLES)}")]
+
+
+def slice_set_up(environ: Mapping[str, str], present: list[chips.Chip]) -> Iterator[Finding]:
     """Check the variables that tell this host its index in a pod slice, and the slice's topology."""
-    hosts = [name for name in environ.get("TPU_WORKER_HOSTNAMES", "").split(",") if name.strip()]
+    hosts = chips.slice_hosts(environ)
     index = environ.get("TPU_WORKER_ID", "")
     if len(hosts) < 2:
         if index not in ("", "0"):
-            message = f"TPU_WORKER_ID is {index}, but TPU_WORKER_HOSTNAMES does not list the slice's hosts."
-            yield Finding(
-                "error", "slice", message, "export TPU_WORKER_HOSTNAMES=HOST0,HOST1  # the same on every host"
-            )
+            message = f"TPU_WORKER_ID is {index}, but no hosts are listed, so only this host's chips will be used."
+            yield Finding("warning", "slice", message, "export TPU_WORKER_HOSTNAMES=HOST0,HOST1  # or give --hosts")
         return
     problems = []
     if not (index.isdecimal() and int(index) < len(hosts)):
@@ -106,8 +111,9 @@ def slice_set_up(environ: Mapping[str, str], on_tpu: bool) -> Iterator[Finding]:
         problems.append(
             Finding("error" if index else "warning", "slice", message, "export TPU_WORKER_ID=0  # this host's index")
         )
-    if on_tpu and "TORCH_TPU_TOPOLOGY" not in environ:
-        message = f"The slice has {len(hosts)} hosts, and torch_tpu cannot work out its whole topology by itself."
+    ranks = len(hosts) * len(present)
+    if present and ranks not in present[0].generation.slice_topologies and "TORCH_TPU_TOPOLOGY" not in environ:
+        message = f"The slice has {ranks} devices, and tpuchat does not know the topology of one of that size."
         problems.append(
             Finding("error", "slice", message, "export TORCH_TPU_TOPOLOGY=4,4,1  # your slice's, on every host")
         )

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
+import psutil
 from msgspec.structs import replace
 
 from tpuchat import chips
@@ -16,14 +17,21 @@ _POLL_SECONDS = 2.0
 _STALE_SECONDS = 6.0
 
 
-def ask_tpu_info(generation: str, address: str = "localhost:8431") -> list[float]:
-    """The share of recent time that each chip of this host was busy, from libtpu's metrics server."""
+def ask_tpu_info(generation: str, port: int = 8431) -> dict[int, float]:
+    """The share of recent time that a chip was busy, by the pid of the process that has it.
+
+    Each process has its own libtpu and one chip, and only the first to start gets the metrics port. That may be another
+    rank or another engine.
+    """
     from tpu_info import device, metrics
 
     kind = next(
         kind for kind in device.TpuChip if kind.value.name in (generation, f"{generation}x", f"{generation[1:]}x")
     )
-    return [usage.duty_cycle_pct / 100 for usage in metrics.get_chip_usage(kind, addr=address)]
+    usage, *_ = metrics.get_chip_usage(kind, addr=f"localhost:{port}")
+    listening = (one for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN)
+    servers = (one.pid for one in listening if one.laddr and one.laddr.port == port)
+    return {pid: usage.duty_cycle_pct / 100 for pid in servers if pid}
 
 
 def for_this_host() -> "DutyCycles":
@@ -34,24 +42,21 @@ def for_this_host() -> "DutyCycles":
 
 
 class DutyCycles:
-    def __init__(self, ask: Callable[[], list[float]] | None) -> None:
-        self._latest: tuple[float, list[float]] = (0.0, [])
+    def __init__(self, ask: Callable[[], dict[int, float]] | None) -> None:
+        self._latest: tuple[float, dict[int, float]] = (0.0, {})
         if ask:
             threading.Thread(target=self._poll, args=[ask], daemon=True).start()
 
     def add_to(self, readings: list[RankReading]) -> list[RankReading]:
-        """Fill in the duty cycle of the ranks on rank 0's host, which are in the order of its chips."""
+        """Fill in the duty cycle of those ranks on rank 0's host that have one."""
         answered_at, shares = self._latest
         if time.monotonic() - answered_at > _STALE_SECONDS:
             return readings
         return [
-            replace(one, duty_cycle=shares[one.rank])
-            if one.rank < len(shares) and one.host == readings[0].host
-            else one
-            for one in readings
+            replace(one, duty_cycle=shares.get(one.pid)) if one.host == readings[0].host else one for one in readings
         ]
 
-    def _poll(self, ask: Callable[[], list[float]]) -> None:
+    def _poll(self, ask: Callable[[], dict[int, float]]) -> None:
         while True:
             try:
                 shares = ask()
