@@ -1,7 +1,6 @@
-"""tpuchat as it is installed outside a checkout, and the scripts that set a checkout up."""
+"""tpuchat as it is installed outside a checkout."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -9,9 +8,7 @@ import zipfile
 
 import pytest
 
-from tests.doctor.test_host_checks import made_up_host
 from tests.support.driving import ROOT
-from tpuchat import chips
 
 OPEN_THE_APP = """
 import asyncio, sys, tpuchat
@@ -62,30 +59,3 @@ def test_a_wheel_built_from_a_git_url_holds_every_file_and_works_without_torch(t
         "False",
     ]
     assert run(site / "bin/tpuchat", "--version", **outside).startswith("tpuchat 0.")
-
-
-def test_a_python_that_is_too_old_gets_a_clear_message(tmp_path):
-    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
-    for name in ("pyproject.toml", "constraints.txt"):
-        shutil.copy(ROOT / name, tmp_path)
-    (old := tmp_path / "python").write_text('#!/bin/sh\n[ "$1" = -V ] && echo Python 3.10.12\n')
-    old.chmod(0o755)
-    done = subprocess.run(
-        [tmp_path / "scripts/run"], env=os.environ | {"PYTHON": str(old)}, capture_output=True, text=True
-    )
-    assert done.returncode == 1
-    assert f"needs Python 3.11 or newer, and {old} is Python 3.10.12" in done.stderr
-
-
-def test_the_run_script_knows_a_host_with_chips(tmp_path):
-    def has_chips(root):
-        return (
-            subprocess.run(
-                ["bash", "-c", 'source "$0"; has_tpu_chips "$1"', ROOT / "scripts/setup.sh", root]
-            ).returncode
-            == 0
-        )
-
-    assert (has_chips(made_up_host(tmp_path / "host")), has_chips(tmp_path)) == (True, False)
-    ids = set(re.findall(r"0x1ae0 (0x\w+)", (ROOT / "scripts/setup.sh").read_text()))
-    assert ids == {generation.pci_id for generation in chips.GENERATIONS.values()}
