@@ -1,14 +1,12 @@
 """`tpuchat bench` measures prefill and decode speed against plain transformers."""
 
 import asyncio
-import os
-import platform
-from contextlib import suppress
 from typing import Any
 
 import click
 from msgspec.structs import asdict, replace
 
+from tpuchat.bench.host import host_processor
 from tpuchat.bench.timing import Result, compare_with_transformers
 from tpuchat.cli import flags, output
 
@@ -34,13 +32,6 @@ def command(prompt_tokens: int, new_tokens: int, rounds: int, as_json: bool, **g
         output.print_json(asdict(result) | {"host": host_processor()})
     else:
         _print(result)
-
-
-def host_processor() -> str:
-    name = platform.machine()
-    with suppress(OSError, StopIteration), open("/proc/cpuinfo") as cpuinfo:
-        name = next(line for line in cpuinfo if line.startswith("model name")).partition(":")[2].strip()
-    return f"{name}, {os.cpu_count()} logical cores"
 
 
 def _show_progress(activity: str, fraction: float) -> None:
