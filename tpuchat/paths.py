@@ -43,6 +43,11 @@ def compile_cache_folder() -> Path:
     return _folder("cache", platformdirs.user_cache_path) / "compiled"
 
 
+def bucket_cache_folder() -> Path:
+    """The folder for the local copies of gs:// models."""
+    return _folder("cache", platformdirs.user_cache_path) / "buckets"
+
+
 def history_file() -> Path:
     return private(_folder("data", platformdirs.user_data_path)) / "history.db"
 

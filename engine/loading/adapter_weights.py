@@ -25,7 +25,7 @@ _INPUT_TOKEN_AXES = _TOKEN_AXES | {"lora_embedding_A": 1}
 def stored(adapter: Source) -> StateDict:
     """Return the weights as they are named in the files. A pickle has no header to read, so it is downloaded first."""
     if not adapter.has_headers:
-        fetch_weights(adapter, lambda *_: None)
+        fetch_weights(adapter)
     return state_dict.read(adapter)
 
 

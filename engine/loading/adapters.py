@@ -5,12 +5,12 @@ On one chip an adapter stays separate from the base weights. For a group, or for
 
 import importlib.util
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from tpuchat.catalog import contents
+from tpuchat.catalog.download import OnProgress, no_progress
 from tpuchat.catalog.locate import locate
 from tpuchat.catalog.source import Source
 from tpuchat.catalog.weight_files import ADAPTER_CONFIG
@@ -30,11 +30,16 @@ class Fit(NamedTuple):
 
 
 def locate_with_base(
-    model: str, options: EngineOptions, adapter_commit: str | None = None
+    model: str, options: EngineOptions, adapter_commit: str | None = None, on_update: OnProgress | None = None
 ) -> tuple[Source, Source | None]:
-    """Return the base model and the adapter, if any. The adapter may be given by `--adapter` or as the model."""
-    source = locate(model, options.revision, options.trust_remote_code)
-    adapter = replace(locate(options.adapter, adapter_commit), as_adapter=True) if options.adapter else None
+    """Return the base model and the adapter, if any. The adapter may be given by `--adapter` or as the model.
+
+    `on_update` is as for `locate`. An adapter is small, so a cached one is always brought up to date.
+    """
+    trusted, adapter = options.trust_remote_code, None
+    source = locate(model, options.revision, trusted, on_update=on_update)
+    if options.adapter:
+        adapter = locate(options.adapter, adapter_commit, as_adapter=True, on_update=on_update or no_progress)
     if adapter and not adapter.has(ADAPTER_CONFIG):
         raise BadInput(f"{adapter.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.", "Give it as the model.")
     if not source.is_adapter:
@@ -44,7 +49,7 @@ def locate_with_base(
     if not (base := declared_base(source)):
         raise BadInput(f"The adapter {model} does not name its base model.", fix)
     try:
-        found = locate(model_key(base), source.table(ADAPTER_CONFIG).get("revision"), options.trust_remote_code)
+        found = locate(model_key(base), source.table(ADAPTER_CONFIG).get("revision"), trusted, on_update=on_update)
     except Failure as failure:
         raise BadInput(f"The base of the adapter {model} is not available. {failure.problem.cause}", fix) from failure
     if found.is_adapter:

@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from tpuchat.catalog import fingerprints
+from tpuchat.catalog.download import OnProgress
 from tpuchat.catalog.source import Source
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.loading import adapters, embeddings, hf_config, int8, quantization
@@ -132,10 +133,14 @@ def _is_group(options: EngineOptions, hardware: Hardware) -> bool:
     return hardware.hosts > 1 or options.tp not in ("auto", 1)
 
 
-def prepare(options: EngineOptions, hardware: Hardware, adapter_commit: str | None = None) -> LoadPlan:
-    """Find the model and read its config. No weights are downloaded."""
+def prepare(
+    options: EngineOptions, hardware: Hardware, adapter_commit: str | None = None, on_update: OnProgress | None = None
+) -> LoadPlan:
+    """Find the model and read its config. Its weights are downloaded only with `on_update`, to update a cached copy."""
     backend = backend_for(hardware)
-    source, adapter = adapters.locate_with_base(options.model or backend.default_model, options, adapter_commit)
+    source, adapter = adapters.locate_with_base(
+        options.model or backend.default_model, options, adapter_commit, on_update
+    )
     files = fingerprints.take(one.name for one in (source, adapter) if one and one.commit is None)
     config = hf_config.read_config(source, options.trust_remote_code)
     quantized = quantization.examine(source, config, backend, _is_group(options, hardware))

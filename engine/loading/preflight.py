@@ -16,6 +16,7 @@ from tpuchat.protocol.records import Problem
 
 def notices(source: Source, adapter: Source | None, config: Any, trust_remote_code: bool) -> Iterator[str]:
     """Name the files, code and abilities of a model that are not used."""
+    yield from dict.fromkeys(one.cached_notice for one in (source, adapter) if one and one.cached_notice)
     is_adapter_beside = adapter is not None and adapter.name == source.name
     yield from contents.notices(source, used_elsewhere=adapter.weight_files() if adapter and is_adapter_beside else ())
     has_adapter = source.has(ADAPTER_CONFIG) and any(map(source.has, ADAPTER_WEIGHTS)) and not source.gguf
@@ -39,7 +40,7 @@ def check_weights(source: Source, config: Any, trust_remote_code: bool, expands:
     is_downloaded = all((source.folder / name).is_file() for name in source.weight_files())
     if source.commit and not is_downloaded:
         return []
-    fetch_weights(source, lambda *_: None)  # With nothing to download, this checks that the files are whole.
+    fetch_weights(source)  # With nothing to download, this checks that the files are whole.
     weight_files.require_latest(source)
     leftovers.require_no_newer_pickle(source)
     return Checkpoint(source, config, trust_remote_code, expands).check()

@@ -43,7 +43,7 @@ def load_tokenizer(load_plan: LoadPlan) -> LoadedTokenizer:
     is_own = source in (load_plan.source, load_plan.adapter)
     files = {} if is_own or source.commit else fingerprints.take([source.name])
     tokenizer = _read(source, load_plan)
-    notices = [notice] if notice else []
+    notices = list(filter(None, (notice, "" if is_own else source.cached_notice)))
     if not tokenizer.chat_template:
         tokenizer.chat_template = _processors_template(source)
     if not tokenizer.chat_template and source.has("tekken.json") and not _is_installed("mistral-common"):

@@ -6,17 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import metadata_load, snapshot_download
+from huggingface_hub import metadata_load
 
-from tpuchat.catalog import hub
-from tpuchat.catalog.locate import locate
+from tpuchat.catalog import gcs
+from tpuchat.catalog.locate import locate_files
 from tpuchat.catalog.source import Source
 from tpuchat.config.settings import model_key
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.errors import BadInput, Failure
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
-_HUB_PATTERNS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _CHECKPOINT_NAME = re.compile(r"checkpoint-\d+")
 
 
@@ -32,10 +31,11 @@ def find(load_plan: LoadPlan) -> Found:
         return Found(_named(options.tokenizer, options.trust_remote_code))
     if adapter and _has_vocabulary(adapter):
         return Found(adapter)
-    if adapter and (run := _run_of(adapter)) and _has_vocabulary(run):
-        return _borrowed(adapter, run, "its training run")
+    adapters_run = _run_of(adapter) if adapter else None
+    if adapter and adapters_run and _has_vocabulary(adapters_run):
+        return _borrowed(adapter, adapters_run, "its training run")
     if model.gguf or _has_tokenizer(model):
-        return _borrowed(adapter, model, "its base model") if adapter and _run_of(adapter) else Found(model)
+        return _borrowed(adapter, model, "its base model") if adapter and adapters_run else Found(model)
     if (run := _run_of(model)) and _has_tokenizer(run):
         return _borrowed(model, run, "its training run")
     for name in _declared_bases(model, run):
@@ -46,10 +46,10 @@ def find(load_plan: LoadPlan) -> Found:
 
 
 def _named(name: str, with_code: bool) -> Source:
-    """Find a tokenizer by its folder or Hub id. Unlike a model, it needs no config.json."""
+    """Find a tokenizer by its folder, Hub id or gs:// URL. Unlike a model, it needs no config.json."""
     fix = "Give --tokenizer a Hub id, or a folder that a tokenizer's save_pretrained wrote."
     if not Path(name).is_absolute():
-        source = _on_hub(name, with_code)
+        source = locate_files(name, with_code, is_enough=_has_tokenizer)
     elif Path(name).is_dir():
         source = Source(name, Path(name))
     else:
@@ -57,14 +57,6 @@ def _named(name: str, with_code: bool) -> Source:
     if not _has_tokenizer(source):
         raise BadInput(f"{name} has no tokenizer files.", fix)
     return source
-
-
-def _on_hub(name: str, with_code: bool) -> Source:
-    with suppress(BadInput):  # A repo that holds only a tokenizer is no model.
-        return locate(name, with_code=with_code)
-    with hub.translate_errors(name):
-        folder = Path(snapshot_download(name, allow_patterns=_HUB_PATTERNS + (["*.py"] if with_code else [])))
-    return Source(name, folder, folder.name)
 
 
 def _borrowed(owner: Source, lender: Source, relation: str) -> Found:
@@ -85,6 +77,10 @@ def _run_of(checkpoint: Source) -> Source | None:
     """Return the output folder of the training run, if this is one of its checkpoints."""
     if checkpoint.commit is None and _CHECKPOINT_NAME.fullmatch(checkpoint.folder.name):
         return Source(str(checkpoint.folder.parent), checkpoint.folder.parent)
+    run, _, name = checkpoint.name.rpartition("/")
+    if gcs.is_url(run) and _CHECKPOINT_NAME.fullmatch(name):
+        with suppress(Failure):
+            return locate_files(run, with_code=False, is_enough=_has_tokenizer)
     return None
 
 

@@ -17,7 +17,7 @@ from transformers import DistributedConfig
 from transformers.utils import logging as transformers_logging
 
 from tpuchat import paths
-from tpuchat.catalog.download import fetch_weights
+from tpuchat.catalog.download import OnProgress, fetch_weights
 from tpuchat.catalog.source import Source
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.backends.registry import backend_for
@@ -50,9 +50,13 @@ class _Throttle:
             self._emit(replace(self._progress, done=done, total=total))
 
 
+def download_progress(emit: Emit) -> OnProgress:
+    return _Throttle(emit, Progress(Phase.DOWNLOADING, "Downloading", in_bytes=True))
+
+
 def download(load_plan: LoadPlan, emit: Emit) -> None:
     for source in filter(None, (load_plan.source, load_plan.adapter)):
-        fetch_weights(source, _Throttle(emit, Progress(Phase.DOWNLOADING, "Downloading", in_bytes=True)))
+        fetch_weights(source, download_progress(emit))
 
 
 def require_loadable(load_plan: LoadPlan) -> None:

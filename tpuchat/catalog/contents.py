@@ -41,8 +41,8 @@ def refusal_without_config(source: "Source") -> BadInput:
 
 
 def refusal_without_weights(source: "Source") -> BadInput:
-    if source.unreachable:
-        return BadInput(f"{source.name} is only partly downloaded. {source.unreachable}", "Run it once online.")
+    if reason := source.fallback_reason:
+        return BadInput(f"{source.name} is only partly downloaded. {reason.cause}", reason.fix)
     if refusal := _refusal_of_other_contents(source):
         return refusal
     fix = f"It needs {ADAPTER_WEIGHTS[0] if source.is_adapter else 'model.safetensors, or shards and their index'}."

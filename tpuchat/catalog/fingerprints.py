@@ -31,6 +31,10 @@ _MODEL_FILES = (
 )
 
 
+def is_model_file(name: str) -> bool:
+    return any(fnmatch(name, kind) for kind in _MODEL_FILES)
+
+
 def take(paths: Iterable[str]) -> Fingerprints:
     """For each of these folders or GGUF files, hash the name, size, mtime and ctime of each model file."""
     return {path: _digest(Path(path)) for path in paths}
@@ -39,7 +43,7 @@ def take(paths: Iterable[str]) -> Fingerprints:
 def _digest(path: Path) -> str:
     files, facts = [path], []
     with suppress(OSError):  # It is one file, or it is gone.
-        files = [path / name for name in os.listdir(path) if any(fnmatch(name, kind) for kind in _MODEL_FILES)]
+        files = [path / name for name in os.listdir(path) if is_model_file(name)]
         files += path.glob("custom_generate/*.py")
     for file in sorted(files):
         with suppress(OSError):

@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from tpuchat.errors import BadInput
@@ -80,8 +79,8 @@ def refusal(model: str, files: Iterable[str], has_config: bool) -> BadInput | No
     names = sorted(files)
     for known in _FORMATS:
         if match := next(filter(None, (re.fullmatch(known.marker, name) for name in names)), None):
-            part = Path(model, match.groupdict().get("part") or "")
-            fix = known.fix.format(folder=shlex.quote(model), part=shlex.quote(str(part)))
+            part = "/".join(filter(None, (model, match.groupdict().get("part"))))
+            fix = known.fix.format(folder=shlex.quote(model), part=shlex.quote(part))
             if not has_config:
                 fix = f"It will also need the config.json of the model that was trained. {fix}"
             return BadInput(f"{model} holds {known.name}, which transformers cannot read.", fix)

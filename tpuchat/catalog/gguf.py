@@ -6,11 +6,11 @@ from functools import cache
 from pathlib import Path
 
 from tpuchat import paths
-from tpuchat.catalog import hub
 from tpuchat.catalog.source import Source
 from tpuchat.errors import BadInput, install_hint
 
 _HEAD_BYTES = 32 * 1024**2  # This is twice the size of a header with the largest vocabularies.
+_heads: dict[Path, tempfile.TemporaryDirectory[str]] = {}  # By the path at which the whole file will be.
 
 
 def folder_with_head(source: Source) -> Path:
@@ -18,11 +18,13 @@ def folder_with_head(source: Source) -> Path:
     assert source.gguf
     if importlib.util.find_spec("gguf") is None:
         raise BadInput("GGUF files need the gguf package.", install_hint("gguf"))
-    if (source.folder / source.gguf).is_file():
+    if (path := source.folder / source.gguf).is_file():
         return source.folder
     if source.gguf not in source.remote_sizes:
-        raise BadInput(f"{source.name} is not downloaded. {source.unreachable}", "Run it once online.")
-    return Path(_sparse_copy(source.repo, source.commit, source.gguf, source.size(source.gguf)).name)
+        raise BadInput(f"{source.name} is no longer there.", "Download or copy it again.")
+    if path not in _heads:
+        _heads[path] = _sparse_copy(source, source.gguf)
+    return Path(_heads[path].name)
 
 
 def table_of_tensors(path: Path) -> list[tuple[str, list[int], str, int]]:
@@ -43,13 +45,13 @@ def _read_table(path: Path, _modified: int) -> list[tuple[str, list[int], str, i
     ]
 
 
-@cache
-def _sparse_copy(repo: str, commit: str | None, name: str, size: int) -> tempfile.TemporaryDirectory[str]:
+def _sparse_copy(source: Source, name: str) -> tempfile.TemporaryDirectory[str]:
     """Write the file's header into a sparse file of the full length, and return the folder that holds it."""
+    assert source.remote
     folder = tempfile.TemporaryDirectory(dir=paths.scratch_folder(), ignore_cleanup_errors=True)
-    path = Path(folder.name, name)
+    path, size = Path(folder.name, name), source.size(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        file.write(hub.read_range(repo, commit, name, 0, min(size, _HEAD_BYTES)))
+        file.write(source.remote.read_range(source.path_in_repo(name), 0, min(size, _HEAD_BYTES)))
         file.truncate(size)
     return folder

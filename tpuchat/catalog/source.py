@@ -6,31 +6,34 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tpuchat.catalog import contents, weight_files
+from tpuchat.catalog import contents, gcs, weight_files
+from tpuchat.catalog.remote import Remote
 from tpuchat.catalog.weight_files import ADAPTER_CONFIG
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
+from tpuchat.protocol.records import Problem
 
 _LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where a model's files are: in a local folder, or in a snapshot of a Hub repo that may lack its weights."""
+    """Where a model's files are: in a local folder, or in a snapshot of a Hub repo or a bucket, weights or not."""
 
     name: str
     folder: Path
     commit: str | None = None  # None for a local folder.
-    # The size of every file in the repo, or in its subfolder, if the Hub answered.
+    # The size of every file in the repo, or in its subfolder, if the Hub or the bucket answered.
     remote_sizes: dict[str, int] = field(default_factory=dict)
-    unreachable: str = ""  # Why the Hub could not be reached, if the cache was used instead.
+    fallback_reason: Problem | None = None  # Why the latest version could not be had, if a cached one stands in.
     gguf: str | None = None  # The file's name, if the model is a single GGUF file.
     subfolder: str = ""  # Where `folder` is within the Hub repo.
     as_adapter: bool = False  # Whether this stands for the folder's adapter, even if a full model lies beside it.
+    remote: Remote | None = field(default=None, compare=False)  # Where to fetch the files in `remote_sizes`.
 
     @property
     def repo(self) -> str:
-        return self.name.removesuffix(f"/{self.gguf or self.subfolder}")
+        return self.name.removesuffix(f"/{self.gguf}" if self.gguf else "").removesuffix(f"/{self.subfolder}")
 
     def path_in_repo(self, name: str) -> str:
         return str(Path(self.subfolder, name))
@@ -47,6 +50,21 @@ class Source:
         names = weight_files.chosen(self)
         return bool(names) and names[0].endswith((".safetensors", ".gguf")) and not weight_files.are_by_rank(names)
 
+    @property
+    def cached_notice(self) -> str:
+        """The notice that a cached copy stands in for the latest version, or "" if none does."""
+        if not self.fallback_reason:
+            return ""
+        return f"Using the cached copy of {self.name}, revision {str(self.commit)[:7]}. {self.fallback_reason.cause}"
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of the weights are on this host."""
+        try:
+            return all((self.folder / name).is_file() for name in self.weight_files())
+        except (BadInput, OSError):
+            return False
+
     def weight_files(self) -> list[str]:
         """Return the files of the checkpoint that will be loaded. Repos often hold other formats too."""
         if names := weight_files.chosen(self):
@@ -58,11 +76,11 @@ class Source:
         return path.stat().st_size if path.is_file() else self.remote_sizes.get(name, 0)
 
     def has(self, name: str) -> bool:
-        """Return whether the model has this file, locally or on the Hub."""
+        """Return whether the model has this file, locally or remotely."""
         return name in self.remote_sizes or (self.folder / name).is_file()
 
     def files(self, depth: int = 1) -> set[str]:
-        """Return the model's files, locally or on the Hub. A depth of 1 leaves out those in subfolders."""
+        """Return the model's files, locally or remotely. A depth of 1 leaves out those in subfolders."""
         paths = (path for level in range(depth) for path in self.folder.glob("*/" * level + "*"))
         local = {str(path.relative_to(self.folder)) for path in paths if os.path.isfile(path)}
         return local | {name for name in self.remote_sizes if name.count("/") < depth}
@@ -102,6 +120,8 @@ class Source:
 
     def repair_hint(self, name: str) -> str:
         """Return advice for the user on how to repair a damaged file."""
+        if gcs.is_url(self.name):
+            return f"Upload {self.repo}/{name} again. If it is sound there, run: tpuchat models delete {self.name}"
         if self.commit:
             return f"Fetch it again: hf download {self.repo} {self.path_in_repo(name)} --force-download"
         # The caller may not know which file failed: a tokenizer, for one, reads several.

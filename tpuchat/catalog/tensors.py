@@ -1,12 +1,12 @@
-"""Reads the names, shapes and dtypes of a checkpoint's tensors from its headers, locally or on the Hub."""
+"""Reads the names, shapes and dtypes of a checkpoint's tensors from its headers, locally or remotely."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from tpuchat.catalog import gguf, hub
+from tpuchat.catalog import gguf
 from tpuchat.catalog.source import Source
+from tpuchat.catalog.threads import map_in_threads
 from tpuchat.errors import BadInput, summarize
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -34,9 +34,8 @@ class _Entry(msgspec.Struct, gc=False):
 def read_all(source: Source) -> list[Tensor]:
     if source.gguf:
         return _read_gguf(source, source.gguf)
-    names = source.weight_files()
-    with ThreadPoolExecutor(8) as pool:
-        return [tensor for header in pool.map(lambda name: read_header(source, name), names) for tensor in header]
+    headers = map_in_threads(lambda name: read_header(source, name), source.weight_files())
+    return [tensor for header in headers for tensor in header]
 
 
 def _read_gguf(source: Source, name: str) -> list[Tensor]:
@@ -113,4 +112,5 @@ def _read(source: Source, name: str, start: int, length: int) -> bytes:
                 return file.read(length)
         except OSError as error:
             raise BadInput(f"Cannot read {path}: {error.strerror}.", "Check its permissions.") from error
-    return hub.read_range(source.repo, source.commit, source.path_in_repo(name), start, length)
+    assert source.remote
+    return source.remote.read_range(source.path_in_repo(name), start, length)

@@ -10,9 +10,10 @@ import click
 from msgspec.structs import replace
 
 from tpuchat import text
-from tpuchat.catalog import hub, local
+from tpuchat.catalog import local
 from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.locate import locate
+from tpuchat.catalog.search import search_hub
 from tpuchat.cli import arguments, flags, output
 from tpuchat.config.settings import Settings, model_key
 from tpuchat.engine.backends.autoload import load_backend_only_for
@@ -32,7 +33,7 @@ def command() -> None:
 @output.json_flag
 @flags.for_settings("device", "dtype", "context")
 def list_models(as_json: bool, **options: Any) -> None:
-    """List the models in the Hub's cache and in folders, and how many chips each needs."""
+    """List the downloaded models and those in folders, and how many chips each needs."""
     settings = flags.to_settings(options)
     models = local.find(_known_folders(settings))
     if models:
@@ -50,8 +51,8 @@ def list_models(as_json: bool, **options: Any) -> None:
 @click.argument("words", metavar="TEXT", type=arguments.name)
 @output.json_flag
 def search(words: str, as_json: bool) -> None:
-    """Search the Hub for text-generation models, the most downloaded first."""
-    found = hub.search(words)
+    """Search the Hub for models that write text, the most downloaded first."""
+    found = search_hub(words)
     if as_json:
         output.print_json(found)
     elif found:
@@ -82,6 +83,8 @@ def download(model: str, revision: str | None, as_json: bool) -> None:
 
     source = locate(model_key(model), revision)
     fetch_weights(source, show)
+    if source.cached_notice:
+        output.note(source.cached_notice)
     output.progress("")
     if as_json:
         output.print_json({"model": source.name, "revision": source.commit, "path": str(source.folder)})
@@ -91,10 +94,12 @@ def download(model: str, revision: str | None, as_json: bool) -> None:
 
 @command.command()
 @click.argument("model", type=arguments.name)
-@click.confirmation_option(prompt="Delete it from the Hub's cache, which other programs share?")
+@click.option("--yes", is_flag=True, help="Do not ask first")
 @output.json_flag
-def delete(model: str, as_json: bool) -> None:
-    """Delete a model from the Hub's cache."""
+def delete(model: str, yes: bool, as_json: bool) -> None:
+    """Delete a model from the Hub's cache, or the local copy of one in a bucket."""
+    if not yes:
+        click.confirm(text.visible(local.deletion_question(model_key(model))), abort=True, err=True)
     freed = local.delete(model_key(model))
     if as_json:
         output.print_json({"deleted": model, "freed_bytes": freed})

@@ -101,6 +101,8 @@ class Settings:
 def model_key(model: str) -> str:
     """Normalize a model's name: a local path becomes absolute, and a Hub URL becomes a Hub id."""
     model = model.strip().removeprefix("https://huggingface.co/")
+    if model.startswith("gs://"):
+        return "gs://" + model.removeprefix("gs://").rstrip("/")
     with suppress(OSError, RuntimeError):
         path = Path(model).expanduser()
         is_of_a_local_run = path.name.startswith("checkpoint-") and path.parent.is_dir() and path.parent != Path()

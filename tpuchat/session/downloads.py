@@ -23,7 +23,7 @@ class Downloads:
             self._tasks[model] = asyncio.create_task(self._fetch(model))
 
     async def cancel(self, *models: str) -> None:
-        """Stop these downloads. What has arrived is kept, so a later download resumes from there."""
+        """Stop these downloads. A later download of the same model keeps at least the files that are whole."""
         for model in models:
             if task := self._tasks.pop(model, None):
                 task.cancel()

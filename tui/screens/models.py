@@ -9,8 +9,10 @@ from textual.binding import Binding
 from textual.widgets import Input
 
 from tpuchat import text
-from tpuchat.catalog import hub, local
+from tpuchat.catalog import local
+from tpuchat.catalog.search import Listing, search_hub
 from tpuchat.client import subcommand
+from tpuchat.config.settings import model_key
 from tpuchat.protocol.description import LocalModel
 from tpuchat.session.wording import describe_fit
 from tpuchat.tui import actions
@@ -39,10 +41,10 @@ class ModelsScreen(ListPage):
 
     def body(self) -> ComposeResult:
         self._local: list[LocalModel] = []
-        self._found: list[hub.Listing] = []
+        self._found: list[Listing] = []
         self._rows: list[_Row] = []
         self._downloading: set[str] = set()
-        yield from (FilterBox(placeholder="Search the Hub, or type an id or a path"), self.options)
+        yield from (FilterBox(placeholder="Search the Hub, or type an id, a path or a gs:// URL"), self.options)
 
     def on_mount(self) -> None:
         self.run_in_background(self._list_local, group="local")
@@ -78,11 +80,9 @@ class ModelsScreen(ListPage):
 
     def action_delete(self) -> None:
         async def delete(model: str) -> None:
-            if await self.app.push_screen_wait(
-                Confirm(f"Delete {model} from the Hub's cache, which other programs share?")
-            ):
+            if await self.app.push_screen_wait(Confirm(local.deletion_question(model_key(model)))):
                 await self.session.downloads.cancel(model)
-                self.show_status(f"Freed {text.size(await asyncio.to_thread(local.delete, model))}.")
+                self.show_status(f"Freed {text.size(await asyncio.to_thread(local.delete, model_key(model)))}.")
                 self.run_in_background(self._list_local, group="local")
 
         if model := self._current:
@@ -109,10 +109,10 @@ class ModelsScreen(ListPage):
 
     async def _search(self) -> None:
         self.show_status()
-        if (typed := self._typed) and not typed.startswith((".", "/", "~")):
+        if (typed := self._typed) and not typed.startswith((".", "/", "~", "gs:")):
             await asyncio.sleep(_TYPING_PAUSE_SECONDS)
             self.show_status("Searching the Hub…")
-            self._found = await asyncio.to_thread(hub.search, typed)
+            self._found = await asyncio.to_thread(search_hub, typed)
             self.show_status("" if self._found else "Nothing on the Hub matches.")
             self._draw()
 

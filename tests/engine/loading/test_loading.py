@@ -15,8 +15,8 @@ from tests.support import tiny
 from tests.support.driving import TPUCHAT, refusal, tpuchat, tpuchat_json, wait_for
 from tests.support.loading import load, prepare
 from tpuchat import chips
-from tpuchat.catalog import hub as hub_client
 from tpuchat.catalog import local
+from tpuchat.catalog.search import search_hub
 from tpuchat.engine import failures
 from tpuchat.engine.backends import detect
 from tpuchat.engine.loading import load_plan, weights
@@ -133,13 +133,13 @@ def test_each_refusal_of_the_hub_is_plain(hub, folder, monkeypatch):
     assert "neither a folder nor a Hub id" in refusal(prepare, "not a/model/id")
     prepare("team/tiny")
     hub.has_search = False
-    assert "offers no search" in refusal(hub_client.search, "tiny")
+    assert "offers no search" in refusal(search_hub, "tiny")
     hub.status = 429
-    assert "limiting your requests" in refusal(hub_client.search, "tiny")
+    assert "limiting your requests" in refusal(search_hub, "tiny")
     assert "only partly downloaded" in refusal(load, "team/tiny")
     hub.shutdown()
     hub.server_close()
-    assert "Cannot reach the Hub" in refusal(hub_client.search, "tiny")
+    assert "Cannot reach the Hub" in refusal(search_hub, "tiny")
     assert [(one.model, one.complete) for one in local.find()] == [("team/tiny", False)]
 
 
