@@ -15,6 +15,7 @@ def xet(hub, tmp_path, monkeypatch):
     monkeypatch.delenv("HF_HUB_DISABLE_XET", raising=False)
     monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
     monkeypatch.setenv("HF_XET_TELEMETRY_ENABLED", "0")
+    monkeypatch.setattr(constants, "HF_XET_CACHE", str(tmp_path / "xet"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     return hub
 

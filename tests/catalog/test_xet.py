@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.utils import WeakFileLock
 
 from tests.catalog.files import (
@@ -20,7 +20,7 @@ from tests.catalog.files import (
     weights,
     weights_of,
 )
-from tests.support.driving import PATIENCE, TPUCHAT, refusal
+from tests.support.driving import PATIENCE, TPUCHAT, refusal, tpuchat_json
 from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.locate import locate
 
@@ -95,6 +95,20 @@ def test_the_orphans_of_other_programs_are_removed_unless_they_are_being_written
     with WeakFileLock(tmp_path / "hub/.locks/models--team--model/busy.lock"):
         fetch_weights(source)
     assert partial_files(tmp_path) == [blobs / "busy.0a1b2c3d.incomplete"]
+
+
+def test_xet_works_when_its_own_cache_cannot_be_written(xet, tmp_path):
+    xet.repos["team/model"] = model()
+    (tmp_path / "file").touch()
+    tpuchat_json("models", "download", "team/model", env={"HF_XET_CACHE": str(tmp_path / "file/xet")})
+    assert f"xet:{WEIGHTS}" in fetched(xet)
+
+
+def test_a_cache_without_symlinks_holds_the_weights_once(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    hub.repos["team/model"] = model()
+    assert weights_of(download("team/model")) == weights()
+    assert not list(tmp_path.glob("hub/*/blobs/*"))
 
 
 def test_damaged_weights_are_discarded(hub, tmp_path):

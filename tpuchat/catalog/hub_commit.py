@@ -56,6 +56,8 @@ class HubCommit(Remote):
             if _SHA256.fullmatch(self._blob(path).name):  # Only Git's own small files have another kind of hash.
                 self._fetch_blob(path, report)
             hf_hub_download(self.name, path, revision=self.commit, tqdm_class=_progress_bar_class(report))
+            if (copy := self.snapshot / path).is_file() and not copy.is_symlink():
+                self._blob(path).unlink(missing_ok=True)  # A cache without symlinks would hold the file twice.
 
     def read_range(self, path: str, start: int, length: int) -> bytes:
         """If a mirror ignores the Range header, this stops reading as soon as the part has arrived."""

@@ -47,8 +47,7 @@ def delete(model: str) -> int:
     try:
         return _delete_copy_of_bucket(model) if gcs.is_url(model) else _delete_from_hub_cache(model)
     except OSError as error:
-        cause = f"Cannot delete {error.filename or model}: {error.strerror}."
-        raise Failure(cause, "Check its permissions.") from error
+        raise Failure(f"Cannot delete {model}: {error.strerror}.", "Check the permissions of the cache.") from error
 
 
 def _delete_from_hub_cache(model: str) -> int:

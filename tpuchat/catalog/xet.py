@@ -7,11 +7,12 @@ import errno
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tpuchat import paths
 from tpuchat.catalog.hub import LOG_IN
 from tpuchat.catalog.remote import Report, Unreachable
 from tpuchat.catalog.threads import map_in_threads
@@ -42,11 +43,12 @@ def download(file: "XetFileData", size: int, blob: Path, report: Report, label: 
 
 
 def _transfer(file: "XetFileData", size: int, path: Path, report: Report) -> None:
+    session = _session()  # It must come before any other import of hf_xet.
     from hf_xet import XetFileInfo
     from huggingface_hub.utils import build_hf_headers
 
     # The Hub's token goes only to the Hub, which answers with a short-lived one for the storage.
-    group = _session().new_file_download_group(
+    group = session.new_file_download_group(
         token_refresh_url=file.refresh_route, token_refresh_headers=build_hf_headers()
     )
 
@@ -64,11 +66,21 @@ def _transfer(file: "XetFileData", size: int, path: Path, report: Report) -> Non
 
 @cache
 def _session() -> Any:
-    from hf_xet import XetConfig, XetSession
+    from huggingface_hub import constants
 
+    if not _is_writable(Path(constants.HF_XET_CACHE)):  # hf_xet would fail, and print its log to stdout.
+        os.environ["HF_XET_CACHE"] = str(paths.run_folder() / "xet")
     # By default hf_xet waits for up to six minutes before each retry, during which a download seems to hang.
     os.environ.setdefault("HF_XET_CLIENT_RETRY_MAX_DURATION", "8s")
+    from hf_xet import XetConfig, XetSession
+
     return XetSession(config=XetConfig().with_config("telemetry.enabled", False))
+
+
+def _is_writable(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK | os.X_OK)
 
 
 @contextmanager
