@@ -68,6 +68,12 @@ class QueryHandler:
                 return self._replan(query)
             case queries.Reconfigure():
                 return self._reconfigure(query.options)
+            case queries.CheckCacheInPlace():
+                if not model.warmup.runner or model.group.size > 1:
+                    raise Failure("Only the static loop on one rank can be checked for this.")
+                self._emit(Progress(Phase.INSPECTING, "Checking the cache"))
+                with model.backend.running_the_model():
+                    return model.warmup.runner.decodes_in_place()
             case queries.MeasureTensor():
                 name = tensor_stats.find_tensor(model.module, query.name)
                 self._emit(Progress(Phase.INSPECTING, "Measuring a tensor"))

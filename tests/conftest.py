@@ -8,6 +8,7 @@ from hypothesis import settings
 
 # Before anything imports torch. The tests' own process needs no TPU, and libtpu must never ask the metadata server.
 os.environ.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0", TPU_SKIP_MDS_QUERY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+os.environ.update(GCSFS_NO_TELEMETRY="1", NO_GCE_CHECK="true")  # Nor may gcsfs or google-auth.
 os.environ["OMP_NUM_THREADS"] = "1"  # Test processes run side by side, and idle OpenMP threads spin.
 os.environ.pop("TPU_WORKER_HOSTNAMES", None)
 

@@ -55,7 +55,7 @@ def _take(nodes: list[str]) -> bool:
                 marker.bind(_address(node))
             except OSError:
                 return False
-            marker.listen()  # So that `_reserved_by` can ask who this is.
+            marker.listen()  # So that `reserved_by` can ask who this is.
         if any(map(_is_in_use, nodes)):
             return False
         _held.push(taken.pop_all())
@@ -79,7 +79,7 @@ def _describe_busy(nodes: dict[int, str]) -> str:
     """Say who has which of the chips."""
     indices_by_holder: dict[str, list[int]] = {}
     for index, node in nodes.items():
-        if holder := next(iter(chips.holders({node})), None) or _reserved_by(node):
+        if holder := next(iter(chips.holders({node})), None) or reserved_by(node):
             indices_by_holder.setdefault(str(holder), []).append(index)
         elif _is_in_use(node):
             indices_by_holder.setdefault("a process that is exiting, or another user's", []).append(index)
@@ -87,7 +87,8 @@ def _describe_busy(nodes: dict[int, str]) -> str:
     return f"In use: {'; '.join(described)}"
 
 
-def _reserved_by(node: str) -> chips.Holder | None:
+def reserved_by(node: str) -> chips.Holder | None:
+    """Return the tpuchat process that has reserved a chip, even if it is another user's."""
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as asker:
         asker.connect(_address(node))
         pid, _uid, _gid = struct.unpack("3i", asker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

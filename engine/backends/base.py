@@ -144,6 +144,10 @@ class Backend:
         """Set a tensor from `zeros` to zero again. Programs that have been compiled for it must keep working."""
         tensor.zero_()
 
+    def took_over_memory(self, tensor: Tensor, earlier: Tensor) -> bool:
+        """Whether `tensor` lives where `earlier` did, which was its `.data` before a step updated it."""
+        return tensor.data_ptr() == earlier.data_ptr()
+
     def start_fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Return a function that gives `tensor` on the host, without waiting for steps that are launched later."""
         return tensor.cpu

@@ -119,6 +119,13 @@ class ModelRunner:
             cache.reset()
             raise
 
+    def decodes_in_place(self) -> bool:
+        """Run a decode step, and return whether it wrote into the cache's own memory rather than into a copy."""
+        with self.scratch_cache(positions=1):
+            before = [buffer.data for buffer in self.cache.kv_buffers]
+            self.decode(0).logits.cpu()  # Fetching them waits for the step.
+            return all(map(self.backend.took_over_memory, self.cache.kv_buffers, before))
+
     def _run(self, shape: Shape, ids: list[int], program: Program | None = None) -> tuple[Tensor, ...]:
         if self.builder.feeds_itself(shape):
             self.cache.before_last_step.length = len(self.cache.tokens)

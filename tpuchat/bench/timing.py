@@ -27,19 +27,24 @@ _WORDS = "river stone market window answer garden letter morning engine circle w
 
 
 class TimedEngine:
-    """A client of the real engine that asks for replies only to time them."""
+    """A client of the real engine that asks for replies only to time or check them."""
 
     loaded: Loaded
 
-    def __init__(self, on_activity: Callable[[str], None]) -> None:
+    def __init__(self, on_activity: Callable[[str], None], on_notice: Callable[[str], None]) -> None:
         self.client = EngineClient(self._on_event)
-        self._on_activity = on_activity
+        self._on_activity, self._on_notice = on_activity, on_notice
         self._ends: asyncio.Queue[m.Snapshot | m.Refused | None] = asyncio.Queue()
 
     @classmethod
     @asynccontextmanager
-    async def running(cls, options: EngineOptions, on_activity: Callable[[str], None]) -> AsyncIterator[Self]:
-        engine = cls(on_activity)
+    async def running(
+        cls,
+        options: EngineOptions,
+        on_activity: Callable[[str], None],
+        on_notice: Callable[[str], None] = lambda _: None,
+    ) -> AsyncIterator[Self]:
+        engine = cls(on_activity, on_notice)
         await engine.client.start(options, keep_warm_s=0)
         try:
             state = await engine.client.wait_until_ready()
@@ -51,8 +56,10 @@ class TimedEngine:
         finally:
             await engine.client.close(keep=False)
 
-    async def reply(self, turns: list[Turn], sampling: Sampling, raw: bool = False) -> Reply:
-        self.client.request(m.Generate(secrets.token_hex(8), turns, time.time(), sampling, raw))
+    async def reply(
+        self, turns: list[Turn], sampling: Sampling, raw: bool = False, logprobs: int | None = None
+    ) -> Reply:
+        self.client.request(m.Generate(secrets.token_hex(8), turns, time.time(), sampling, raw, logprobs=logprobs))
         end = await self._ends.get()
         if isinstance(end, m.Snapshot):
             return end.reply
@@ -77,6 +84,8 @@ class TimedEngine:
     def _on_event(self, event: m.StateEvent | m.ReplyEvent | None) -> None:
         if isinstance(event, m.Refused) or (isinstance(event, m.Snapshot) and event.reply.finish_reason):
             self._ends.put_nowait(event)
+        elif isinstance(event, m.Notice):
+            self._on_notice(event.text)
         elif self.client.state.problem:
             self._ends.put_nowait(None)
         elif not self.client.state.loaded:

@@ -14,7 +14,20 @@ from tpuchat import logs
 from tpuchat.cli.output import print_error
 from tpuchat.protocol.records import Problem
 
-_COMMANDS = ("chat", "ask", "engine", "plan", "worker", "doctor", "cache", "inspect", "models", "history", "bench")
+_COMMANDS = (
+    "chat",
+    "ask",
+    "engine",
+    "plan",
+    "worker",
+    "doctor",
+    "selftest",
+    "cache",
+    "inspect",
+    "models",
+    "history",
+    "bench",
+)
 
 
 class _Commands(click.Group):

@@ -100,6 +100,10 @@ class Detection(Struct, frozen=True):
     marks: list[float | None]  # Each token's own score, or None for a token that was not scored.
 
 
+class CheckCacheInPlace(_Query):
+    """Run one decode step on a single rank. Answered by whether it reused the KV cache's memory."""
+
+
 class Reconfigure(_Query):
     """Check other options, or changed files, and apply them if that needs no restart. Only the front asks this.
 
@@ -109,6 +113,6 @@ class Reconfigure(_Query):
     options: EngineOptions
 
 
-Query = Replan | Tokenize | ExplainPrompt | MeasureTensor | Lens | Detect | Reconfigure
+Query = Replan | Tokenize | ExplainPrompt | MeasureTensor | Lens | Detect | CheckCacheInPlace | Reconfigure
 # These queries are queued with the replies, because they use the chips or briefly set torch's default dtype.
-WAIT_THEIR_TURN = (MeasureTensor, Lens, Reconfigure)
+WAIT_THEIR_TURN = (MeasureTensor, Lens, CheckCacheInPlace, Reconfigure)

@@ -121,6 +121,16 @@ class TpuBackend(Backend):
     def clear(self, tensor: torch.Tensor) -> None:
         tensor.data = self.zeros(tensor.shape, tensor.dtype)  # Its buffer may have been donated to a step that failed.
 
+    def took_over_memory(self, tensor: torch.Tensor, earlier: torch.Tensor) -> bool:
+        """A TPU tensor has no address to compare. But PJRT deletes a buffer whose memory a program has reused."""
+        try:
+            earlier.cpu()
+        except RuntimeError as error:
+            if "donated" in str(error):
+                return True
+            raise
+        return False
+
     def compile_fast_step(self, step: StepSpec, group: ControlGroup) -> Compilation:
         """Trace the step into one program, collectives included.
 

@@ -14,7 +14,7 @@ from tests.support.loop import Loop, assert_tokens_are_transformers
 from tests.support.tiny import assert_greedy
 from tests.tpu_sim import HAS_LIBTPU
 from tpuchat import chips
-from tpuchat.protocol.queries import LayerGuess, Lens, MeasureTensor, TensorStats
+from tpuchat.protocol.queries import CheckCacheInPlace, LayerGuess, Lens, MeasureTensor, TensorStats
 
 pytestmark = pytest.mark.slow
 ON_TPU = {"device": "auto", "dtype": "float32", "compile": "always", "context": 512, "max_new_tokens": 12}
@@ -108,9 +108,11 @@ async def test_with_the_fast_path_off_a_chat_takes_plain_programs_and_gives_the_
         assert_greedy(await chat.say(tiny.words(35)), saved("qwen3_moe"))
         assert await cost_of_a_token(chat, tpu) == [2, 0, 0]
         assert not any(one.unexpected for one in chat.engine.compiles)
+        assert not await chat.client.ask(CheckCacheInPlace(), bool)
         await chat.change({"fast_path": "on"})  # The plain programs in the compile caches must not come back.
         await chat.finished(chat.regenerate())  # The new engine reads the prompt.
         assert await cost_of_a_token(chat, tpu) == [1, 0, 1]
+        assert await chat.client.ask(CheckCacheInPlace(), bool)
 
 
 def test_with_compile_never_the_start_up_check_is_no_unexpected_compile(tpu, saved):

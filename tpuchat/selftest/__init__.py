@@ -1,0 +1,1 @@
+"""`tpuchat selftest` proves a host by running random models of its own on the real engine."""
