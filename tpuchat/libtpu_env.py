@@ -4,9 +4,11 @@ libtpu reads them when the first tensor reaches a chip, so they may be set after
 takes every chip of the host, and on a slice it waits for the other hosts.
 """
 
+import importlib.util
 import math
 import os
 import re
+from pathlib import Path
 
 from tpuchat import chips
 from tpuchat.errors import BadInput
@@ -15,6 +17,17 @@ BOUNDS = ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS
 # These describe the processes of another job. Kaggle sets the first for every notebook.
 OF_OTHER_JOBS = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "TPU_WORKER_ADDRS")
 _TOPOLOGY = "TORCH_TPU_TOPOLOGY"
+
+
+def is_another_pythons_libtpu(library_path: str) -> bool:
+    """Whether a TPU_LIBRARY_PATH names the libtpu package of another environment, while ours has one too.
+
+    Importing jax or torch_xla sets that variable, and every command of the notebook inherits it. Kaggle's libtpu is far
+    too old for torch_tpu.
+    """
+    package, ours = Path(library_path).parent, importlib.util.find_spec("libtpu")
+    is_a_package = package.name == "libtpu" and package.parent.name in ("site-packages", "dist-packages")
+    return is_a_package and ours is not None and Path(ours.origin or "").parent != package
 
 
 def for_one_chip() -> None:

@@ -1,11 +1,15 @@
-"""Whether `import torch` also imports torch_tpu. This module is used before torch is imported."""
+"""Whether `import torch` also imports torch_tpu, and which libtpu. This module is used before torch is imported."""
 
 import importlib.util
 import os
 
+from tpuchat import libtpu_env
+
 
 def load_backend_only_for(device: str) -> None:
     """Skip torch_tpu, which takes seconds to import, in a process that cannot be on a TPU."""
+    if libtpu_env.is_another_pythons_libtpu(os.environ.get("TPU_LIBRARY_PATH", "")):
+        del os.environ["TPU_LIBRARY_PATH"]
     if device in ("cpu", "cuda") or not has_libtpu():  # With no libtpu, torch_tpu would abort the process.
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from tpuchat import chips, gpus, text
+from tpuchat import chips, gpus, libtpu_env, text
 from tpuchat.doctor.findings import Finding
 from tpuchat.errors import install_command, pip
 
@@ -72,6 +72,8 @@ def probe_torch(environ: Mapping[str, str]) -> TorchProbe:
     """Ask torch which devices it sees. This runs in a subprocess, since a bad setting makes `import torch` abort."""
     settings = dict(environ) | {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOG_DIR": "disabled"}
     settings.pop("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", None)  # torch_tpu would make the folder.
+    if libtpu_env.is_another_pythons_libtpu(settings.get("TPU_LIBRARY_PATH", "")):
+        del settings["TPU_LIBRARY_PATH"]
     command, by_hand = [sys.executable, "-P", "-B", "-c", _PROBE], f"{shlex.quote(sys.executable)} -c 'import torch'"
     try:
         done = subprocess.run(

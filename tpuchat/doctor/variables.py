@@ -66,6 +66,8 @@ def _classify(setting: Setting, on_tpu: bool) -> tuple[str, str]:
         return ("harmful", "it drops tcmalloc, which torch_tpu asks for") if setting.where else ("", "")
     if value is None:
         return "", ""
+    if name == "TPU_LIBRARY_PATH" and libtpu_env.is_another_pythons_libtpu(value):
+        return "replaced", "it names another Python's libtpu, and the engine loads its own"
     needs_expansion = "$" in value or "`" in value  # Only a shell could tell which file it names.
     if name == "TPU_LIBRARY_PATH" and not needs_expansion and not os.path.isfile(os.path.expanduser(value)):
         return "harmful", "there is no such file, which aborts `import torch`"
