@@ -18,7 +18,7 @@ def _about(description: str, expects: str = "") -> Meta:
 class EngineOptions(Struct, frozen=True, kw_only=True):
     """The settings that decide what is loaded. Changing one loads the model, or its adapter, again."""
 
-    model: Annotated[str | None, _about("A Hub id or a folder")] = None
+    model: Annotated[str | None, _about("A Hub id, a folder or a gs:// URL")] = None
     device: Annotated[Literal["auto", "tpu", "cuda", "cpu"], _about("Where the model runs")] = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], _about("The type of the weights")] = "auto"
     quantize: Annotated[
@@ -31,7 +31,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     revision: Annotated[str | None, _about("A branch, tag or commit of a Hub model")] = None
     trust_remote_code: Annotated[bool, _about("Run Python code that comes with the model")] = False
     kernels: Annotated[bool, _about("Swap layers for Hub kernels")] = False
-    adapter: Annotated[str | None, _about("A PEFT adapter: a Hub id or a folder")] = None
+    adapter: Annotated[str | None, _about("A PEFT adapter: a Hub id, a folder or a gs:// URL")] = None
     tokenizer: Annotated[str | None, _about("A tokenizer in place of the model's own: a Hub id or a folder")] = None
     compile: Annotated[
         Literal["auto", "always", "never"], _about("auto: compile while idle; always: before the first reply")
