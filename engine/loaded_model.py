@@ -112,7 +112,7 @@ class LoadedModel:
 
     def _load(self, base: Any = None) -> None:
         plan, emit = self.load_plan, self._emit
-        self.backend.compute_in(plan.plan.dtype)
+        self.backend.set_matmul_precision(plan.plan.dtype)
         self.module = weights.load_model(plan, self.backend, emit, base)
         # A quantized checkpoint has other kinds of layer.
         if plan.adapter and plan.lora_scales and not plan.merges_adapter and not plan.quantization:

@@ -99,23 +99,23 @@ def test_visible_chips_that_this_host_lacks_are_refused(host, value):
 @pytest.mark.parametrize(("generation", "bounds"), [("v5e", "1,1,1"), ("v7", "1,1,1,1")])
 def test_one_chip_is_a_whole_job(host, generation, bounds):
     host(generation, 8)
-    libtpu_env.for_one_chip()
+    libtpu_env.configure_single_chip()
     assert {os.environ[name] for name in libtpu_env.BOUNDS} == {bounds}
 
 
 @pytest.mark.parametrize(("generation", "ranks", "topology"), [("v6e", 16, "4,4,1"), ("v7", 16, "2,2,2,2")])
 def test_a_slice_needs_no_variables_from_the_user(host, generation, ranks, topology):
     host(generation, 4)
-    libtpu_env.for_slice(["a", "b"], 1, ranks)
+    libtpu_env.configure_slice(["a", "b"], 1, ranks)
     assert {name: value for name, value in os.environ.items() if "PYTEST" not in name} == {
         "TORCH_TPU_TOPOLOGY": topology,
         "TPU_WORKER_HOSTNAMES": "a,b",
         "TPU_WORKER_ID": "1",
         "NODE_RANK": "1",
     }
-    libtpu_env.for_group_on_one_host(4)  # The slice's topology would be wrong for this.
+    libtpu_env.configure_local_group(4)  # The slice's topology would be wrong for this.
     assert "TORCH_TPU_TOPOLOGY" not in os.environ
-    assert "Set TORCH_TPU_TOPOLOGY" in refusal(libtpu_env.for_slice, ["a", "b", "c"], 0, 12)
+    assert "Set TORCH_TPU_TOPOLOGY" in refusal(libtpu_env.configure_slice, ["a", "b", "c"], 0, 12)
 
 
 def test_tcmalloc_is_preloaded_on_a_tpu_host_unless_the_user_chose_an_allocator(tmp_path):

@@ -108,13 +108,13 @@ def slice_hosts(environ: Mapping[str, str]) -> list[str]:
 def holders(files: set[str], root: Path = Path("/")) -> list[Holder]:
     """Return the other processes that have one of `files` open. Only root can see other users' processes."""
     return [
-        process(int(folder.name), root)
+        describe_process(int(folder.name), root)
         for folder in sorted(root.glob("proc/[0-9]*"))
         if files and int(folder.name) != os.getpid() and not files.isdisjoint(_open_files(folder))
     ]
 
 
-def process(pid: int, root: Path = Path("/")) -> Holder:
+def describe_process(pid: int, root: Path = Path("/")) -> Holder:
     """Look up the command line of a process."""
     try:
         command = (root / f"proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace")

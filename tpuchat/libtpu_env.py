@@ -15,7 +15,7 @@ from tpuchat.errors import BadInput
 
 BOUNDS = ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS")
 # These describe the processes of another job. Kaggle sets the first for every notebook.
-OF_OTHER_JOBS = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "TPU_WORKER_ADDRS")
+OTHER_JOB_VARIABLES = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "TPU_WORKER_ADDRS")
 _TOPOLOGY = "TORCH_TPU_TOPOLOGY"
 
 
@@ -30,8 +30,8 @@ def is_another_pythons_libtpu(library_path: str) -> bool:
     return is_a_package and ours is not None and Path(ours.origin or "").parent != package
 
 
-def for_one_chip() -> None:
-    """Make this process a whole job, on the one chip that `show_only` was given."""
+def configure_single_chip() -> None:
+    """Make this process a whole job, on the one chip that `set_visible_chips` was given."""
     _leave_the_slice()
     bounds = "1,1,1,1" if _generation().devices_per_chip > 1 else "1,1,1"
     os.environ.update(dict.fromkeys(BOUNDS, bounds), CLOUD_TPU_TASK_ID="0")
@@ -39,14 +39,14 @@ def for_one_chip() -> None:
     os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
 
 
-def for_group_on_one_host(ranks: int) -> None:
+def configure_local_group(ranks: int) -> None:
     """Prepare for torch_tpu's `set_tpu_launch_env`, which keeps whatever is already set."""
     _leave_the_slice()
     if math.prod(map(int, re.findall(r"\d+", os.environ.get(_TOPOLOGY, "")))) != ranks:
         os.environ.pop(_TOPOLOGY, None)
 
 
-def for_slice(hosts: list[str], host_index: int, ranks: int) -> None:
+def configure_slice(hosts: list[str], host_index: int, ranks: int) -> None:
     """Describe the whole slice, as GKE does and a plain TPU VM may not."""
     if _TOPOLOGY not in os.environ:
         generation = _generation()
@@ -57,18 +57,18 @@ def for_slice(hosts: list[str], host_index: int, ranks: int) -> None:
     os.environ.update(TPU_WORKER_HOSTNAMES=",".join(hosts), TPU_WORKER_ID=str(host_index), NODE_RANK=str(host_index))
 
 
-def show_only(indices: list[int]) -> None:
+def set_visible_chips(indices: list[int]) -> None:
     os.environ.update(dict.fromkeys(chips.VISIBILITY_VARIABLES, ",".join(map(str, indices))))
 
 
-def for_own_rank() -> None:
+def keep_only_this_ranks_chip() -> None:
     """Narrow the group's chips to this rank's. Given a list, torch_tpu would take chip LOCAL_RANK of the host."""
     group_chips = list(chips.visible_nodes(chips.on_the_bus(), os.environ))
-    show_only([group_chips[int(os.environ["LOCAL_RANK"])]])
+    set_visible_chips([group_chips[int(os.environ["LOCAL_RANK"])]])
 
 
 def _leave_the_slice() -> None:
-    for name in (*OF_OTHER_JOBS, "JOB_COMPLETION_INDEX", "TORCH_TPU_SLICEBUILDER_ADDRESSES", "WORLD_SIZE"):
+    for name in (*OTHER_JOB_VARIABLES, "JOB_COMPLETION_INDEX", "TORCH_TPU_SLICEBUILDER_ADDRESSES", "WORLD_SIZE"):
         os.environ.pop(name, None)
     os.environ.update(TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0")
 

@@ -92,7 +92,7 @@ def reserved_by(node: str) -> chips.Holder | None:
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as asker:
         asker.connect(_address(node))
         pid, _uid, _gid = struct.unpack("3i", asker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        return chips.process(pid)
+        return chips.describe_process(pid)
     return None
 
 

@@ -101,7 +101,7 @@ class Backend:
 
     # Running a model
 
-    def compute_in(self, dtype: str) -> None:
+    def set_matmul_precision(self, dtype: str) -> None:
         """Set the device up for a model of this dtype."""
 
     def widen_bfloat16(self, model: Any, read_directly: Collection[torch.nn.Module] = ()) -> bool:
@@ -144,7 +144,7 @@ class Backend:
         """Set a tensor from `zeros` to zero again. Programs that have been compiled for it must keep working."""
         tensor.zero_()
 
-    def took_over_memory(self, tensor: Tensor, earlier: Tensor) -> bool:
+    def was_updated_in_place(self, tensor: Tensor, earlier: Tensor) -> bool:
         """Whether `tensor` lives where `earlier` did, which was its `.data` before a step updated it."""
         return tensor.data_ptr() == earlier.data_ptr()
 

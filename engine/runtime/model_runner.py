@@ -124,7 +124,7 @@ class ModelRunner:
         with self.scratch_cache(positions=1):
             before = [buffer.data for buffer in self.cache.kv_buffers]
             self.decode(0).logits.cpu()  # Fetching them waits for the step.
-            return all(map(self.backend.took_over_memory, self.cache.kv_buffers, before))
+            return all(map(self.backend.was_updated_in_place, self.cache.kv_buffers, before))
 
     def _run(self, shape: Shape, ids: list[int], program: Program | None = None) -> tuple[Tensor, ...]:
         if self.builder.feeds_itself(shape):

@@ -65,8 +65,8 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # Libraries print too.
     if setup.device == "tpu":
-        libtpu_env.show_only(reservation.reserve(1, on_wait=print))
-        libtpu_env.for_one_chip()
+        libtpu_env.set_visible_chips(reservation.reserve(1, on_wait=print))
+        libtpu_env.configure_single_chip()
     source = locate(setup.model, setup.revision)
     in_file = {"gguf_file": source.gguf} if source.gguf else {}
     model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=setup.dtype, device_map=setup.device, **in_file)

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from tpuchat import paths
 from tpuchat.catalog import fingerprints, gcs
 from tpuchat.catalog.cached_repo import MAIN, CachedRepo, is_commit
-from tpuchat.catalog.remote import Remote, Report
+from tpuchat.catalog.remote import OnFileBytes, Remote
 from tpuchat.errors import BadInput, Failure
 
 PIECE_BYTES = 32 * 1024**2
@@ -71,7 +71,7 @@ class BucketFolder(Remote):
             return self._partial(path).stat().st_size
         return 0
 
-    def fetch(self, path: str, report: Report) -> None:
+    def fetch(self, path: str, report: OnFileBytes) -> None:
         blob, partial = self._blob(path), self._partial(path)
         with self._writing(), self._lock(blob):
             if not blob.exists():  # Another process may have fetched it while we waited.
@@ -122,7 +122,7 @@ class BucketFolder(Remote):
             if not is_current and not self.link_if_cached(path) and is_linked:
                 link.unlink(missing_ok=True)
 
-    def _complete(self, path: str, file: BinaryIO, report: Report) -> None:
+    def _complete(self, path: str, file: BinaryIO, report: OnFileBytes) -> None:
         """Append what a partial file lacks, and check the whole against the object's checksum."""
         entry, size = self._objects[path], self.sizes[path]
         if entry.get("contentEncoding") == "gzip":  # It arrives expanded, so neither its size nor its checksum holds.

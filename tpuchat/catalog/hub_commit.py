@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tpuchat.catalog import hub, xet
 from tpuchat.catalog.cached_repo import MAIN, is_commit
-from tpuchat.catalog.remote import Remote, Report
+from tpuchat.catalog.remote import OnFileBytes, Remote
 from tpuchat.errors import Failure
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class HubCommit(Remote):
             return 0 if self._goes_through_xet(path) else self._partial(path).stat().st_size
         return 0
 
-    def fetch(self, path: str, report: Report) -> None:
+    def fetch(self, path: str, report: OnFileBytes) -> None:
         from huggingface_hub import hf_hub_download
 
         with hub.translate_errors(self.name):
@@ -84,7 +84,7 @@ class HubCommit(Remote):
             with suppress(OSError), self._lock(orphan.name.partition(".")[0], timeout=0.01):
                 orphan.unlink()
 
-    def _fetch_blob(self, path: str, report: Report) -> None:
+    def _fetch_blob(self, path: str, report: OnFileBytes) -> None:
         metadata, blob = self._metadata(path), self._blob(path)
         blob.parent.mkdir(exist_ok=True)
         with self._lock(blob.name):
@@ -97,7 +97,7 @@ class HubCommit(Remote):
             else:
                 self._fetch_resumably(path, report)
 
-    def _fetch_resumably(self, path: str, report: Report) -> None:
+    def _fetch_resumably(self, path: str, report: OnFileBytes) -> None:
         """Download over plain HTTP, into a partial file that a cancel keeps. `hf_hub_download` would start again."""
         from huggingface_hub.file_download import http_get
         from huggingface_hub.utils import build_hf_headers
@@ -154,7 +154,7 @@ class HubCommit(Remote):
         return Path(f"{self._blob(path)}.incomplete")
 
 
-def _progress_bar_class(report: Report) -> Any:
+def _progress_bar_class(report: OnFileBytes) -> Any:
     """Return a replacement for the tqdm class that passes the number of bytes written to `report`."""
 
     class Bar:

@@ -66,7 +66,7 @@ def locate(
     except Failure as failure:
         # Part of a model is enough to plan it. But if the name itself was refused, that is the better thing to say.
         partial = copies[0] if copies and isinstance(failure, Unreachable) else None
-        return _instead(whole or partial, failure, model, address)
+        return _fall_back_to_cache(whole or partial, failure, model, address)
     return source
 
 
@@ -80,7 +80,7 @@ def locate_files(name: str, with_code: bool, is_enough: Callable[[Source], bool]
     try:
         return _latest(address, MAIN, with_code, retries=copy is None)
     except Failure as failure:
-        return _instead(copy, failure, name, address)
+        return _fall_back_to_cache(copy, failure, name, address)
 
 
 def _parse(model: str) -> _Address:
@@ -141,7 +141,7 @@ def _cached_copies(address: _Address, revision: str, narrow: Callable[[Source], 
             yield narrow(address.source(snapshot))
 
 
-def _instead(copy: Source | None, failure: Failure, name: str, address: _Address) -> Source:
+def _fall_back_to_cache(copy: Source | None, failure: Failure, name: str, address: _Address) -> Source:
     """Return the cached copy, with the reason that it is used. If there is none, raise that reason."""
     cause, fix = failure.problem.cause, failure.problem.fix
     if copy:

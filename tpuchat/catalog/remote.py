@@ -7,7 +7,9 @@ from pathlib import Path
 from tpuchat.catalog.cached_repo import CachedRepo
 from tpuchat.errors import Failure
 
-Report = Callable[[int], None]  # Takes the bytes of one file that have arrived. It raises if the download is cancelled.
+OnFileBytes = Callable[
+    [int], None
+]  # Takes the bytes of one file that have arrived. It raises if the download is cancelled.
 
 
 class Unreachable(Failure):
@@ -40,7 +42,7 @@ class Remote(ABC):
         """Return how much of a file an earlier download left to resume from."""
 
     @abstractmethod
-    def fetch(self, path: str, report: Report) -> None:
+    def fetch(self, path: str, report: OnFileBytes) -> None:
         """Download a file into the snapshot."""
 
     @abstractmethod

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpuchat import paths
 from tpuchat.catalog.hub import LOG_IN
-from tpuchat.catalog.remote import Report, Unreachable
+from tpuchat.catalog.remote import OnFileBytes, Unreachable
 from tpuchat.catalog.threads import map_in_threads
 from tpuchat.errors import Failure, summarize
 
@@ -31,7 +31,7 @@ def is_enabled() -> bool:
     return not constants.HF_HUB_DISABLE_XET and bool(is_package_available("hf_xet"))
 
 
-def download(file: "XetFileData", size: int, blob: Path, report: Report, label: str) -> None:
+def download(file: "XetFileData", size: int, blob: Path, report: OnFileBytes, label: str) -> None:
     """Write the file to `blob`, which appears only once it is whole. `label` names the file in errors."""
     with _file_that_becomes(blob) as path:
         try:
@@ -42,7 +42,7 @@ def download(file: "XetFileData", size: int, blob: Path, report: Report, label: 
             raise Failure(f"{label} arrived damaged, and was discarded.", f"Try again, or {_WITHOUT_XET}.")
 
 
-def _transfer(file: "XetFileData", size: int, path: Path, report: Report) -> None:
+def _transfer(file: "XetFileData", size: int, path: Path, report: OnFileBytes) -> None:
     session = _session()  # It must come before any other import of hf_xet.
     from hf_xet import XetFileInfo
     from huggingface_hub.utils import build_hf_headers

@@ -77,7 +77,7 @@ def _classify(setting: Setting, on_tpu: bool) -> tuple[str, str]:
         return "harmful", "torch_tpu keeps it on a slice, where the other hosts cannot reach that address"
     if name == "LD_LIBRARY_PATH" and _holds_libtpu(value):
         return "ignored", "it does not choose libtpu, which comes from its Python package"
-    if name in (*libtpu_env.BOUNDS, *libtpu_env.OF_OTHER_JOBS):
+    if name in (*libtpu_env.BOUNDS, *libtpu_env.OTHER_JOB_VARIABLES):
         return "replaced", "the engine describes its own chips to libtpu"
     if name in _HONOURED:
         return "honoured", _HONOURED[name]

@@ -28,7 +28,7 @@ async def claims_a_chip(engines: Engines) -> str:
     if state.problem:
         raise Failure.of(state.problem)
     rank, nodes = state.ranks[0], chips.nodes_of(chips.on_the_bus())
-    process = chips.process(rank.pid)
+    process = chips.describe_process(rank.pid)
     reserved = [index for index, node in nodes.items() if reservation.reserved_by(node) == process]
     opened = [index for index, node in nodes.items() if process in chips.holders({node})]
     if opened != reserved:
@@ -42,8 +42,8 @@ async def claims_a_chip(engines: Engines) -> str:
     return f"{offers}."
 
 
-async def tokens_match_the_cpus(engines: Engines) -> str:
-    return await _compare_tokens(await engines.get(), await engines.reference())
+async def tokens_match_cpu_reference(engines: Engines) -> str:
+    return await _compare_tokens(await engines.get(), await engines.build_model())
 
 
 async def cache_is_updated_in_place(engines: Engines) -> str:
@@ -84,7 +84,7 @@ async def a_group_works(engines: Engines) -> str:
     if ranks == 1:
         return "Skipped, since the group would have one rank. --tp sets its size."
     engine = await engines.get(tp=ranks)
-    return f"On {ranks} ranks: {await _compare_tokens(engine, await engines.reference())}"
+    return f"On {ranks} ranks: {await _compare_tokens(engine, await engines.build_model())}"
 
 
 async def speed_is_measured(engines: Engines) -> str:
@@ -92,7 +92,7 @@ async def speed_is_measured(engines: Engines) -> str:
     engine = await engines.get("wide")
     loaded, token_ms = engine.loaded, 1000 / await _tokens_per_second(engine)
     rated = loaded.hardware.bytes_per_second
-    bandwidth = rated or (await engines.reference("wide")).host_bytes_per_second or 0
+    bandwidth = rated or (await engines.build_model("wide")).host_bytes_per_second or 0
     step_bytes = loaded.bytes_read_by_a_step(cached_tokens=0)  # The cache is under 1% of the weights.
     roofline_ms = 1000 * step_bytes / bandwidth
     share = roofline_ms / token_ms
@@ -107,7 +107,7 @@ async def speed_is_measured(engines: Engines) -> str:
 
 CHECKS: dict[str, Callable[[Engines], Awaitable[str]]] = {
     "chip": claims_a_chip,
-    "tokens": tokens_match_the_cpus,
+    "tokens": tokens_match_cpu_reference,
     "late_compiles": nothing_compiles_late,
     "cache_in_place": cache_is_updated_in_place,
     "compile_cache": compiles_survive_a_restart,

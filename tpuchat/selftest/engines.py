@@ -21,7 +21,7 @@ class Engines:
         self._engine: TimedEngine | None = None
         self._running = AsyncExitStack()
 
-    async def reference(self, model: str = "tiny") -> models.Reference:
+    async def build_model(self, model: str = "tiny") -> models.Reference:
         self.report(f"Building the {model} model")
         return await models.build(model, self._folder / model)
 
@@ -36,7 +36,7 @@ class Engines:
         )
         if not (self._engine and self._engine.loaded.options == options):
             await self.stop()
-            await self.reference(model)
+            await self.build_model(model)
             starting = TimedEngine.running(options, self.report, self.notices.append)
             self._engine = await self._running.enter_async_context(starting)
             self._hardware = self._engine.loaded.hardware

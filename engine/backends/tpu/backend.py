@@ -60,23 +60,23 @@ class TpuBackend(Backend):
 
         first_visible = min(chips.visible_nodes(chips.on_the_bus(), os.environ))
         reserved = reservation.reserve(local_ranks, announce)
-        libtpu_env.show_only(reserved)
+        libtpu_env.set_visible_chips(reserved)
         if reserved[0] != first_visible:
             emit(Notice(f"Other chips are in use, so the model runs on {chips.named(reserved)}."))
 
     def prepare_single_rank(self) -> None:
-        libtpu_env.for_one_chip()
+        libtpu_env.configure_single_chip()
 
     def prepare_launch(self, hosts: list[str], host_index: int, local_ranks: int) -> None:
         if hosts:
-            libtpu_env.for_slice(hosts, host_index, len(hosts) * local_ranks)
+            libtpu_env.configure_slice(hosts, host_index, len(hosts) * local_ranks)
         else:
-            libtpu_env.for_group_on_one_host(local_ranks)
+            libtpu_env.configure_local_group(local_ranks)
         # torch_tpu remembers the first values that this sets, which is why each group starts from a fresh process.
         torch.tpu.distributed.set_tpu_launch_env(nproc_per_node=local_ranks)  # type: ignore[attr-defined]
 
     def join_group(self) -> ControlGroup:
-        libtpu_env.for_own_rank()
+        libtpu_env.keep_only_this_ranks_chip()
         try:
             return super().join_group()
         except Exception as error:  # Joining is what starts the chip.
@@ -87,7 +87,9 @@ class TpuBackend(Backend):
     def start_failure(self, error: Exception) -> Failure:
         message = str(error)
         holders = chips.holders(set(re.findall(r"/dev/(?:vfio/|accel)\d+", message)))
-        holders += [chips.process(int(pid)) for pid in re.findall(r"in use by process with pid (\d+)", message)]
+        holders += [
+            chips.describe_process(int(pid)) for pid in re.findall(r"in use by process with pid (\d+)", message)
+        ]
         if holders:
             cause = f"The TPU is busy: it is held by {' and '.join(map(str, holders))}."
             return Failure(cause, "Wait for that process, or end it if it is yours.")
@@ -96,7 +98,7 @@ class TpuBackend(Backend):
             return Failure(f"The TPU is busy: {summarize(error)}", fix)
         return super().start_failure(error)
 
-    def compute_in(self, dtype: str) -> None:
+    def set_matmul_precision(self, dtype: str) -> None:
         """By default a TPU rounds the inputs of a float32 matmul to bfloat16."""
         torch.set_float32_matmul_precision("highest" if dtype == "float32" else "medium")
 
@@ -121,7 +123,7 @@ class TpuBackend(Backend):
     def clear(self, tensor: torch.Tensor) -> None:
         tensor.data = self.zeros(tensor.shape, tensor.dtype)  # Its buffer may have been donated to a step that failed.
 
-    def took_over_memory(self, tensor: torch.Tensor, earlier: torch.Tensor) -> bool:
+    def was_updated_in_place(self, tensor: torch.Tensor, earlier: torch.Tensor) -> bool:
         """A TPU tensor has no address to compare. But PJRT deletes a buffer whose memory a program has reused."""
         try:
             earlier.cpu()

@@ -199,7 +199,7 @@ def test_a_group_whose_ranks_compile_different_programs_says_so_and_takes_the_pl
 def test_a_busy_chip_names_its_holder_and_nothing_moves_to_the_cpu(tpu, saved):
     refusal = {"TPU_SIM_REFUSE": f"The TPU is already in use by process with pid {os.getpid()}."}
     failed = tpuchat("ask", "w9", "-m", saved("llama"), status=1, env=refusal)
-    assert f"The TPU is busy: it is held by {chips.process(os.getpid())}" in failed.stderr
+    assert f"The TPU is busy: it is held by {chips.describe_process(os.getpid())}" in failed.stderr
     assert failed.stdout == ""
 
 
