@@ -17,7 +17,7 @@ sys.exit(not ((3, 11) <= sys.version_info < (3, 15) and sys.version_info.release
 
 make_venv() {
     local python
-    for python in "${PYTHON:-python3}" python3.12 python3.13 python3.11; do
+    for python in "${PYTHON:-python3}" python3.12 python3.13 python3.11 python3.14; do
         if works "$python" ensurepip; then
             "$python" -m venv --clear "$venv" >&2
             return
@@ -51,9 +51,9 @@ pip_install() {
 
 # On Linux, PyPI's torch brings gigabytes of CUDA libraries.
 install_torch_for_cpu() {
-    say "Installing torch's CPU build, since this host has no GPU."
+    say "Installing torch's CPU build, since this host has no GPU. A TPU uses that build too."
     pip_install --no-deps --retries 1 --timeout 15 --index-url https://download.pytorch.org/whl/cpu torch ||
-        say "PyTorch's own index did not answer, so torch comes from the default one. It works, and is larger."
+        say "PyTorch's own index did not answer, which is what pip's errors above mean, so torch comes from the default one."
 }
 
 set_up() {

@@ -3,13 +3,13 @@
 import errno
 import os
 import socket
-from contextlib import ExitStack
 
 import pytest
 
-from tests.support.driving import refusal
+from tests.support.driving import refusal, wait_for
 from tests.tpu_sim import made_up_host
 from tpuchat import chips, libtpu_env, reservation, tcmalloc
+from tpuchat.doctor.host import claims
 
 
 @pytest.fixture
@@ -25,9 +25,7 @@ def host(tmp_path, monkeypatch):
         monkeypatch.setattr(chips, "on_the_bus", lambda: present)
         return [chip.node for chip in present]
 
-    with ExitStack() as held:
-        monkeypatch.setattr(reservation, "_held", held)
-        yield with_chips
+    return with_chips
 
 
 def refuse_to_open(monkeypatch, nodes, number):
@@ -50,13 +48,30 @@ def test_each_reservation_takes_the_first_free_run_of_chips(host, monkeypatch):
     assert reservation.reserve(1, pytest.fail) == [2]  # The attempt that failed has kept nothing.
 
 
+@pytest.mark.parametrize(("visible", "expected"), [("1,2,3", [2, 3]), ("1,2", [1, 2])])
+def test_a_group_prefers_an_aligned_run_among_the_visible_chips(host, visible, expected):
+    host("v5p", 4)
+    os.environ["TPU_VISIBLE_DEVICES"] = visible
+    assert reservation.reserve(2, pytest.fail) == expected
+
+
+def test_the_doctor_names_whoever_has_reserved_a_chip_however_often_it_is_asked(host, tmp_path):
+    host("v5e", 1)
+    reservation.reserve(1, pytest.fail)
+    for _ in range(300):  # More than the socket's backlog.
+        wait_for(lambda: reservation.reserved_by(str(tmp_path / "0")))
+    [finding] = claims(chips.on_the_bus(), tmp_path)
+    assert finding.message.startswith(f"In use: chip 0 by pid {os.getpid()} ")
+
+
 def test_it_waits_and_says_so_while_the_driver_is_releasing_a_chip(host, monkeypatch):
     busy, said = host("v5e", 4)[2:], []
     refuse_to_open(monkeypatch, busy, errno.EBUSY)
     assert reservation.reserve(4, lambda message: (said.append(message), busy.pop())) == [0, 1, 2, 3]
     holder = "a process that is exiting, or another user's"
     assert said == [
-        f"Waiting up to 60 s for 4 free chips. In use: {which} by {holder}." for which in ("chips 2, 3", "chip 2")
+        f"Waiting up to 60 s for 4 free neighbouring chips. In use: {which} by {holder}."
+        for which in ("chips 2, 3", "chip 2")
     ]
 
 

@@ -78,7 +78,7 @@ def on_the_bus(root: Path = Path("/")) -> list[Chip]:
 
 
 def nodes_of(present: list[Chip]) -> dict[int, str]:
-    """Return the node of each usable chip, by its index. We take libtpu to number them in the order of the PCI bus."""
+    """Return the node of each usable chip, by its index. We assume that libtpu numbers them in PCI order."""
     return dict(enumerate(chip.node for chip in present if chip.node))
 
 
@@ -99,9 +99,13 @@ def named(indices: list[int]) -> str:
     return f"{'chips' if len(indices) > 1 else 'chip'} {', '.join(map(str, indices))}"
 
 
+def split_hosts(listed: str) -> list[str]:
+    return [name.strip() for name in listed.split(",") if name.strip()]
+
+
 def slice_hosts(environ: Mapping[str, str]) -> list[str]:
-    """Return the hosts that TPU_WORKER_HOSTNAMES lists. On Kaggle it may hold the text of a warning, which is none."""
-    names = [name.strip() for name in environ.get("TPU_WORKER_HOSTNAMES", "").split(",") if name.strip()]
+    """Return the hosts that TPU_WORKER_HOSTNAMES lists, or none if it holds a warning, as it may on Kaggle."""
+    names = split_hosts(environ.get("TPU_WORKER_HOSTNAMES", ""))
     return [] if any(" " in name for name in names) else names
 
 

@@ -8,6 +8,7 @@ import importlib.util
 import math
 import os
 import re
+from collections.abc import MutableMapping
 from pathlib import Path
 
 from tpuchat import chips
@@ -28,6 +29,12 @@ def is_another_pythons_libtpu(library_path: str) -> bool:
     package, ours = Path(library_path).parent, importlib.util.find_spec("libtpu")
     is_a_package = package.name == "libtpu" and package.parent.name in ("site-packages", "dist-packages")
     return is_a_package and ours is not None and Path(ours.origin or "").parent != package
+
+
+def use_own_libtpu(environ: MutableMapping[str, str]) -> None:
+    """Do this before torch is imported, which loads the library."""
+    if is_another_pythons_libtpu(environ.get("TPU_LIBRARY_PATH", "")):
+        del environ["TPU_LIBRARY_PATH"]
 
 
 def configure_single_chip() -> None:

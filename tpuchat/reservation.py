@@ -6,11 +6,15 @@ abstract Unix socket stands for the chip. It works across users, needs no file, 
 
 import errno
 import os
+import shlex
 import socket
 import struct
+import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from tpuchat import chips
 from tpuchat.errors import Failure
@@ -18,48 +22,66 @@ from tpuchat.text import plural
 
 WAIT_SECONDS = 60  # After a kill, chips are reported to stay busy for up to 30 s.
 _POLL_SECONDS = 1
-_held = ExitStack()
+DOCTOR_AS_ROOT = shlex.join(["sudo", sys.executable, "-m", "tpuchat", "doctor"])  # sudo's PATH lacks the venv.
 
 
 def reserve(count: int, on_wait: Callable[[str], None]) -> list[int]:
     """Reserve `count` neighbouring chips among the visible ones, and return their indices.
 
-    If too few are free, this waits for a while, and tells `on_wait` who has them whenever that changes.
+    If they are not free, this waits for a while, and tells `on_wait` who has them whenever that changes.
     """
     nodes = chips.visible_nodes(chips.on_the_bus(), os.environ)
-    indices = list(nodes)
-    # Ranks must be wired to each other, so a group takes an aligned run of chips, such as 0-3 or 4-7.
-    blocks = [indices[start : start + count] for start in range(0, len(indices) - count + 1, count)]
-    if not blocks:
-        cause = f"The model needs {plural(count, 'chip')} on this host, which has {len(nodes)} visible."
-        raise Failure(cause, "Check TPU_VISIBLE_DEVICES.")
-    deadline, shown = time.monotonic() + WAIT_SECONDS, ""
-    while not (block := next((block for block in blocks if _take([nodes[index] for index in block])), None)):
-        busy = _describe_busy(nodes)
+    candidates = _candidates(list(nodes), count)
+    wanted = "a free chip" if count == 1 else f"{count} free neighbouring chips"
+    deadline, last_told = time.monotonic() + WAIT_SECONDS, ""
+    while True:
+        for indices in candidates:
+            if _take([nodes[index] for index in indices]):
+                return indices
+        in_use = _describe_busy(nodes)
         if time.monotonic() > deadline:
-            cause = f"The model needs {plural(count, 'chip')}, and after {WAIT_SECONDS} s too few are free. {busy}."
-            fix = "End that process if it is yours. `sudo tpuchat doctor` can name another user's."
-            raise Failure(cause, fix)
-        if busy != shown:
-            on_wait(f"Waiting up to {WAIT_SECONDS} s for {plural(count, 'free chip')}. {(shown := busy)}.")
+            fix = f"End that process if it is yours. To name another user's, run: {DOCTOR_AS_ROOT}"
+            raise Failure(f"The model needs {wanted}, and has waited {WAIT_SECONDS} s. In use: {in_use}.", fix)
+        if in_use and in_use != last_told:
+            on_wait(f"Waiting up to {WAIT_SECONDS} s for {wanted}. In use: {in_use}.")
+            last_told = in_use
         time.sleep(_POLL_SECONDS)
-    return block
+
+
+def _candidates(visible: list[int], count: int) -> list[list[int]]:
+    """Ranks must be wired to each other, so a group takes an aligned run of chips, such as 0-3 or 4-7.
+
+    If the user has left no such run visible, we trust that the first of their chips are wired.
+    """
+    if len(visible) < count:
+        cause = f"The model needs {plural(count, 'chip')} on this host, which has {len(visible)} visible."
+        raise Failure(cause, "Check TPU_VISIBLE_DEVICES.")
+    runs = (list(range(first, first + count)) for first in visible if first % count == 0)
+    return [run for run in runs if set(run) <= set(visible)] or [visible[:count]]
 
 
 def _take(nodes: list[str]) -> bool:
     """Reserve all of these chips, or none of them if any is reserved or in use."""
     with ExitStack() as taken:
-        for node in nodes:
-            marker = taken.enter_context(socket.socket(socket.AF_UNIX))
-            try:
+        markers = [taken.enter_context(socket.socket(socket.AF_UNIX)) for _ in nodes]
+        try:
+            for marker, node in zip(markers, nodes, strict=True):
                 marker.bind(_address(node))
-            except OSError:
-                return False
-            marker.listen()  # So that `reserved_by` can ask who this is.
+        except OSError:
+            return False
         if any(map(_is_in_use, nodes)):
             return False
-        _held.push(taken.pop_all())
+        taken.pop_all()
+    for marker in markers:
+        marker.listen()
+        threading.Thread(target=_answer_forever, args=[marker], daemon=True).start()
     return True
+
+
+def _answer_forever(marker: socket.socket) -> None:
+    """Keep the socket open. By connecting to it, `reserved_by` learns this process's pid from the kernel."""
+    while True:
+        marker.accept()[0].close()
 
 
 def _is_in_use(node: str) -> bool:
@@ -79,17 +101,22 @@ def _describe_busy(nodes: dict[int, str]) -> str:
     """Say who has which of the chips."""
     indices_by_holder: dict[str, list[int]] = {}
     for index, node in nodes.items():
-        if holder := next(iter(chips.holders({node})), None) or reserved_by(node):
+        if holder := holder_of(node):
             indices_by_holder.setdefault(str(holder), []).append(index)
         elif _is_in_use(node):
             indices_by_holder.setdefault("a process that is exiting, or another user's", []).append(index)
-    described = (f"{chips.named(indices)} by {holder}" for holder, indices in indices_by_holder.items())
-    return f"In use: {'; '.join(described)}"
+    return "; ".join(f"{chips.named(indices)} by {holder}" for holder, indices in indices_by_holder.items())
+
+
+def holder_of(node: str, root: Path = Path("/")) -> chips.Holder | None:
+    """Return the process that has a chip open, as far as this user can see, or else the one that has reserved it."""
+    return next(iter(chips.holders({node}, root)), None) or reserved_by(node)
 
 
 def reserved_by(node: str) -> chips.Holder | None:
     """Return the tpuchat process that has reserved a chip, even if it is another user's."""
-    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as asker:
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as asker:
+        asker.setblocking(False)  # The holder may be frozen.
         asker.connect(_address(node))
         pid, _uid, _gid = struct.unpack("3i", asker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         return chips.describe_process(pid)

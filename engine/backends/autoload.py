@@ -8,8 +8,7 @@ from tpuchat import libtpu_env
 
 def load_backend_only_for(device: str) -> None:
     """Skip torch_tpu, which takes seconds to import, in a process that cannot be on a TPU."""
-    if libtpu_env.is_another_pythons_libtpu(os.environ.get("TPU_LIBRARY_PATH", "")):
-        del os.environ["TPU_LIBRARY_PATH"]
+    libtpu_env.use_own_libtpu(os.environ)
     if device in ("cpu", "cuda") or not has_libtpu():  # With no libtpu, torch_tpu would abort the process.
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
 

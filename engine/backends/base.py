@@ -102,7 +102,7 @@ class Backend:
     # Running a model
 
     def set_matmul_precision(self, dtype: str) -> None:
-        """Set the device up for a model of this dtype."""
+        """Make matmuls as precise as a model of this dtype expects."""
 
     def widen_bfloat16(self, model: Any, read_directly: Collection[torch.nn.Module] = ()) -> bool:
         """Make the model compute in float32 from weights that stay in bfloat16. Returns whether it could.
@@ -145,7 +145,7 @@ class Backend:
         tensor.zero_()
 
     def was_updated_in_place(self, tensor: Tensor, earlier: Tensor) -> bool:
-        """Whether `tensor` lives where `earlier` did, which was its `.data` before a step updated it."""
+        """Whether a step wrote `tensor` in place. `earlier` is its `.data` from before the step."""
         return tensor.data_ptr() == earlier.data_ptr()
 
     def start_fetch(self, tensor: Tensor) -> Callable[[], Tensor]:

@@ -22,7 +22,7 @@ def find_hardware(options: EngineOptions) -> tuple[list[str], Hardware]:
 
     TPU_WORKER_HOSTNAMES is used only when the model will run on TPUs, or when several ranks are asked for.
     """
-    hosts = [name for given in options.hosts for name in given.split(",") if name]
+    hosts = chips.split_hosts(",".join(options.hosts))
     if not hosts and options.tp != 1 and (options.tp != "auto" or detect(options.device).device == "tpu"):
         hosts = chips.slice_hosts(os.environ)
     return hosts, detect(options.device, max(len(hosts), 1))

@@ -75,7 +75,7 @@ def run_agent(spec: LaunchSpec, host_index: int) -> Problem | None:
     backend_for(spec.hardware).prepare_launch(spec.hosts, host_index, local_ranks)
     load_backend_only_for(spec.hardware.device)
     set_libtpu_flags(spec.options)  # The other hosts of a slice learn the options only now.
-    os.environb.update(tcmalloc.preloaded(dict(os.environb)))  # And no front has done this for them.
+    os.environb.update(tcmalloc.preloaded(dict(os.environb)))  # A worker host has no front to do this.
     flags = _across_hosts(spec, host_index) if spec.hosts else on_loopback()
     logs = f"--log-dir={paths.scratch_folder() / 'torchrun'}"
     threading.Thread(target=_end_remaining_ranks, daemon=True).start()

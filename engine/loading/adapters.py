@@ -5,6 +5,7 @@ On one chip an adapter stays separate from the base weights. For a group, or for
 
 import importlib.util
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from tpuchat.catalog.locate import locate
 from tpuchat.catalog.source import Source
 from tpuchat.catalog.weight_files import ADAPTER_CONFIG
 from tpuchat.config.settings import model_key
-from tpuchat.engine.loading import adapter_weights, embeddings, hot_swap, leftovers, peft_keys, wrappers
+from tpuchat.engine.loading import adapter_weights, embeddings, hf_config, hot_swap, leftovers, peft_keys, wrappers
 from tpuchat.errors import BadInput, Failure, install_hint, summarize
 from tpuchat.protocol.options import EngineOptions
 
@@ -37,7 +38,14 @@ def locate_with_base(
     `on_update` is as for `locate`. An adapter is small, so a cached one is always brought up to date.
     """
     trusted, adapter = options.trust_remote_code, None
-    source = locate(model, options.revision, trusted, on_update=on_update)
+
+    def require_readable_config(update: Source) -> None:
+        """A new version may need a newer transformers, and must not replace a cached one that works."""
+        if not (update.is_adapter or update.gguf):
+            hf_config.read_config(update, trusted)
+
+    find = partial(locate, with_code=trusted, on_update=on_update, check_update=require_readable_config)
+    source = find(model, options.revision)
     if options.adapter:
         adapter = locate(options.adapter, adapter_commit, as_adapter=True, on_update=on_update or no_progress)
     if adapter and not adapter.has(ADAPTER_CONFIG):
@@ -49,7 +57,7 @@ def locate_with_base(
     if not (base := declared_base(source)):
         raise BadInput(f"The adapter {model} does not name its base model.", fix)
     try:
-        found = locate(model_key(base), source.table(ADAPTER_CONFIG).get("revision"), trusted, on_update=on_update)
+        found = find(model_key(base), source.table(ADAPTER_CONFIG).get("revision"))
     except Failure as failure:
         raise BadInput(f"The base of the adapter {model} is not available. {failure.problem.cause}", fix) from failure
     if found.is_adapter:

@@ -37,8 +37,8 @@ def check_weights(source: Source, config: Any, trust_remote_code: bool, expands:
 
     Of weights that are not downloaded yet, this only checks that they exist.
     """
-    is_downloaded = all((source.folder / name).is_file() for name in source.weight_files())
-    if source.commit and not is_downloaded:
+    source.weight_files()  # This raises if there are none.
+    if source.commit and not source.is_whole:
         return []
     fetch_weights(source)  # With nothing to download, this checks that the files are whole.
     weight_files.require_latest(source)

@@ -47,7 +47,7 @@ def find(load_plan: LoadPlan) -> Found:
 
 def _named(name: str, with_code: bool) -> Source:
     """Find a tokenizer by its folder, Hub id or gs:// URL. Unlike a model, it needs no config.json."""
-    fix = "Give --tokenizer a Hub id, or a folder that a tokenizer's save_pretrained wrote."
+    fix = "Give --tokenizer a Hub id, a gs:// URL, or a folder that a tokenizer's save_pretrained wrote."
     if not Path(name).is_absolute():
         source = locate_files(name, with_code, is_enough=_has_tokenizer)
     elif Path(name).is_dir():

@@ -186,6 +186,15 @@ def test_an_adapter_finds_its_base_and_a_checkpoint_the_tokenizer_of_its_run(buc
 
 
 @pytest.mark.slow
+def test_a_save_that_transformers_cannot_read_leaves_the_working_copy(bucket, saved):
+    url = bucket.add("run", **{file.name: file.read_bytes() for file in Path(saved("llama")).iterdir()})
+    working = download(url)
+    bucket.put("run/config.json", b'{"model_type": "of_next_year"}')
+    source = prepare(url).source
+    assert (source.commit, source.is_whole) == (working.commit, True)
+    assert "does not know the model type 'of_next_year'" in source.cached_notice
+
+
 def test_a_group_answers_from_a_bucket(bucket, saved):
     url = bucket.add("run", saved("llama"))
     reply = tpuchat_json("ask", "w9", "-m", url, "--tp=2", "--device=cpu", "--compile=never", "--max-new-tokens=4")

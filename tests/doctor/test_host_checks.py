@@ -104,7 +104,7 @@ def test_an_old_script_is_read_and_never_run(tmp_path, save, monkeypatch):
     (tmp_path / "setup.sh").write_bytes(save(OLD_SCRIPT))
     findings = variables.check(envfile.read(tmp_path / "setup.sh"), on_tpu=True)
     assert {one.subject: one.message.partition(") is ")[2].partition(":")[0] for one in findings} == {
-        "LD_PRELOAD": "harmful",
+        "LD_PRELOAD": "ignored",
         "XRT_TPU_CONFIG": "ignored",
         "PJRT_DEVICE": "ignored",
         "XLA_USE_BF16": "ignored",
@@ -153,7 +153,7 @@ def test_text_that_is_quoted_over_several_lines_sets_nothing(tmp_path, script):
         ({"TPU_WORKER_ID": "1"}, ["warning"]),
         ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "2"}, ["error"]),
         ({"TPU_WORKER_HOSTNAMES": "a,b,c", "TPU_WORKER_ID": "2"}, ["error"]),  # No slice has 12 chips.
-        ({"TPU_WORKER_HOSTNAMES": "a,b,c,d", "TPU_WORKER_ID": "2"}, ["ok"]),
+        ({"TPU_WORKER_HOSTNAMES": "a,b,c,d"}, ["ok"]),
         ({"TPU_WORKER_HOSTNAMES": "WARNING: no hostnames, or IP addresses"}, []),
         ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "1", "TORCH_TPU_TOPOLOGY": "2,2,2"}, ["ok"]),
     ],

@@ -26,7 +26,7 @@ def test_it_passes_on_the_simulator_and_leaves_the_users_home_alone(tpu, home):
     names = ["chip", "tokens", "late_compiles", "cache_in_place", "compile_cache"]
     printed = tpuchat_json("selftest", *only(*names), env={"TPU_VISIBLE_DEVICES": "2,3"})
     assert [(check["name"], check["ok"]) for check in printed["checks"]] == [(name, True) for name in names]
-    assert "took only chip 2 of 4 × TPU v5p, which offers 95.00 GiB" in printed["checks"][0]["detail"]
+    assert "opened only chip 2 of this host's 4 × TPU v5p. It offers 95.00 GiB" in printed["checks"][0]["detail"]
     assert (printed["host"]["accelerator"], printed["versions"]["torch_tpu"]) == ("4 × TPU v5p", "0.2.0")
     assert [file.name for file in home.rglob("*") if file.is_file()] == ["selftest.log"]
 
@@ -51,18 +51,25 @@ async def test_a_check_that_hangs_or_raises_fails_alone(monkeypatch):
     async def has_a_bug(_):
         raise KeyError("x")
 
+    async def is_skipped(_):
+        raise checks.Skipped("Skipped.")
+
     async def passes(_):
         return "Fine."
 
-    monkeypatch.setattr(runner, "CHECKS", {check.__name__: check for check in (hangs, fails, has_a_bug, passes)})
+    monkeypatch.setattr(
+        runner, "CHECKS", {check.__name__: check for check in (hangs, fails, has_a_bug, is_skipped, passes)}
+    )
     results, before = [], dict(os.environ)
     await runner.run_checks(list(runner.CHECKS), EngineOptions(), 0.01, lambda _: None, results.append)
     assert [(one.ok, one.detail) for one in results] == [
         (False, "It did not finish in 0.01 s. The last activity was: Compiling decode."),
         (False, "It is busy."),
         (False, "KeyError: 'x'"),
+        (True, "Skipped."),
         (True, "Fine."),
     ]
+    assert [one.name for one in results if one.skipped] == ["is_skipped"]
     assert os.environ == before
 
 

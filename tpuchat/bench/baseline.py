@@ -67,6 +67,8 @@ def main() -> None:
     if setup.device == "tpu":
         libtpu_env.set_visible_chips(reservation.reserve(1, on_wait=print))
         libtpu_env.configure_single_chip()
+        if setup.dtype == "float32":  # The same precision as the engine's.
+            torch.set_float32_matmul_precision("highest")
     source = locate(setup.model, setup.revision)
     in_file = {"gguf_file": source.gguf} if source.gguf else {}
     model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=setup.dtype, device_map=setup.device, **in_file)

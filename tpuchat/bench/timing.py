@@ -13,7 +13,7 @@ from typing import Self
 
 import msgspec
 
-from tpuchat import logs, paths
+from tpuchat import libtpu_env, logs, paths
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol import messages as m
@@ -103,6 +103,7 @@ class Baseline:
     async def running(cls, setup: Setup, module: str = "tpuchat.bench.baseline") -> AsyncIterator[Self]:
         pipe, argument = asyncio.subprocess.PIPE, msgspec.json.encode(setup).decode()
         settings = os.environ | ({} if setup.device == "tpu" else {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+        libtpu_env.use_own_libtpu(settings)
         with logs.open_to_append(paths.client_log_file()) as log:
             command = [sys.executable, "-P", "-m", module, argument]
             child = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=log, env=settings)

@@ -13,8 +13,8 @@ from typing import BinaryIO
 from tpuchat import paths
 from tpuchat.catalog import fingerprints, gcs
 from tpuchat.catalog.cached_repo import MAIN, CachedRepo, is_commit
-from tpuchat.catalog.remote import OnFileBytes, Remote
-from tpuchat.errors import BadInput, Failure
+from tpuchat.catalog.remote import OnFileBytes, Remote, discard_damaged, resuming
+from tpuchat.errors import BadInput
 
 PIECE_BYTES = 32 * 1024**2
 _URL_FILE = "url"
@@ -72,16 +72,11 @@ class BucketFolder(Remote):
         return 0
 
     def fetch(self, path: str, report: OnFileBytes) -> None:
-        blob, partial = self._blob(path), self._partial(path)
+        blob = self._blob(path)
         with self._writing(), self._lock(blob):
             if not blob.exists():  # Another process may have fetched it while we waited.
-                try:
-                    with partial.open("a+b") as file:
-                        self._complete(path, file, report)
-                    partial.replace(blob)
-                finally:
-                    if partial.exists() and not partial.stat().st_size:
-                        partial.unlink()
+                with resuming(self._partial(path), blob) as file:
+                    self._complete(path, file, report)
         self.link_if_cached(path)
 
     def read_range(self, path: str, start: int, length: int) -> bytes:
@@ -134,8 +129,7 @@ class BucketFolder(Remote):
             file.write(gcs.read(self.name, entry, start, min(start + PIECE_BYTES, size)))
             file.flush()
         if file.tell() != size or ("crc32c" in entry and _crc32c(file) != entry["crc32c"]):
-            file.truncate(0)
-            raise Failure(f"{path} of {self.name} arrived damaged, and was discarded.", "Try again.")
+            discard_damaged(file, f"{path} of {self.name}")
 
     def _content_id(self, path: str) -> str:
         """Return a name for an object's content, which stays the same if equal bytes are uploaded again."""

@@ -71,8 +71,9 @@ def fetch_files(remote: Remote, paths: Iterable[str], on_progress: OnProgress = 
 
     def show() -> None:
         nonlocal shown
-        if shown != (arrived := sum(done.values())):
-            on_progress(shown := arrived, total)
+        if (arrived := sum(done.values())) != shown:
+            shown = arrived
+            on_progress(arrived, total)
 
     show()
     map_in_threads(fetch, missing, _FILES_AT_ONCE, while_waiting=show, stop=stop)

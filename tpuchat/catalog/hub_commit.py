@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tpuchat.catalog import hub, xet
 from tpuchat.catalog.cached_repo import MAIN, is_commit
-from tpuchat.catalog.remote import OnFileBytes, Remote
-from tpuchat.errors import Failure
+from tpuchat.catalog.remote import OnFileBytes, Remote, discard_damaged, resuming
 
 if TYPE_CHECKING:
     from huggingface_hub import HfFileMetadata
@@ -102,24 +101,17 @@ class HubCommit(Remote):
         from huggingface_hub.file_download import http_get
         from huggingface_hub.utils import build_hf_headers
 
-        partial, blob, size = self._partial(path), self._blob(path), self._metadata(path).size
-        try:
-            with partial.open("a+b") as file:
-                if size is not None and file.tell() > size:
-                    file.truncate(file.seek(0))
-                bar = _progress_bar_class(report)
-                headers = build_hf_headers()
-                http_get(
-                    self._url(path), file, resume_size=file.tell(), headers=headers, expected_size=size, tqdm_class=bar
-                )
-                file.seek(0)
-                if hashlib.file_digest(file, "sha256").hexdigest() != blob.name:
-                    file.truncate(0)
-                    raise Failure(f"{path} of {self.name} arrived damaged, and was discarded.", "Try again.")
-            partial.replace(blob)
-        finally:
-            if partial.exists() and not partial.stat().st_size:
-                partial.unlink()
+        blob, size = self._blob(path), self._metadata(path).size
+        with resuming(self._partial(path), blob) as file:
+            if size is not None and file.tell() > size:
+                file.truncate(file.seek(0))
+            bar, headers = _progress_bar_class(report), build_hf_headers()
+            http_get(
+                self._url(path), file, resume_size=file.tell(), headers=headers, expected_size=size, tqdm_class=bar
+            )
+            file.seek(0)
+            if hashlib.file_digest(file, "sha256").hexdigest() != blob.name:
+                discard_damaged(file, f"{path} of {self.name}")
 
     def _lock(self, etag: str, timeout: float | None = None) -> AbstractContextManager[object]:
         """Return the lock that huggingface_hub holds while it writes a blob."""

@@ -78,7 +78,9 @@ def _delete_copy_of_bucket(model: str) -> int:
     copy = copies.get(url)
     links = _links_to_gguf(model, url, copy) if copy else []
     if not (copy and (links or url == model)):
-        raise BadInput(f"{model} has no local copy.", nearest(model, copies) or "`tpuchat models list` shows what has.")
+        raise BadInput(
+            f"{model} has no local copy.", nearest(model, copies) or "`tpuchat models list` lists the local copies."
+        )
     before = _size(copy)
     if not links:
         shutil.rmtree(copy.path)

@@ -1,6 +1,6 @@
 """Locates a model and fetches its small files, so that it can be planned before its weights are downloaded.
 
-A model that is whole in the cache always loads. It stands in whenever a newer version cannot be had.
+A model that is whole in the cache always loads. It stands in whenever a newer version cannot be fetched.
 """
 
 from collections.abc import Callable, Iterator
@@ -41,11 +41,15 @@ def locate(
     *,
     as_adapter: bool = False,
     on_update: download.OnProgress | None = None,
+    check_update: Callable[[Source], None] = lambda _: None,
 ) -> Source:
-    """Find a model by its absolute path, Hub id or gs:// URL. A GGUF file's name may follow, or a subfolder an id.
+    """Find a model by its absolute path, Hub id or gs:// URL.
 
-    For a remote model, this downloads the config and tokenizer files, and with `with_code` also the Python files. With
-    `on_update`, a cached model whose weights have changed gets the new ones now, while it can still keep the old.
+    The name may end in a GGUF file, and a Hub id may end in a subfolder. For a remote model, this downloads the config
+    and tokenizer files, and with `with_code` also the Python files.
+
+    If a cached model has a newer version, `check_update` may refuse that by raising Failure. If `on_update` is given,
+    the changed weights are then downloaded too. After a failure of either, the cached copy is returned.
     """
     if Path(model).is_absolute():
         path = Path(model)
@@ -62,9 +66,10 @@ def locate(
     try:
         source = as_model(_latest(address, revision, with_code, retries=whole is None))
         if whole and whole.commit != source.commit:
+            check_update(source)
             _update(source, on_update)
     except Failure as failure:
-        # Part of a model is enough to plan it. But if the name itself was refused, that is the better thing to say.
+        # A partial copy is enough for `plan`. Use it if the server was unreachable, but not if it refused the name.
         partial = copies[0] if copies and isinstance(failure, Unreachable) else None
         return _fall_back_to_cache(whole or partial, failure, model, address)
     return source

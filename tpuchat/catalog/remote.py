@@ -1,8 +1,11 @@
 """What a commit on the Hub and a folder in a bucket have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from io import BufferedRandom
 from pathlib import Path
+from typing import BinaryIO, NoReturn
 
 from tpuchat.catalog.cached_repo import CachedRepo
 from tpuchat.errors import Failure
@@ -56,3 +59,20 @@ class Remote(ABC):
     def make_current(self) -> None:
         """Make this the snapshot that loads offline."""
         self.cache.point(self.revision, self.commit)
+
+
+@contextmanager
+def resuming(partial: Path, blob: Path) -> Iterator[BufferedRandom]:
+    """Open a partial file to append to, and rename it to `blob` if the block succeeds. Otherwise it is kept."""
+    try:
+        with partial.open("a+b") as file:
+            yield file
+        partial.replace(blob)
+    finally:
+        if partial.exists() and not partial.stat().st_size:
+            partial.unlink()
+
+
+def discard_damaged(file: BinaryIO, label: str) -> NoReturn:
+    file.truncate(0)
+    raise Failure(f"{label} arrived damaged, and was discarded.", "Try again.")

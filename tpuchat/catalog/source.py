@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tpuchat.catalog import contents, gcs, weight_files
+from tpuchat.catalog.cached_repo import WEIGHT_SUFFIXES
 from tpuchat.catalog.remote import Remote
 from tpuchat.catalog.weight_files import ADAPTER_CONFIG
 from tpuchat.errors import BadInput
@@ -128,6 +129,6 @@ class Source:
         related = (other for other in sorted(self.files()) if Path(other).stem == Path(name).stem)
         if pointer := next(filter(self._is_lfs_pointer, related), None):
             return f"{pointer} is a Git LFS pointer. Run `git lfs pull` in {self.folder}."
-        if name.endswith((".safetensors", ".bin", ".gguf")):
+        if name.endswith(WEIGHT_SUFFIXES):
             return f"If {self.folder / name} is still being written, wait for that. Otherwise save or copy it again."
         return f"Correct {self.folder / name}, or copy it again."

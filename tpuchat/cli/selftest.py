@@ -1,6 +1,7 @@
-"""`tpuchat selftest` proves this host, and prints a report that can be pasted into a bug report."""
+"""`tpuchat selftest` tests this host, and prints a report that can be pasted into a bug report."""
 
 import asyncio
+import socket
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from tpuchat.selftest.checks import CHECKS
 @click.option("--timeout", type=click.IntRange(1), default=300, show_default=True, help="Seconds for each check")
 @output.json_flag
 def command(tp: int | None, only: tuple[str, ...], timeout: int, as_json: bool, **given: Any) -> int:
-    """Prove this host with random models, and no download. Exits with 1 if a check fails."""
+    """Test this host with random models. Nothing is downloaded. Exits with 1 if a check fails."""
     asked_for = replace(flags.to_settings(given).engine, tp=tp or "auto")
     if process.running_pid():
         output.note("Your engine is running, and the checks cannot use its chips. `tpuchat engine stop` frees them.")
@@ -35,23 +36,23 @@ def command(tp: int | None, only: tuple[str, ...], timeout: int, as_json: bool, 
         checks.append(check)
         output.progress("")
         if not as_json:
-            output.result(
-                f"{MARKS['ok' if check.ok else 'error']} {check.name} ({check.seconds:.0f} s): {check.detail}"
-            )
+            mark = "-" if check.skipped else MARKS["ok" if check.ok else "error"]
+            output.result(f"{mark} {check.name} ({check.seconds:.0f} s): {check.detail}")
 
     def on_activity(activity: str) -> None:
         output.progress(f"Check {len(checks) + 1} of {len(names)}, {names[len(checks)]}: {activity}")
 
     names = [name for name in CHECKS if name in only or not only]
     notices = asyncio.run(runner.run_checks(names, asked_for, timeout, on_activity, on_check))
-    failed = sum(not check.ok for check in checks)
+    failed, skipped = sum(not check.ok for check in checks), sum(check.skipped for check in checks)
     if as_json:
         output.print_json(report.Report(host, versions, checks, notices))
     else:
+        output.report()
         for notice in notices:
-            output.report(f"{MARKS['warning']} {notice}")
-        output.result(f"\n{len(checks) - failed} passed, {failed} failed.")
-    if failed:
-        log = str(runner.log_file()).replace(str(Path.home()), "~", 1)
+            output.report(f"Notice: {notice}")
+        output.result(f"{len(checks) - failed - skipped} passed, {failed} failed, {skipped} skipped.")
+    if failed:  # This may get pasted along with the report.
+        log = str(runner.log_file()).replace(str(Path.home()), "~", 1).replace(f"run-{socket.gethostname()}", "run-*")
         output.note(f"`tpuchat doctor` may give a fix. The engine's log, which is not anonymous, is {log}")
     return int(failed > 0)

@@ -9,7 +9,7 @@ import click
 import msgspec
 import psutil
 
-from tpuchat import exits, logs, paths
+from tpuchat import chips, exits, logs, paths
 from tpuchat.cli import output
 from tpuchat.client import process
 from tpuchat.engine.distributed.host_agent import NO_RENDEZVOUS, AgentArgs
@@ -26,7 +26,7 @@ _RELAUNCH_SECONDS = 45
 @click.option("--trust-remote-code", is_flag=True, help="Let the chat's host make this one run code from the Hub")
 def command(hosts: str | None, index: int | None, port: int, wait: float, trust_remote_code: bool) -> None:
     """Join a group from another host of a slice. The model and settings come from the chat's host."""
-    names = [name.strip() for name in (hosts or "").split(",") if name.strip()]
+    names = chips.split_hosts(hosts or "")
     if len(names) < 2:
         raise BadInput("A slice needs at least two hosts.", "Give --hosts A,B or set TPU_WORKER_HOSTNAMES.")
     index = _own_index(names) if index is None else index

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from tpuchat import chips, paths, tcmalloc, text, toolchain
+from tpuchat import chips, paths, reservation, tcmalloc, text, toolchain
 from tpuchat.doctor.findings import Finding
 
 LOCK_FILE = "/tmp/libtpu_lockfile"
@@ -52,7 +52,7 @@ def claims(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
     nodes = chips.nodes_of(present)
     holders: dict[chips.Holder, list[int]] = {}
     for index, node in nodes.items():
-        for holder in chips.holders({node}, root):
+        if holder := reservation.holder_of(node, root):
             holders.setdefault(holder, []).append(index)
     none_is_free = len({index for held in holders.values() for index in held}) == len(nodes)
     for holder, held in holders.items():

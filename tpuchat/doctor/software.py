@@ -72,8 +72,7 @@ def probe_torch(environ: Mapping[str, str]) -> TorchProbe:
     """Ask torch which devices it sees. This runs in a subprocess, since a bad setting makes `import torch` abort."""
     settings = dict(environ) | {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOG_DIR": "disabled"}
     settings.pop("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", None)  # torch_tpu would make the folder.
-    if libtpu_env.is_another_pythons_libtpu(settings.get("TPU_LIBRARY_PATH", "")):
-        del settings["TPU_LIBRARY_PATH"]
+    libtpu_env.use_own_libtpu(settings)
     command, by_hand = [sys.executable, "-P", "-B", "-c", _PROBE], f"{shlex.quote(sys.executable)} -c 'import torch'"
     try:
         done = subprocess.run(

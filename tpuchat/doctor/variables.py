@@ -63,7 +63,11 @@ def _classify(setting: Setting, on_tpu: bool) -> tuple[str, str]:
     """Return "harmful", "ignored", "replaced" or "honoured" and why, or two empty strings for an unrelated one."""
     name, value, _ = setting
     if name == "LD_PRELOAD" and not value:
-        return ("harmful", "it drops tcmalloc, which torch_tpu asks for") if setting.where else ("", "")
+        return (
+            ("ignored", "tpuchat preloads tcmalloc by itself, though other programs lose it")
+            if setting.where
+            else ("", "")
+        )
     if value is None:
         return "", ""
     if name == "TPU_LIBRARY_PATH" and libtpu_env.is_another_pythons_libtpu(value):
@@ -78,7 +82,7 @@ def _classify(setting: Setting, on_tpu: bool) -> tuple[str, str]:
     if name == "LD_LIBRARY_PATH" and _holds_libtpu(value):
         return "ignored", "it does not choose libtpu, which comes from its Python package"
     if name in (*libtpu_env.BOUNDS, *libtpu_env.OTHER_JOB_VARIABLES):
-        return "replaced", "the engine describes its own chips to libtpu"
+        return "replaced", "tpuchat or torch_tpu sets it to suit the chips that the engine takes"
     if name in _HONOURED:
         return "honoured", _HONOURED[name]
     owner = next((owner for prefix, owner in _OLD_RUNTIMES.items() if name.startswith(prefix)), "")
@@ -108,17 +112,15 @@ def slice_set_up(environ: Mapping[str, str], present: list[chips.Chip]) -> Itera
             yield Finding("warning", "slice", message, "export TPU_WORKER_HOSTNAMES=HOST0,HOST1  # or give --hosts")
         return
     problems = []
-    if not (index.isdecimal() and int(index) < len(hosts)):
-        message = f"TPU_WORKER_ID is {index or 'not set'}, and the slice has hosts 0 to {len(hosts) - 1}."
-        problems.append(
-            Finding("error" if index else "warning", "slice", message, "export TPU_WORKER_ID=0  # this host's index")
-        )
+    if index and not (index.isdecimal() and int(index) < len(hosts)):
+        message = f"TPU_WORKER_ID is {index}, and the slice has hosts 0 to {len(hosts) - 1}."
+        problems.append(Finding("error", "slice", message, "unset TPU_WORKER_ID  # a worker finds its own index"))
     ranks = len(hosts) * len(present)
     if present and ranks not in present[0].generation.slice_topologies and "TORCH_TPU_TOPOLOGY" not in environ:
-        message = f"The slice has {ranks} devices, and tpuchat does not know the topology of one of that size."
+        message = f"The slice has {ranks} devices, and tpuchat knows no default topology for that size."
         problems.append(
             Finding("error", "slice", message, "export TORCH_TPU_TOPOLOGY=4,4,1  # your slice's, on every host")
         )
     yield from problems or [
-        Finding("ok", "slice", f"This is host {index} of {len(hosts)}. All but 0 run `tpuchat worker`.")
+        Finding("ok", "slice", f"The slice has {len(hosts)} hosts. All but the first run `tpuchat worker`.")
     ]

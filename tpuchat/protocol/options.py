@@ -32,7 +32,9 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     trust_remote_code: Annotated[bool, _about("Run Python code that comes with the model")] = False
     kernels: Annotated[bool, _about("Swap layers for Hub kernels")] = False
     adapter: Annotated[str | None, _about("A PEFT adapter: a Hub id, a folder or a gs:// URL")] = None
-    tokenizer: Annotated[str | None, _about("A tokenizer in place of the model's own: a Hub id or a folder")] = None
+    tokenizer: Annotated[
+        str | None, _about("A tokenizer in place of the model's own: a Hub id, a folder or a gs:// URL")
+    ] = None
     compile: Annotated[
         Literal["auto", "always", "never"], _about("auto: compile while idle; always: before the first reply")
     ] = "auto"

@@ -1,1 +1,1 @@
-"""`tpuchat selftest` proves a host by running random models of its own on the real engine."""
+"""`tpuchat selftest` tests a host by running randomly initialized models on the real engine."""

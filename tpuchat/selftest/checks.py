@@ -18,6 +18,10 @@ _LONG_ENOUGH_SECONDS = 1
 _EXPECTED_SHARE = 0.5
 
 
+class Skipped(Exception):
+    """The check does not apply to this host."""
+
+
 async def claims_a_chip(engines: Engines) -> str:
     engine = await engines.get()
     hardware, state = engine.loaded.hardware, engine.client.state
@@ -33,10 +37,10 @@ async def claims_a_chip(engines: Engines) -> str:
     opened = [index for index, node in nodes.items() if process in chips.holders({node})]
     if opened != reserved:
         raise Failure(f"The engine asked for chips {reserved}, and libtpu opened {opened}.")
-    took = f"The engine took only {chips.named(opened)} of {len(nodes)} × {hardware.name}"
+    took = f"The engine opened only {chips.named(opened)} of this host's {len(nodes)} × {hardware.name}"
     if rank.total_bytes is None:
-        return f"{took}, which does not report its memory."
-    offers = f"{took}, which offers {rank.total_bytes / chips.GIB:.2f} GiB"
+        return f"{took}. It does not report its memory."
+    offers = f"{took}. It offers {rank.total_bytes / chips.GIB:.2f} GiB"
     if rank.total_bytes < (planned := engine.loaded.plan.memory_bytes):
         raise Failure(f"{offers}, but the planner counts on {planned / chips.GIB:.2f}.")
     return f"{offers}."
@@ -82,13 +86,13 @@ async def a_group_works(engines: Engines) -> str:
         hardware = await engines.hardware()
         ranks = max(size for size in hardware.tp_sizes if size <= hardware.count)
     if ranks == 1:
-        return "Skipped, since the group would have one rank. --tp sets its size."
+        raise Skipped("Skipped, since the group would have one rank. --tp sets its size.")
     engine = await engines.get(tp=ranks)
     return f"On {ranks} ranks: {await _compare_tokens(engine, await engines.build_model())}"
 
 
 async def speed_is_measured(engines: Engines) -> str:
-    """No chip has given a figure to hold others to, so a slow result is pointed out and does not fail."""
+    """There is no measurement from a real chip to compare with, so a slow result is reported but does not fail."""
     engine = await engines.get("wide")
     loaded, token_ms = engine.loaded, 1000 / await _tokens_per_second(engine)
     rated = loaded.hardware.bytes_per_second
@@ -126,7 +130,8 @@ async def _compare_tokens(engine: TimedEngine, reference: Reference) -> str:
         )
         errors.append(expected.largest_error(reply.logprobs))
     return (
-        f"{len(errors)} greedy replies in float32 match transformers on the CPU. Logprobs differ by {max(errors):.0e}."
+        f"{len(errors)} greedy replies in float32 match transformers on the CPU. Logprobs differ by at most "
+        f"{max(errors):.0e}."
     )
 
 

@@ -26,6 +26,7 @@ class Check(Struct, frozen=True):
     ok: bool
     detail: str
     seconds: float
+    skipped: bool = False  # Such a check is also `ok`.
 
 
 class Report(Struct, frozen=True):

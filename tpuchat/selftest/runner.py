@@ -13,7 +13,7 @@ from tpuchat import paths
 from tpuchat.engine import compile_cache
 from tpuchat.errors import Failure, summarize
 from tpuchat.protocol.options import EngineOptions
-from tpuchat.selftest.checks import CHECKS
+from tpuchat.selftest.checks import CHECKS, Skipped
 from tpuchat.selftest.engines import Engines
 from tpuchat.selftest.report import Check, anonymized
 
@@ -33,21 +33,22 @@ async def run_checks(
                 on_check(await _run(name, engines, timeout_s))
         finally:
             await engines.stop()
-    # Every start says which hardware it is using, and the checks already have that.
-    return [anonymized(notice) for notice in dict.fromkeys(engines.notices) if not notice.startswith("Using ")]
+    return list(dict.fromkeys(map(anonymized, engines.notices)))
 
 
 def log_file() -> Path:
     """Where the log of the latest selftest's engines is kept."""
-    return paths.run_folder().with_name("selftest.log")
+    return paths.run_folder() / "selftest.log"
 
 
 async def _run(name: str, engines: Engines, timeout_s: float) -> Check:
-    started, ok = time.monotonic(), False
+    started, ok, skipped = time.monotonic(), False, False
     try:
         async with asyncio.timeout(timeout_s):
             detail = await CHECKS[name](engines)
         ok = True
+    except Skipped as reason:
+        detail, ok, skipped = str(reason), True, True
     except TimeoutError:
         detail = f"It did not finish in {timeout_s:g} s. The last activity was: {engines.activity}."
     except Failure as failure:
@@ -56,7 +57,7 @@ async def _run(name: str, engines: Engines, timeout_s: float) -> Check:
         detail = f"{type(error).__name__}: {summarize(error)}"
     if not ok:
         await engines.stop()  # The next check gets a new one.
-    return Check(name, ok, detail if ok else anonymized(detail), round(time.monotonic() - started, 1))
+    return Check(name, ok, detail if ok else anonymized(detail), round(time.monotonic() - started, 1), skipped)
 
 
 @contextmanager

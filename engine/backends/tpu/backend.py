@@ -94,7 +94,7 @@ class TpuBackend(Backend):
             cause = f"The TPU is busy: it is held by {' and '.join(map(str, holders))}."
             return Failure(cause, "Wait for that process, or end it if it is yours.")
         if "already opened by another process" in message or "lockfile" in message:
-            fix = "`sudo tpuchat doctor` can name another user's process."
+            fix = f"To name another user's process, run: {reservation.DOCTOR_AS_ROOT}"
             return Failure(f"The TPU is busy: {summarize(error)}", fix)
         return super().start_failure(error)
 
