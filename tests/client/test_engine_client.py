@@ -154,7 +154,7 @@ async def test_a_question_fails_when_the_front_dies(listener, chat):
 
 async def test_a_silent_front_is_shown_as_frozen_and_in_the_end_given_up_on(listener, chat, monkeypatch):
     monkeypatch.setattr(engine_client, "TICK_SECONDS", 0.005)
-    await listener.attach()
+    _front = await listener.attach()  # Python 3.13 closes a connection that nothing refers to.
     await chat.until(lambda: "frozen" in chat.engine.trouble)
     await chat.until(lambda: chat.engine.problem)
     assert "tpuchat engine stop" in chat.engine.problem.fix

@@ -1,5 +1,7 @@
 """The files that users write: the config, tp_plan overrides and themes."""
 
+import sys
+
 import pytest
 
 from tests.support.driving import refusal
@@ -16,6 +18,8 @@ AS_SAVED = {
 }
 however_saved = pytest.mark.parametrize("save", AS_SAVED.values(), ids=AS_SAVED)
 RULES = {"layers.*.mlp.up_proj": "colwise", "lm_head": "replicate"}
+# A newer Python can check a value this deep without overflowing.
+DEEP_KEY_MESSAGE = "nested too deeply" if sys.version_info < (3, 12) else "stop cannot be"
 
 
 @however_saved
@@ -37,7 +41,7 @@ def test_flags_outrank_a_models_section_which_outranks_the_top_level(save):
         ("models = 3", "a section for each model"),
         pytest.param("stop = " + "[" * 1000 + "]" * 1000, "nested too deeply", id="deep lists"),
         pytest.param("stop = " + "{a = " * 1000 + "1" + "}" * 1000, "nested too deeply", id="deep tables"),
-        pytest.param("stop" + ".a" * 1000 + " = 1", "nested too deeply", id="deep key"),
+        pytest.param("stop" + ".a" * 1000 + " = 1", DEEP_KEY_MESSAGE, id="deep key"),
         pytest.param("top_k = " + "9" * 5000, "cannot be read", id="long number"),
         ('[models."./\\u0000"]', "cannot be read"),
     ],

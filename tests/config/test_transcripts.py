@@ -114,7 +114,7 @@ def test_what_cannot_be_kept_is_refused_by_name(read, content, message):
         ({"messages": [HI]}, lines({"system": 7, "messages": [HI]}), "system prompt in line 58 of"),
         (HI, lines({"role": "user"}), "Message 57 in line 58 of"),
         (HI, '{"role": "user"', "begins on line 58"),
-        (HI, "[" * 2000, "on line 58 of"),
+        (HI, "[" * 200_000, "on line 58 of"),
         (HI, "9" * 5000, "on line 58 of"),
     ],
     ids=["message", "no chat", "system", "bare message", "cut short", "deep", "long number"],

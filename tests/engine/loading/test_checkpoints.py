@@ -189,7 +189,7 @@ def test_a_scheme_that_cannot_run_is_named_before_the_download(saved, tmp_path, 
 def test_the_layers_that_a_kernel_really_replaced_are_counted(tmp_path):
     from kernels import LocalLayerRepository, use_kernel_mapping
 
-    package = tmp_path / "norm/build/torch-cpu"
+    package = tmp_path / "norm/build/torch-universal"
     package.mkdir(parents=True)
     (package / "__init__.py").write_text(KERNEL)
     metadata = {
