@@ -94,6 +94,11 @@ def visible_nodes(present: list[Chip], environ: Mapping[str, str]) -> dict[int, 
     return {index: nodes[index] for index in sorted(map(int, listed))}
 
 
+def choice_in(environment: Mapping[bytes, bytes]) -> bytes | None:
+    """Return the chips that an environment asks for, as it lists them, or None if it leaves the choice open."""
+    return next(filter(None, (environment.get(name.encode()) for name in VISIBILITY_VARIABLES)), None)
+
+
 def named(indices: list[int]) -> str:
     """Name some chips, as in "chip 2" or "chips 2, 3"."""
     return f"{'chips' if len(indices) > 1 else 'chip'} {', '.join(map(str, indices))}"
@@ -126,7 +131,7 @@ def describe_process(pid: int, root: Path = Path("/")) -> Holder:
         command = ""
     if "tpuchat.engine" in command:
         return Holder(pid, TPUCHAT_ENGINE)
-    return Holder(pid, command.strip()[:120] or "command unknown")
+    return Holder(pid, one_line(command, 120) or "command unknown")
 
 
 def _open_files(process_folder: Path) -> Iterator[str]:

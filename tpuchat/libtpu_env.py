@@ -8,7 +8,7 @@ import importlib.util
 import math
 import os
 import re
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 
 from tpuchat import chips
@@ -18,6 +18,11 @@ BOUNDS = ("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS
 # These describe the processes of another job. Kaggle sets the first for every notebook.
 OTHER_JOB_VARIABLES = ("TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT", "TPU_WORKER_ADDRS")
 _TOPOLOGY = "TORCH_TPU_TOPOLOGY"
+
+
+def has_libtpu(environ: Mapping[str, str]) -> bool:
+    """Without it, importing torch_tpu aborts the process."""
+    return "TPU_LIBRARY_PATH" in environ or importlib.util.find_spec("libtpu") is not None
 
 
 def is_another_pythons_libtpu(library_path: str) -> bool:

@@ -6,8 +6,7 @@ import os
 import psutil
 import torch
 
-from tpuchat import chips, gpus
-from tpuchat.engine.backends.autoload import has_libtpu
+from tpuchat import chips, gpus, libtpu_env
 from tpuchat.engine.backends.base import SEE_THE_DOCTOR
 from tpuchat.errors import BadInput, Failure, install_hint
 from tpuchat.protocol.options import EngineOptions
@@ -89,7 +88,7 @@ def _unseen(present: list[chips.Chip]) -> Failure:
     """Explain why torch does not see the chips that are on the PCI bus."""
     has = f"This host has {plural(len(present), f'TPU {present[0].generation.name} chip')}"
     has_torch_tpu = importlib.util.find_spec("torch_tpu") is not None
-    if not (has_torch_tpu and has_libtpu()):
+    if not (has_torch_tpu and libtpu_env.has_libtpu(os.environ)):
         fix = f"Give --device cpu to run without them. {install_hint('tpu')}"
         return Failure(f"{has}, but {'libtpu' if has_torch_tpu else 'torch_tpu'} is not installed.", fix)
     if not any(chip.node for chip in present):

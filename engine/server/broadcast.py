@@ -26,6 +26,7 @@ class Broadcast:
             self._notices.append(event)
         elif isinstance(event, m.Ready):
             self._pids = event.pids
+            self._notices = deque((notice for notice in self._notices if not notice.until_ready), NOTICES_KEPT)
         self.state.apply(event)
         self.send_transient(event)
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Coroutine
 from typing import Any
 
-from tpuchat import exits, paths
+from tpuchat import chips, exits, paths
 from tpuchat.engine.failures import describe
 from tpuchat.engine.server.broadcast import Broadcast
 from tpuchat.engine.server.connection import ClientConnection
@@ -121,6 +121,10 @@ class Front:
         same_options = command.launch.options == wanted
         restarts_a_healthy_engine = isinstance(command, m.Load) and command.restart and not state.trouble
         would_disrupt = restarts_a_healthy_engine or not same_options
+        if same_options and self._runs_on_other_chips_than(command.launch):
+            cause = "The running engine was started with another TPU_VISIBLE_DEVICES."
+            client.refuse(command.id, Problem(cause, "Run `tpuchat engine stop` first, or unset the variable."))
+            return
         if would_disrupt and self._is_used_by_others(client):
             if not state.problem:
                 client.refuse(command.id, InUse(wanted).problem, in_use=True)
@@ -135,6 +139,12 @@ class Front:
                 client.answer(command.id)
                 return
         self._scheduler.add(LoadJob(client, command))
+
+    def _runs_on_other_chips_than(self, wanted: m.Launch) -> bool:
+        """A client that names no chips is content with any, as after a new login."""
+        running = self._supervisor.launch if self._supervisor.is_running else None
+        choice = chips.choice_in(wanted.environment)
+        return bool(running and choice and choice != chips.choice_in(running.environment))
 
     def _accept_request(self, request: m.Generate, client: ClientConnection) -> None:
         earlier = {index: self._replies[id] for index, id in request.unfinished_turns.items() if id in self._replies}

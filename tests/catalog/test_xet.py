@@ -111,6 +111,16 @@ def test_a_cache_without_symlinks_holds_the_weights_once(hub, tmp_path, monkeypa
     assert not list(tmp_path.glob("hub/*/blobs/*"))
 
 
+def test_a_mirror_that_lists_no_sizes_still_gets_progress_and_a_check_of_the_disk(hub, set_free_bytes):
+    hub.repos["team/model"], hub.lists_sizes, progress = model(), False, []
+    source = locate("team/model")
+    set_free_bytes(1000)
+    assert "needs 195 KiB of disk" in refusal(fetch_weights, source)
+    set_free_bytes(10**6)
+    fetch_weights(source, lambda *counts: progress.append(counts))
+    assert progress[-1] == (len(weights()), len(weights()))
+
+
 def test_damaged_weights_are_discarded(hub, tmp_path):
     hub.repos["team/model"], hub.damages_weights = model(), True
     assert "arrived damaged" in refusal(download, "team/model")

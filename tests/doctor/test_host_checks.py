@@ -1,6 +1,7 @@
 """The doctor on made-up hosts, duty cycles from a server of our own, and the compile cache."""
 
 import os
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from tests.support.driving import refusal, tpuchat, tpuchat_json, wait_for
 from tests.tpu_sim import HAS_LIBTPU, made_up_host
 from tpuchat import chips, doctor, gpus, paths, toolchain
 from tpuchat.doctor import envfile, host, software, variables
+from tpuchat.doctor.findings import Finding
 from tpuchat.engine import compile_cache
 from tpuchat.engine.backends import detect
 from tpuchat.engine.backends.cpu.backend import CpuBackend
@@ -170,12 +172,25 @@ def write(path, text):
 
 def test_a_held_chip_is_an_error_only_when_no_other_is_free(tmp_path):
     present = chips.on_the_bus(root := made_up_host(tmp_path / "host", chips=2))
-    write(root / "proc/4242/cmdline", "python\0train.py\0")
+    write(root / "proc/4242/cmdline", "python\0\ntrain.py\0")
     (root / "proc/4242/fd").mkdir()
     for index, level, held in [(0, "warning", "chip 0"), (1, "error", "chips 0, 1")]:
         (root / f"proc/4242/fd/{index}").symlink_to(f"/dev/vfio/{index}")
         [finding] = host.claims(present, root)
         assert (finding.level, finding.message) == (level, f"In use: {held} by pid 4242 (python train.py).")
+
+
+def test_the_fix_for_another_homes_engine_names_that_home():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"TPUCHAT_HOME": "/my home"}) as engine:
+        fix = host._how_to_stop(chips.Holder(engine.pid, chips.TPUCHAT_ENGINE))
+    assert fix.startswith("TPUCHAT_HOME='/my home' tpuchat engine stop")
+
+
+def test_chips_that_the_host_lacks_are_not_also_called_honoured(tmp_path, monkeypatch):
+    monkeypatch.setattr(software, "probe_torch", lambda _: software.TorchProbe("tpu", 4))
+    monkeypatch.setattr(doctor.hub, "hub_access", lambda: Finding("ok", "hub", ""))
+    report = doctor.examine(root=made_up_host(tmp_path / "host"), environ={"TPU_VISIBLE_DEVICES": "7"})
+    assert [one.level for one in report.findings if "TPU_VISIBLE_DEVICES" in one.message] == ["error"]
 
 
 def test_chips_with_no_vfio_node_are_told_from_those_on_another_driver(tmp_path):

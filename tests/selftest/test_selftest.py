@@ -3,12 +3,15 @@
 import asyncio
 import getpass
 import os
+import signal
 import socket
+import subprocess
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from tests.support.driving import refusal, tpuchat, tpuchat_json
+from tests.support.driving import TPUCHAT, has_ended, refusal, tpuchat, tpuchat_json, wait_for
 from tpuchat.errors import Failure
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Compile, Reply, Timings, TokenLogprobs
@@ -38,6 +41,14 @@ def test_a_runtime_that_aborts_fails_the_check_and_the_report_names_nobody(tpu, 
     assert "✗ chip" in done.stdout
     assert "libtpu.so" in done.stdout
     assert [word for word in (getpass.getuser(), socket.gethostname(), str(home)) if word in done.stdout] == []
+
+
+def test_a_dropped_connection_leaves_nothing_behind(tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    with subprocess.Popen([*TPUCHAT, "selftest"], env=os.environ | {"TMPDIR": str(temporary)}) as selftest:
+        [builder] = wait_for(lambda: psutil.Process(selftest.pid).children())
+        selftest.send_signal(signal.SIGHUP)
+    assert (selftest.returncode, list(temporary.glob("tpuchat-*")), has_ended(builder.pid)) == (130, [], True)
 
 
 async def test_a_check_that_hangs_or_raises_fails_alone(monkeypatch):
@@ -129,7 +140,7 @@ def test_only_a_near_tie_may_change_a_token():
         ("Rank 1 on t1v-n-7.c.lab.internal died, as did t1v-n-7.", "Rank 1 on <host> died, as did <host>."),
         ("Cannot write /home/ada/x/engine.log for ada_lab.", "Cannot write .../engine.log for <user>_lab."),
         ("open(/dev/vfio/0): busy at 10.128.0.7:8470", "open(/dev/vfio/0): busy at <address>:8470"),
-        ("In use: chip 0 by pid 42 (python f(x).py --key=abc).", "In use: chip 0 by pid 42."),
+        ("In use: chip 0 by pid 42 (python f(x).py\n --key=abc).", "In use: chip 0 by pid 42."),
         ("Bad header hf_abcdefghij in an adapter", "Bad header <secret> in an adapter"),
     ],
 )

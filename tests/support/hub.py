@@ -26,6 +26,7 @@ class Hub(Server):
         self.tags = {}  # The commit of each.
         self.weights_status = None  # With which to refuse to send weights, while all else works.
         self.damages_weights = False
+        self.lists_sizes = True
         self.has_xet = False
         self.xet_files = {}  # By Xet hash, the name and data of each file that a client was told of.
 
@@ -63,7 +64,9 @@ class _Handler(Handler):
                 200, [{"type": "file", "path": p, "size": len(d), "oid": etag(p, d)} for p, d in files.items()]
             )
         if kind != "resolve":
-            siblings = [{"rfilename": path, "size": len(data)} for path, data in files.items()]
+            siblings = [
+                {"rfilename": path, "size": len(data) if hub.lists_sizes else None} for path, data in files.items()
+            ]
             return self.answer(200, {"id": name, "sha": commit, "siblings": siblings})
         if name in hub.gated:
             return self.answer(403, headers={"X-Error-Code": "GatedRepo"})

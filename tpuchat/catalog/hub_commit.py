@@ -91,8 +91,7 @@ class HubCommit(Remote):
                 return
             if metadata.xet_file_data and self._goes_through_xet(path):
                 self._partial(path).unlink(missing_ok=True)
-                size = metadata.size or self.sizes[path]
-                xet.download(metadata.xet_file_data, size, blob, report, f"{path} of {self.name}")
+                xet.download(metadata.xet_file_data, self.sizes[path], blob, report, f"{path} of {self.name}")
             else:
                 self._fetch_resumably(path, report)
 
@@ -129,6 +128,7 @@ class HubCommit(Remote):
             if not (metadata.commit_hash and re.fullmatch(r"[\w=+-][\w=+.-]*", metadata.etag or "")):
                 raise ValueError(f"it gives no commit or ETag for {path}.")
             self._known_metadata[path] = metadata
+            self.sizes[path] = metadata.size or self.sizes[path]  # Some mirrors leave sizes out of their listings.
         return self._known_metadata[path]
 
     def _goes_through_xet(self, path: str) -> bool:

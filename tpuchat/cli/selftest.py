@@ -1,6 +1,8 @@
 """`tpuchat selftest` tests this host, and prints a report that can be pasted into a bug report."""
 
 import asyncio
+import os
+import signal
 import socket
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from tpuchat import chips
 from tpuchat.cli import flags, output
 from tpuchat.client import process
 from tpuchat.doctor.findings import MARKS
@@ -24,6 +27,10 @@ from tpuchat.selftest.checks import CHECKS
 def command(tp: int | None, only: tuple[str, ...], timeout: int, as_json: bool, **given: Any) -> int:
     """Test this host with random models. Nothing is downloaded. Exits with 1 if a check fails."""
     asked_for = replace(flags.to_settings(given).engine, tp=tp or "auto")
+    if (present := chips.on_the_bus()) and asked_for.device in ("auto", "tpu"):
+        chips.visible_nodes(present, os.environ)  # This refuses a bad TPU_VISIBLE_DEVICES before any model is built.
+    for ending in (signal.SIGHUP, signal.SIGTERM):  # Clean up as after Ctrl+C.
+        signal.signal(ending, lambda *_: signal.raise_signal(signal.SIGINT))
     if process.running_pid():
         output.note("Your engine is running, and the checks cannot use its chips. `tpuchat engine stop` frees them.")
     host, versions, checks = report.describe_host(), report.versions(), list[report.Check]()
@@ -52,7 +59,8 @@ def command(tp: int | None, only: tuple[str, ...], timeout: int, as_json: bool, 
         for notice in notices:
             output.report(f"Notice: {notice}")
         output.result(f"{len(checks) - failed - skipped} passed, {failed} failed, {skipped} skipped.")
-    if failed:  # This may get pasted along with the report.
+    if failed and runner.log_file().exists():
+        # The glob stands for the host's name, since this line may get pasted along with the report.
         log = str(runner.log_file()).replace(str(Path.home()), "~", 1).replace(f"run-{socket.gethostname()}", "run-*")
         output.note(f"`tpuchat doctor` may give a fix. The engine's log, which is not anonymous, is {log}")
     return int(failed > 0)

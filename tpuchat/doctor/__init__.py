@@ -23,6 +23,9 @@ def examine(env_file: Path | None = None, root: Path = Path("/"), environ: Mappi
     chip_count, bad_visibility = torch.chips, list[Finding]()
     if torch.device == "tpu":  # torch counts hidden chips too.
         chip_count, bad_visibility = variables.visible_chips(environ, present)
+    settings = variables.of_environment(environ)
+    if bad_visibility:
+        settings = [setting for setting in settings if setting.name not in chips.VISIBILITY_VARIABLES]
     findings = [
         *bad_visibility,
         *software.versions(on_tpu),
@@ -30,7 +33,7 @@ def examine(env_file: Path | None = None, root: Path = Path("/"), environ: Mappi
         *software.unused_gpu(torch, environ, root),
         *host.device_nodes(present, root),
         *host.claims(present, root),
-        *variables.check(variables.of_environment(environ), on_tpu),
+        *variables.check(settings, on_tpu),
         *(variables.check_file(in_file, env_file) if env_file and in_file is not None else []),
         *variables.slice_set_up(environ, present),
         *([host.allocator(environ, root), *host.hugepages(root)] if on_tpu else []),

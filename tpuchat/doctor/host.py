@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from tpuchat import chips, paths, reservation, tcmalloc, text, toolchain
 from tpuchat.doctor.findings import Finding
 
@@ -58,7 +60,7 @@ def claims(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
     for holder, held in holders.items():
         message = f"In use: {chips.named(held)} by {holder}."
         if holder.command == chips.TPUCHAT_ENGINE:
-            yield Finding("warning", "busy", message, "tpuchat engine stop  # only if you need the chip for other work")
+            yield Finding("warning", "busy", message, _how_to_stop(holder))
         else:
             fix = f"kill {holder.pid}  # if it is yours to end"
             yield Finding("error" if none_is_free else "warning", "busy", message, fix)
@@ -68,6 +70,15 @@ def claims(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
     if _under(root, LOCK_FILE).exists() and not holders and not chips.holders({LOCK_FILE}, root):
         message = f"{LOCK_FILE} looks stale: no process was found that has it open.{unseen}"
         yield Finding("warning", "lock", message, f"sudo fuser {LOCK_FILE} || sudo rm {LOCK_FILE}")
+
+
+def _how_to_stop(engine: chips.Holder) -> str:
+    try:
+        home = psutil.Process(engine.pid).environ().get("TPUCHAT_HOME", "")
+    except psutil.Error:
+        return f"ps -o user= -p {engine.pid}  # and ask that user to run: tpuchat engine stop"
+    in_its_home = "" if home == os.environ.get("TPUCHAT_HOME", "") else f"TPUCHAT_HOME={shlex.quote(home)} "
+    return f"{in_its_home}tpuchat engine stop  # only if you need the chip for other work"
 
 
 def allocator(environ: Mapping[str, str], root: Path) -> Finding:

@@ -73,6 +73,8 @@ def probe_torch(environ: Mapping[str, str]) -> TorchProbe:
     settings = dict(environ) | {"TPU_SKIP_MDS_QUERY": "1", "TPU_LOG_DIR": "disabled"}
     settings.pop("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", None)  # torch_tpu would make the folder.
     libtpu_env.use_own_libtpu(settings)
+    if not libtpu_env.has_libtpu(settings):  # The engine does the same.
+        settings["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     command, by_hand = [sys.executable, "-P", "-B", "-c", _PROBE], f"{shlex.quote(sys.executable)} -c 'import torch'"
     try:
         done = subprocess.run(
@@ -97,7 +99,7 @@ def chips_seen(torch: TorchProbe, present: list[chips.Chip]) -> Finding:
         return Finding("error", "torch", f"The PCI bus has {on_bus}, and `import torch` {torch.failure}", torch.fix)
     seen = torch.chips if torch.device == "tpu" else 0
     message = f"The PCI bus has {on_bus}, and torch sees {seen or 'none'}."
-    if present and not seen and not _installed("torch_tpu"):
+    if present and not seen and not (_installed("torch_tpu") and _installed("libtpu")):
         return Finding("error", "chips", message, install_command("tpu"))
     if (seen or 0) < len(present):
         has_nodes = all(chip.node for chip in present)  # If not, the finding on permissions gives the cause.

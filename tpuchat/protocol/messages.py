@@ -152,6 +152,7 @@ class Progress(Tagged):
 class Notice(Tagged):
     text: str
     about_adapter: bool = False  # If so, it holds only until the adapter is changed.
+    until_ready: bool = False  # If so, it holds only until the engine is ready.
 
 
 class Ready(Tagged):

@@ -1,13 +1,18 @@
 """Gives each check a running engine. Checks that want the same one share it."""
 
+import re
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from tpuchat.bench.timing import TimedEngine
+from tpuchat.errors import Failure
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Hardware
 from tpuchat.selftest import models
+
+_MOST_FAILED_STARTS = 2  # Each may have waited a minute for busy chips.
+_HARDWARE_NOTICE = re.compile(r"Using [\w -]+: ")  # Every start sends one, and the checks say more.
 
 
 class Engines:
@@ -19,6 +24,7 @@ class Engines:
         self._folder, self._on_activity = folder, on_activity
         self._hardware: Hardware | None = None
         self._engine: TimedEngine | None = None
+        self._failed_starts: dict[tuple[str | None, int | str], list[Failure]] = {}  # By model and group size.
         self._running = AsyncExitStack()
 
     async def build_model(self, model: str = "tiny") -> models.Reference:
@@ -37,9 +43,7 @@ class Engines:
         if not (self._engine and self._engine.loaded.options == options):
             await self.stop()
             await self.build_model(model)
-            starting = TimedEngine.running(options, self.report, self.notices.append)
-            self._engine = await self._running.enter_async_context(starting)
-            self._hardware = self._engine.loaded.hardware
+            self._engine = await self._start(options)
         self.report("Running the model")
         return self._engine
 
@@ -53,3 +57,19 @@ class Engines:
     async def stop(self) -> None:
         self._engine = None
         await self._running.aclose()
+
+    async def _start(self, options: EngineOptions) -> TimedEngine:
+        failures = self._failed_starts.setdefault((options.model, options.tp), [])
+        if len(failures) == _MOST_FAILED_STARTS:
+            raise failures[-1]
+        try:
+            engine = await self._running.enter_async_context(TimedEngine.running(options, self.report, self._note))
+        except Failure as failure:
+            failures.append(failure)
+            raise
+        self._hardware = engine.loaded.hardware
+        return engine
+
+    def _note(self, notice: str) -> None:
+        if not _HARDWARE_NOTICE.match(notice):
+            self.notices.append(notice)

@@ -68,7 +68,9 @@ def anonymized(message: str) -> str:
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_SECRET:
             message = message.replace(value, "<secret>")
-    message = re.sub(r"(pid \d+) \(.*", r"\1.", message)  # Another process's command line may hold anything.
+    message = re.sub(
+        r"(pid \d+) \(.*", r"\1.", message, flags=re.DOTALL
+    )  # Another process's command line may hold anything.
     message = re.sub(r"(?<![\w/])/(?!dev/|sys/|proc/)(?:[^\s/]+/)+", ".../", message)  # Keep only a file's own name.
     message = re.sub(r"\b\d{1,3}(\.\d{1,3}){3}\b", "<address>", message)
     for name, placeholder in _own_names():

@@ -63,6 +63,7 @@ async def _run(name: str, engines: Engines, timeout_s: float) -> Check:
 @contextmanager
 def _temporary_home() -> Iterator[Path]:
     environment, kept_log = dict(os.environ), log_file()
+    kept_log.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(prefix="tpuchat-selftest-") as home:
         # The caches must start empty, and the group must be on this host alone.
         for name in (*compile_cache.VARIABLES, "TPU_WORKER_HOSTNAMES"):

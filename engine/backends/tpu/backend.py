@@ -56,7 +56,7 @@ class TpuBackend(Backend):
     def reserve(self, local_ranks: int, emit: Emit) -> None:
         def announce(waiting_for: str) -> None:
             emit(Progress(Phase.STARTING, "Waiting for free chips"))
-            emit(Notice(waiting_for))
+            emit(Notice(waiting_for, until_ready=True))
 
         first_visible = min(chips.visible_nodes(chips.on_the_bus(), os.environ))
         reserved = reservation.reserve(local_ranks, announce)

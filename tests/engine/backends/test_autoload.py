@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ def test_torch_tpu_is_left_out_where_it_would_abort_for_want_of_libtpu(monkeypat
     monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
     if path:
         monkeypatch.setenv("TPU_LIBRARY_PATH", path)
-    monkeypatch.setattr(autoload.importlib.util, "find_spec", lambda _: package)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: package)
     autoload.load_backend_only_for("auto")
     assert os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] == expected
 
@@ -28,6 +29,6 @@ def test_torch_tpu_is_left_out_where_it_would_abort_for_want_of_libtpu(monkeypat
 def test_a_libtpu_that_a_notebooks_jax_chose_gives_way_to_ours(monkeypatch, path, is_kept):
     monkeypatch.setenv("TPU_LIBRARY_PATH", path)
     ours = SimpleNamespace(origin="/venv/site-packages/libtpu/__init__.py")
-    monkeypatch.setattr(autoload.importlib.util, "find_spec", lambda _: ours)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: ours)
     autoload.load_backend_only_for("auto")
     assert ("TPU_LIBRARY_PATH" in os.environ) == is_kept

@@ -319,6 +319,23 @@ async def test_a_new_client_is_not_told_about_an_adapter_that_has_been_replaced(
     assert [notice.text for notice in (await engine.attach()).all_heard(m.Notice)] == ["Using a CPU", "New"]
 
 
+async def test_a_new_client_is_not_told_of_a_wait_that_is_over(engine):
+    client, rank = await engine.attach(), await engine.become_rank_zero()
+    rank.send(m.Notice("Waiting for chips", until_ready=True), scripted.ready(OPTIONS, [rank.pid]), m.Notice("Other"))
+    await client.expect(m.Notice, lambda notice: notice.text == "Other")
+    assert [notice.text for notice in (await engine.attach()).all_heard(m.Notice)] == ["Other"]
+
+
+async def test_a_warm_engine_never_answers_for_chips_that_it_was_not_started_on(engine, monkeypatch):
+    async def response(visible):
+        monkeypatch.setenv("TPU_VISIBLE_DEVICES", visible)
+        return type((await engine.attach()).heard[-1])
+
+    assert await response("0") is m.Answer
+    await engine.become_rank_zero()
+    assert [await response(visible) for visible in ("3", "0", "")] == [m.Refused, m.Answer, m.Answer]
+
+
 async def test_bytes_that_are_no_message_cost_only_their_sender_its_connection(engine):
     client, rank, broken = await engine.attach(), await engine.become_rank_zero(), await engine.attach()
     broken.send_bytes(b"\0\0\0\3abc")
