@@ -99,18 +99,21 @@ def _is_in_use(node: str) -> bool:
 
 def _describe_busy(nodes: dict[int, str]) -> str:
     """Say who has which of the chips."""
-    indices_by_holder: dict[str, list[int]] = {}
+    held = chips_by_holder(nodes)
+    described = [f"{chips.named(indices)} by {holder}" for holder, indices in held.items()]
+    explained = {index for indices in held.values() for index in indices}
+    if others := [index for index, node in nodes.items() if index not in explained and _is_in_use(node)]:
+        described.append(f"{chips.named(others)} by a process that is exiting, or another user's")
+    return "; ".join(described)
+
+
+def chips_by_holder(nodes: dict[int, str], root: Path = Path("/")) -> dict[chips.Holder, list[int]]:
+    """Group chips by the process that has them open, as far as this user can see, or else has reserved them."""
+    held: dict[chips.Holder, list[int]] = {}
     for index, node in nodes.items():
-        if holder := holder_of(node):
-            indices_by_holder.setdefault(str(holder), []).append(index)
-        elif _is_in_use(node):
-            indices_by_holder.setdefault("a process that is exiting, or another user's", []).append(index)
-    return "; ".join(f"{chips.named(indices)} by {holder}" for holder, indices in indices_by_holder.items())
-
-
-def holder_of(node: str, root: Path = Path("/")) -> chips.Holder | None:
-    """Return the process that has a chip open, as far as this user can see, or else the one that has reserved it."""
-    return next(iter(chips.holders({node}, root)), None) or reserved_by(node)
+        if holder := next(iter(chips.holders({node}, root)), None) or reserved_by(node):
+            held.setdefault(holder, []).append(index)
+    return held
 
 
 def reserved_by(node: str) -> chips.Holder | None:

@@ -1,6 +1,7 @@
 """Sends the engine's state to its clients, and replays it to those that attach later."""
 
 from collections import deque
+from collections.abc import Callable
 
 from tpuchat.client.engine_state import EngineState
 from tpuchat.engine.server.connection import ClientConnection
@@ -26,7 +27,7 @@ class Broadcast:
             self._notices.append(event)
         elif isinstance(event, m.Ready):
             self._pids = event.pids
-            self._notices = deque((notice for notice in self._notices if not notice.until_ready), NOTICES_KEPT)
+            self._forget_notices(lambda notice: notice.until_ready)
         self.state.apply(event)
         self.send_transient(event)
 
@@ -37,7 +38,7 @@ class Broadcast:
                 client.send(event)
 
     def forget_adapter_notices(self) -> None:
-        self._notices = deque((notice for notice in self._notices if not notice.about_adapter), NOTICES_KEPT)
+        self._forget_notices(lambda notice: notice.about_adapter)
 
     def replay_to(self, client: ClientConnection) -> None:
         state = self.state
@@ -53,3 +54,6 @@ class Broadcast:
         ]
         for event in filter(None, events):
             client.send(event)
+
+    def _forget_notices(self, is_outdated: Callable[[m.Notice], bool]) -> None:
+        self._notices = deque((notice for notice in self._notices if not is_outdated(notice)), NOTICES_KEPT)

@@ -52,11 +52,8 @@ def _without_nodes(present: list[chips.Chip], root: Path) -> Finding:
 def claims(present: list[chips.Chip], root: Path) -> Iterator[Finding]:
     """Check for processes that hold a chip, and for a stale libtpu lock file."""
     nodes = chips.nodes_of(present)
-    holders: dict[chips.Holder, list[int]] = {}
-    for index, node in nodes.items():
-        if holder := reservation.holder_of(node, root):
-            holders.setdefault(holder, []).append(index)
-    none_is_free = len({index for held in holders.values() for index in held}) == len(nodes)
+    holders = reservation.chips_by_holder(nodes, root)
+    none_is_free = sum(map(len, holders.values())) == len(nodes)
     for holder, held in holders.items():
         message = f"In use: {chips.named(held)} by {holder}."
         if holder.command == chips.TPUCHAT_ENGINE:
