@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 
 import psutil
 from msgspec.structs import replace
@@ -29,9 +30,14 @@ def ask_tpu_info(generation: str, port: int = 8431) -> dict[int, float]:
         kind for kind in device.TpuChip if kind.value.name in (generation, f"{generation}x", f"{generation[1:]}x")
     )
     usage, *_ = metrics.get_chip_usage(kind, addr=f"localhost:{port}")
+    return dict.fromkeys(_pids_listening_on(port), usage.duty_cycle_pct / 100)
+
+
+@cache
+def _pids_listening_on(port: int) -> list[int]:
+    """This reads every process's open files, so it is done once. A rank that has the port keeps it until it exits."""
     listening = (one for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN)
-    servers = (one.pid for one in listening if one.laddr and one.laddr.port == port)
-    return {pid: usage.duty_cycle_pct / 100 for pid in servers if pid}
+    return [one.pid for one in listening if one.pid and one.laddr and one.laddr.port == port]
 
 
 def for_this_host() -> "DutyCycles":
