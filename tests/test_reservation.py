@@ -10,6 +10,7 @@ from tests.support.driving import refusal, wait_for
 from tests.tpu_sim import made_up_host
 from tpuchat import chips, libtpu_env, reservation, tcmalloc
 from tpuchat.doctor.host import claims
+from tpuchat.engine.backends.tpu.backend import TpuBackend
 
 
 @pytest.fixture
@@ -52,7 +53,9 @@ def test_each_reservation_takes_the_first_free_run_of_chips(host, monkeypatch):
 def test_a_group_prefers_an_aligned_run_among_the_visible_chips(host, visible, expected):
     host("v5p", 4)
     os.environ["TPU_VISIBLE_DEVICES"] = visible
-    assert reservation.reserve(2, pytest.fail) == expected
+    said = []
+    TpuBackend().reserve(2, said.append)
+    assert (os.environ["TPU_VISIBLE_CHIPS"], said) == (",".join(map(str, expected)), [])  # No chip is in use.
 
 
 def test_the_doctor_names_whoever_has_reserved_a_chip_however_often_it_is_asked(host, tmp_path):

@@ -48,6 +48,11 @@ def reserve(count: int, on_wait: Callable[[str], None]) -> list[int]:
         time.sleep(_POLL_SECONDS)
 
 
+def first_choice(count: int) -> list[int]:
+    """Return the chips that `reserve` takes if all are free."""
+    return _candidates(list(chips.visible_nodes(chips.on_the_bus(), os.environ)), count)[0]
+
+
 def _candidates(visible: list[int], count: int) -> list[list[int]]:
     """Ranks must be wired to each other, so a group takes an aligned run of chips, such as 0-3 or 4-7.
 

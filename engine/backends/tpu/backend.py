@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -58,10 +57,10 @@ class TpuBackend(Backend):
             emit(Progress(Phase.STARTING, "Waiting for free chips"))
             emit(Notice(waiting_for, until_ready=True))
 
-        first_visible = min(chips.visible_nodes(chips.on_the_bus(), os.environ))
+        first_choice = reservation.first_choice(local_ranks)
         reserved = reservation.reserve(local_ranks, announce)
         libtpu_env.set_visible_chips(reserved)
-        if reserved[0] != first_visible:
+        if reserved != first_choice:
             emit(Notice(f"Other chips are in use, so the model runs on {chips.named(reserved)}."))
 
     def prepare_single_rank(self) -> None:
