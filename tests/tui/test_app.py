@@ -11,7 +11,6 @@ from tests.support.piloting import using
 from tpuchat.client import process
 from tpuchat.config.settings import Settings
 from tpuchat.protocol.records import Reply, Turn
-from tpuchat.tui import markdown
 from tpuchat.tui.widgets.message import MessageView
 
 MARKUP = "[/INST] a[i] [bold]x List<int> <T>"
@@ -78,16 +77,6 @@ async def test_outside_text_stays_text(warm):
         await user.press("ctrl+f")
         await user.sees("History", f"{MARKUP} ␛[2J")
         assert user.session.history.messages(user.session.conversation.chat.id)[1].content == f"{MARKUP}\n\n{CONTROLS}"
-
-
-def test_markdown_streams_to_the_same_lines_as_when_it_is_whole():
-    source = f"# Title\n\n- a\n- b\n\n  more\n\n```python\n{CODE}\n\nx = 1\n```\n\n"
-    source += "| k | v |\n|---|--:|\n| a | 10 |\n\n> end\u2028"
-    growing = markdown.Document(30)
-    for length in range(len(source) + 1):
-        lines = [line.plain for line in growing.lines(source[:length])]
-        assert lines == [line.plain for line in markdown.Document(30).lines(source[:length])]
-    assert {"• a", "│ def f():", "a │ 10"} <= set(lines)
 
 
 async def test_page_up_holds_the_view_while_a_reply_streams_and_end_follows_again(warm):

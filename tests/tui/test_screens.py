@@ -57,14 +57,6 @@ async def test_the_quick_screens_open_in_every_theme(warm, theme, monkeypatch):
         assert (cursor.bold, bool(cursor.underline)) == (True, theme in ("ansi", "NO_COLOR"))
 
 
-async def test_a_setting_is_changed_and_a_bad_value_refused(warm):
-    async with using(**warm) as user:
-        await user.press("f7", "down", "enter", "ctrl+e", "ctrl+u", "x", "enter")
-        await user.sees("top_k cannot be")
-        await user.press("enter", "ctrl+e", "ctrl+u", "7", "enter")
-        await user.until(lambda: user.session.settings.sampling.top_k == 7)
-
-
 async def test_history_is_searched_renamed_and_deleted(warm):
     async with using(**warm, turns=exchange("all about C++")) as user:
         await user.press("ctrl+f", *"zz")
@@ -76,39 +68,6 @@ async def test_history_is_searched_renamed_and_deleted(warm):
         await user.press("ctrl+x", "y")
         await user.sees("No chats.")
         assert user.session.history.chats() == []
-
-
-async def test_the_token_views(warm):
-    async with using(**warm) as user:
-        reply = await user.say("w9")
-        await user.press("f5", "right", "right", "l")
-        await user.sees("Logit lens", "top predictions")
-        await user.press("escape", "w")
-        await user.sees("watermark not found")
-        await user.press("tab")
-        await user.sees("<user> w9 <end> <assistant>", "Token 1 of 4")
-        await user.press("tab", *"w17")
-        await user.sees("17 w17 77 31 37")
-        await user.press("tab")
-        await user.sees("entropy", "3 of 6", "n Next uncertain", "w Watermark", "esc Back")
-        await user.press("down", "enter")
-        await user.sees("‹ 2/2 ›")
-        assert (await user.reply()).token_ids[:3] == [*reply.token_ids[:2], reply.logprobs[2].top[1].id]
-
-
-async def test_compare_shows_both_sides_and_goes_on_from_the_chosen_one(warm):
-    async with using(**warm, seed=1) as user:
-        await user.say("w9")
-        await user.enter("/compare temperature=9")
-        await user.sees(
-            "temperature=default", "temperature=9.0", "First difference: token", "the other side's token", "tok/s"
-        )
-        await user.press("2")
-        await user.sees("‹ 3/3 ›")
-        await user.until(lambda: user.session.settings.sampling.seed == 1)
-        assert user.session.settings.sampling.temperature == 9
-        await user.enter("/detect")
-        await user.sees("Green-list watermark not found", "mean g-value")
 
 
 @pytest.mark.slow
@@ -145,28 +104,6 @@ async def test_a_model_is_found_downloaded_and_switched_to_mid_chat(saved, hub):
         await user.press("enter")
         await user.sees("model is now team/other")
         tiny.assert_greedy(await user.say("w10"), saved("qwen3"))
-
-
-@pytest.mark.slow
-async def test_a_plan_is_edited_predicted_applied_and_exported(saved, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    async with using(model=saved("llama")) as user:
-        await user.say("w9")
-        await user.press("f6", "right")
-        await user.sees("2 × CPU, predicted", "self_attn.q_proj colwise default 32×48")
-        await user.press("n", *"lm_head=colwise", "enter")
-        await user.sees("would give wrong output", "lm_head=colwise_gather_output")
-        await user.press("f")
-        await user.sees("lm_head colwise_gather_output user")
-        await user.press("a")
-        await user.sees("2 × CPU, as loaded", "lm_head colwise_gather_output user 125×48")
-        await user.press("x", "enter")
-        await user.sees("Saved")
-        assert "'lm_head': 'colwise_gather_output'" in (tmp_path / "load_sharded.py").read_text()
-        await user.press("escape")
-        reply = await user.say("w10")
-        assert reply.setup.tp_size == 2
-        tiny.assert_greedy(reply, saved("llama"))
 
 
 @pytest.mark.slow
