@@ -7,6 +7,7 @@ from tpuchat.protocol import messages as m
 from tpuchat.session.conversation import Conversation
 from tpuchat.session.downloads import Downloads
 from tpuchat.session.engine_controller import EngineController
+from tpuchat.session.model_names import ModelNames
 from tpuchat.session.observer import Observer
 from tpuchat.session.replies import PendingReply, ReplyQueue
 from tpuchat.session.saved_chats import SavedChats
@@ -20,7 +21,7 @@ class Session:
     """One user's chat with one engine, with no UI.
 
     The everyday calls are methods here. The rest are on `controller` (the settings and restarts), `chats` (the saved
-    chats), `tree` (the open chat's messages), `replies` (the replies in progress) and `downloads`.
+    chats), `tree` (the open chat's messages), `replies` (the replies in progress), `downloads` and `names`.
     """
 
     def __init__(self, settings: Settings, observer: Observer, keep_warm: bool = True) -> None:
@@ -29,6 +30,7 @@ class Session:
         self.client = EngineClient(self._on_event)
         self.replies = ReplyQueue(self.client, self._on_reply_end)
         self.downloads = Downloads(self._on_notice)
+        self.names = ModelNames(lambda: self.history.models())
         self.controller = EngineController(
             settings,
             self.client,
