@@ -13,6 +13,12 @@ from tpuchat.errors import Failure, nearest
 from tpuchat.files import read_text
 
 DEFAULT = "dark"
+# Each chip has a colour, as the variables chip-0 to chip-7. None is the red of an error.
+_CHIPS_ON_DARK = ("#8ab4f8", "#81c995", "#c58af9", "#fcad70", "#78d9ec", "#ff8bcb", "#c6d870", "#d7b899")
+_CHIPS_ON_LIGHT = ("#1759c4", "#16702f", "#7b2fbe", "#a84b00", "#00707e", "#b0206f", "#5d6b00", "#77553a")
+_CHIPS_IN_ANSI = tuple(
+    f"ansi_{shade}{hue}" for shade in ("", "bright_") for hue in ("cyan", "green", "magenta", "blue")
+)
 
 
 class Palette(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -62,6 +68,8 @@ def _load(path: Path) -> Theme:
     variables = {
         f"text-{name}": colours[name] for name in ("primary", "secondary", "accent", "success", "warning", "error")
     }
+    chip_colours = _CHIPS_IN_ANSI if palette.ansi else _CHIPS_ON_DARK if palette.dark else _CHIPS_ON_LIGHT
+    variables |= {f"chip-{index}": colour for index, colour in enumerate(chip_colours)}
     variables |= {
         "text": palette.foreground,
         "text-muted": muted,
@@ -73,7 +81,7 @@ def _load(path: Path) -> Theme:
         "cursor-row-background": "transparent" if few_colours else f"{palette.primary} 25%",
         "cursor-row-style": "bold underline" if few_colours else "bold",
         "footer-key-foreground": palette.primary,
-        "footer-background": palette.panel,
+        "footer-background": palette.surface,
         "scrollbar": muted,
         "scrollbar-background": palette.background,
         "ansi-background": "ansi_black" if palette.dark else "ansi_bright_white",

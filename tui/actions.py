@@ -1,6 +1,5 @@
 """The functions behind the slash commands. Each takes the app and the text that follows the command's name."""
 
-import importlib
 import os
 import shlex
 import subprocess
@@ -26,11 +25,10 @@ _DEFAULT = "default"
 
 
 def page(name: str) -> Callable[["ChatApp", str], Awaitable[None]]:
-    """Return an action that opens the screen in `screens/NAME.py`. The module is imported on first use."""
+    """Return an action that opens the screen in `screens/NAME.py`."""
 
     async def open_page(app: "ChatApp", argument: str) -> None:
-        screen = getattr(importlib.import_module(f"tpuchat.tui.screens.{name}"), f"{name.title()}Screen")
-        await app.push_screen(screen(argument))
+        await app.action_show_page(name, argument)
 
     return open_page
 
@@ -125,10 +123,7 @@ async def save_chat(app: "ChatApp", name: str) -> None:
 
 
 async def copy(app: "ChatApp", number: str) -> None:
-    text = _chosen_text(app, number)
-    app.copy_to_clipboard(text)
-    needs = "tmux needs `set-clipboard on`" if "TMUX" in os.environ else "not every terminal supports it"
-    app.notify(f"Sent {plural(len(text), 'character')} by OSC 52; {needs}. `s` or /write saves to a file instead.")
+    app.copy(_chosen_text(app, number))
 
 
 async def write(app: "ChatApp", name: str) -> None:
@@ -170,12 +165,10 @@ async def fold(app: "ChatApp", _: str) -> None:
 
 
 async def toggle_panel(app: "ChatApp", _: str) -> None:
-    """Show or hide the side panel. In a narrow terminal, open it as a screen instead."""
-    if app.chat.has_room_for_panel:
-        app.chat.wants_panel = not app.chat.wants_panel
-        app.chat.on_resize()
-    else:
-        await page("chips")(app, "")
+    if not app.chat.has_room_for_panel:
+        raise BadInput("The terminal is too narrow for the panel.", "Widen it, or press F2 for the Chips screen.")
+    app.chat.wants_panel = not app.chat.wants_panel
+    app.chat.on_resize()
 
 
 async def set_theme(app: "ChatApp", name: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import importlib
 import os
 import signal
 from collections.abc import Awaitable, Callable, Iterable
@@ -10,16 +11,19 @@ from functools import partial
 from typing import Any
 
 from textual.app import App, SystemCommand
+from textual.binding import Binding
 from textual.screen import Screen
 from textual.theme import BUILTIN_THEMES
 
 from tpuchat import files, logs, paths, themes
 from tpuchat.errors import Failure, nearest
 from tpuchat.session.session import Observer, Session
-from tpuchat.text import visible
+from tpuchat.text import plural, visible
 from tpuchat.tui import commands
 from tpuchat.tui.screens.chat import ChatScreen
 from tpuchat.tui.screens.dialogs import AskText, Choose
+from tpuchat.tui.screens.page import Page
+from tpuchat.tui.widgets.tabs import CHAT
 
 
 class ChatApp(App[None]):
@@ -27,6 +31,11 @@ class ChatApp(App[None]):
 
     TITLE = "tpuchat"
     CSS_PATH = "app.tcss"
+    BINDINGS = [
+        Binding(command.key, f"press({command.name!r})", command.description, show=False, priority=True)
+        for command in commands.TABLE
+        if command.key
+    ]
 
     def __init__(self, session: Session, keep: bool = False) -> None:
         super().__init__()
@@ -65,6 +74,39 @@ class ChatApp(App[None]):
     def action_command(self, name: str, argument: str = "") -> None:
         """Run the slash command `name`."""
         self.run_in_background(partial(commands.BY_NAME[name].run, self, argument))
+
+    async def action_press(self, name: str) -> None:
+        """Handle a command's key, on any screen. The key of the screen that is open goes back to the chat."""
+        page, current = commands.BY_NAME[name].page, self.screen
+        if not page:
+            await self.action_show_page(CHAT)
+            self.action_command(name)
+        elif not isinstance(current, Page):
+            await self.action_show_page(page)
+        else:
+            await self.action_show_page(CHAT if page == current.tab else page, current.argument_for(page))
+
+    async def action_show_page(self, name: str, argument: str = "") -> None:
+        """Close every screen and dialog over the chat, and open the screen in `screens/NAME.py`.
+
+        It returns once that screen is mounted, so that the next key finds its widgets.
+        """
+        with self.batch_update():
+            while self.screen is not self.chat:
+                self.screen.dismiss(None)
+            if name != CHAT:  # A screen's module is imported on first use, which keeps the first paint quick.
+                screen = getattr(importlib.import_module(f"tpuchat.tui.screens.{name}"), f"{name.title()}Screen")
+                await self.push_screen(screen(argument))
+
+    def on_text_selected(self) -> None:
+        if text := self.screen.get_selected_text():
+            self.copy(text)
+
+    def copy(self, text: str) -> None:
+        """Send text to the terminal's clipboard. Nothing confirms that it arrived, so say what it depends on."""
+        self.copy_to_clipboard(text)
+        needs = "In tmux that needs `set -s set-clipboard on`" if "TMUX" in os.environ else "Not every terminal has it"
+        self.notify(f"Copied {plural(len(text), 'character')} by OSC 52. {needs}.")
 
     async def ask(self, dialog: AskText | Choose) -> str:
         """Show a dialog and return the user's answer, or "" if they cancel it."""

@@ -23,6 +23,7 @@ class Command:
     argument: str = ""  # As the help shows it. Square brackets mean that it is optional.
     key: str = ""
     aliases: tuple[str, ...] = ()
+    page: str = ""  # The screen that its key opens.
 
     @property
     def usage(self) -> str:
@@ -33,18 +34,23 @@ class Command:
         return self.key.title()
 
 
+def _opening(name: str, description: str, key: str, argument: str = "", aliases: tuple[str, ...] = ()) -> Command:
+    """Return the command that opens the screen of the same name."""
+    return Command(name, actions.page(name), description, argument, key, aliases, page=name)
+
+
 TABLE = (
-    Command("help", actions.page("help"), "Show commands and keys", key="f1"),
+    _opening("help", "List every key and command", "f1"),
     Command("new", actions.new_chat, "Start a new chat", key="ctrl+n", aliases=("clear",)),
     Command("regen", actions.regenerate, "Regenerate the reply, as a new branch", key="ctrl+r", aliases=("retry",)),
     Command("continue", actions.continue_reply, "Continue a reply that was cut short"),
     Command("edit", actions.edit, "Edit your last message, as a new branch"),
     Command("set", actions.set_value, "Change a setting; no value resets it", "NAME [VALUE]"),
-    Command("settings", actions.page("settings"), "See and change all settings", key="f7", aliases=("show",)),
+    _opening("settings", "See, change and save the settings", "f7", aliases=("show",)),
     Command("system", actions.set_system, "Set the system prompt; `off` removes it", "[TEXT]"),
     Command("think", actions.set_thinking, "Thinking: on, off, low, medium, high, default", "[LEVEL]"),
-    Command("model", actions.switch_model, "Switch model, or browse them", "[MODEL]", key="f3", aliases=("models",)),
-    Command("history", actions.page("history"), "Search and open saved chats", "[TEXT]", "ctrl+f", ("load",)),
+    Command("model", actions.switch_model, "Switch model, or browse them", "[MODEL]", "f3", ("models",), page="models"),
+    _opening("history", "Search and open saved chats", "ctrl+f", "[TEXT]", ("load",)),
     Command("rename", actions.rename, "Give this chat a title", "TITLE"),
     Command("save", actions.save_chat, "Export this chat as .md or .json", "[FILE]", aliases=("export",)),
     Command("copy", actions.copy, "Copy the last reply, or its Nth code block", "[N]"),
@@ -52,15 +58,16 @@ TABLE = (
     Command("read", actions.read, "Put a file's text in the prompt", "FILE"),
     Command("editor", actions.open_editor, "Write the prompt in $EDITOR", key="ctrl+g"),
     Command("fold", actions.fold, "Fold or unfold reasoning and long messages", key="ctrl+t"),
-    Command("chips", actions.toggle_panel, "Chips, compiles and timings", key="f2"),
-    Command("inspect", actions.page("inspect"), "Look inside a model", "[MODEL]", key="f4"),
-    Command("tokens", actions.page("tokens"), "Probabilities, prompt and tokenizer", key="f5"),
-    Command("sharding", actions.page("sharding"), "See and edit the tp_plan", key="f6"),
+    _opening("chips", "See the chips, compiles and timings", "f2"),
+    Command("panel", actions.toggle_panel, "Show or hide the panel beside the chat"),
+    _opening("inspect", "Look inside a model", "f4", "[MODEL]"),
+    _opening("tokens", "See each token's probability, and the prompt", "f5"),
+    _opening("sharding", "See and edit the tp_plan", "f6"),
     Command("adapter", experiments.adapter, "Add or switch to an adapter; `off`; `delete NAME`", "[PATH]"),
     Command("compare", experiments.compare, "Answer again with other settings, side by side", "NAME=VALUE"),
     Command("detect", experiments.detect, "Look for a watermark in the reply, or in TEXT", "[TEXT]"),
-    Command("doctor", actions.page("doctor"), "Why the chips can or cannot be used", key="f8"),
-    Command("log", actions.page("log"), "The engine's log", key="f9"),
+    _opening("doctor", "Check why the chips can or cannot be used", "f8"),
+    _opening("log", "Follow the engine's log", "f9"),
     Command("theme", actions.set_theme, "Switch theme", "[NAME]"),
     Command("reload", actions.reload, "Load a model or adapter whose files have changed", key="ctrl+l"),
     Command("restart", actions.restart, "Restart the engine"),

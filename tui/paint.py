@@ -3,11 +3,15 @@
 from collections.abc import Iterable, Sequence
 
 from textual.content import Content
+from textual.style import Style
 
 from tpuchat.text import visible
 
 MUTED = "$text-muted"
+CLICK_ACTION = "click_action"  # The key under which a style carries the action of a `clickable` text.
 _LEVELS = "▁▂▃▄▅▆▇█"
+_EIGHTHS = ("", *"▏▎▍▌▋▊▉")
+_CHIP_COLOURS = 8
 
 
 def plain(text: str, style: str = "") -> Content:
@@ -30,6 +34,26 @@ def heading(text: str) -> Content:
     return plain(text, "bold $text-primary")
 
 
+def clickable(content: Content, action: str) -> Content:
+    """Make a click on this text run an action of the Lines widget that shows it. Never put outside text in `action`."""
+    return content.stylize(Style.from_meta({CLICK_ACTION: action}))
+
+
+def chip_colour(rank: int) -> str:
+    """Return the colour that stands for a rank's chip on every screen."""
+    return f"$chip-{rank % _CHIP_COLOURS}"
+
+
+def fit(content: Content, width: int) -> Content:
+    """Cut or pad text to exactly `width` cells."""
+    return content.truncate(max(width, 1), ellipsis=True, pad=True)
+
+
+def spread(left: Content, right: Content, width: int) -> Content:
+    """Put two texts at the ends of one line. If they do not fit, the left one is cut."""
+    return fit(left, width - right.cell_length - 1) + plain(" ") + right if right else fit(left, width)
+
+
 def key_values(rows: Sequence[tuple[str, object]]) -> list[Content]:
     """Return a line for each label and value, with the values aligned."""
     width = max(len(label) for label, _ in rows) + 2
@@ -45,8 +69,24 @@ def columns(cells: Iterable[Content | str], widths: Iterable[int]) -> Content:
 
 def bar(share: float, width: int, style: str = "$text-primary") -> Content:
     """Draw a horizontal bar that is filled to `share`, from 0 to 1."""
-    filled = round(min(max(share, 0), 1) * width)
-    return Content.assemble(("█" * filled, style), ("·" * (width - filled), MUTED))
+    cells, eighths = divmod(round(min(max(share, 0), 1) * max(width, 0) * 8), 8)
+    filled = "█" * cells + _EIGHTHS[eighths]
+    return Content.assemble((filled, style), ("·" * (width - len(filled)), MUTED))
+
+
+def stacked_bar(parts: Iterable[tuple[float, str, str]], total: float, width: int) -> Content:
+    """Draw parts end to end as shares of `total`. Each is its size, the character that fills it, and a style.
+
+    The ends of the parts are rounded, and not their lengths, so the whole is true to within half a cell. A part that
+    is too small for a cell gets none.
+    """
+    runs, size_so_far, cells_so_far = [], 0.0, 0
+    for size, character, style in parts:
+        size_so_far += size
+        end = min(round(size_so_far / total * width), width) if total else 0
+        runs.append((character * (end - cells_so_far), style))
+        cells_so_far = end
+    return Content.assemble(*runs, ("·" * (width - cells_so_far), MUTED))
 
 
 def sparkline(values: Sequence[float], width: int) -> str:

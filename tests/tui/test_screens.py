@@ -47,7 +47,7 @@ async def test_the_quick_screens_open_in_every_theme(warm, theme, monkeypatch):
             "f5": "Tokenizer",
             "f6": "as loaded",
             "f7": "top_k",
-            "f9": "Engine log",
+            "f9": "The engine's log",
         }.items():
             await user.press(key)
             await user.sees(text)

@@ -22,6 +22,7 @@ from tpuchat.tui.widgets.message import Note
 from tpuchat.tui.widgets.panel import Panel
 from tpuchat.tui.widgets.prompt import Prompt
 from tpuchat.tui.widgets.status import StatusLine
+from tpuchat.tui.widgets.tabs import CHAT, TabStrip
 from tpuchat.tui.widgets.transcript import SELECTION_HINTS, Transcript
 
 WIDE = 120  # The side panel is shown from this many columns.
@@ -39,11 +40,6 @@ class ChatScreen(Screen[None]):
         Binding("pageup", "page(-1)", priority=True),
         Binding("pagedown", "page(1)", priority=True),
         Binding("end", "end", priority=True),
-        *(
-            Binding(command.key, f"app.command({command.name!r})", priority=True)
-            for command in commands.TABLE
-            if command.key
-        ),
     ]
 
     def __init__(self, session: Session) -> None:
@@ -53,7 +49,6 @@ class ChatScreen(Screen[None]):
         self.prompt = Prompt(session.chats.recent_prompts(), self.submit)
         self.editing: Message | None = None
         self.wants_panel = True
-        self._status = StatusLine(session)
         self._panel = Panel(session)
         self._side = VerticalScroll(self._panel, id="side", can_focus=False)
         self._banner = Static(id="banner", classes="hidden")
@@ -62,11 +57,12 @@ class ChatScreen(Screen[None]):
         self._next_frame = self._next_status_redraw = 0.0
 
     def compose(self) -> ComposeResult:
+        yield TabStrip(CHAT)
         with Horizontal():
             with Vertical():
                 yield from (self.transcript, self._banner, self._completions, self.prompt)
             yield self._side
-        yield self._status
+        yield StatusLine(self.session)
 
     def on_mount(self) -> None:
         self.session.observer = _ScreenObserver(self)
@@ -127,7 +123,6 @@ class ChatScreen(Screen[None]):
         self._dirty = None
         if started >= self._next_status_redraw:
             self._next_status_redraw = started + 3 * _FRAME_SECONDS
-            self._status.redraw()
             if self._side.display:
                 self._panel.redraw()
         self._next_frame = started + 5 * (time.monotonic() - started)

@@ -1,7 +1,6 @@
 """The Chips screen (F2)."""
 
 from textual.app import ComposeResult
-from textual.binding import Binding
 from textual.containers import VerticalScroll
 
 from tpuchat.tui.screens.page import Page
@@ -11,8 +10,7 @@ from tpuchat.tui.widgets.panel import Panel
 class ChipsScreen(Page):
     """Shows the side panel full screen, for a terminal that is too narrow to have it beside the chat."""
 
-    HEADING = "Chips and compiles"
-    BINDINGS = [Binding("f2", "dismiss", show=False), Binding("l,f9", "app.command('log')", "Log")]
+    HEADING = "Chips"
 
     def body(self) -> ComposeResult:
         panel = Panel(self.session)

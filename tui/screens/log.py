@@ -12,14 +12,14 @@ _LINES = 400
 
 
 class LogScreen(Page):
-    HEADING = "Engine log"
+    HEADING = "Log"
     _shown: list[str] | None = None
 
     def body(self) -> ComposeResult:
         yield VerticalScroll(Static(id="log"))
 
     def on_mount(self) -> None:
-        self.set_heading_detail(str(paths.log_file()))
+        self.set_heading_detail(f"The engine's log, in {paths.log_file()}")
         self.query_one(VerticalScroll).anchor()
         self._read()
         self.set_interval(1, self._read)

@@ -12,13 +12,15 @@ from tpuchat import logs
 from tpuchat.session.session import Session
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.widgets.picker import LIST_BINDINGS, Picker
+from tpuchat.tui.widgets.status import StatusLine
+from tpuchat.tui.widgets.tabs import TabStrip
 
 if TYPE_CHECKING:
     from tpuchat.tui.app import ChatApp
 
 
 class Page(Screen[None]):
-    """A screen with a heading, a body, a status line and a footer of keys. Subclasses implement `body`."""
+    """A screen with the tab strip, a body, a footer of keys and the status line. Subclasses implement `body`."""
 
     BINDINGS = [Binding("escape", "dismiss", "Back")]
     DEFAULT_CLASSES = "page"
@@ -37,22 +39,37 @@ class Page(Screen[None]):
     def session(self) -> Session:
         return self.chat_app.session
 
+    @property
+    def tab(self) -> str:
+        """This screen's name in the tab strip."""
+        return self.HEADING.lower()
+
+    def argument_for(self, page: str) -> str:
+        """Return what another screen should show when its key is pressed on this one."""
+        return ""
+
     def body(self) -> ComposeResult:
         raise NotImplementedError
 
     def compose(self) -> ComposeResult:
-        yield Static(plain(self.HEADING), id="heading")
+        yield TabStrip(self.tab)
+        yield Static(id="heading", classes="hidden")
         yield from self.body()
         yield Static(id="page-status", classes="hidden")
         yield Footer(show_command_palette=False, compact=True)
+        yield StatusLine(self.session)
 
     def return_to_chat(self) -> None:
         """Close this screen, scroll the chat to its end, and focus the prompt."""
-        self.dismiss()
+        if self.is_active:
+            self.dismiss()
         self.chat_app.chat.back_to_prompt()
 
     def set_heading_detail(self, detail: str) -> None:
-        self.query_one("#heading", Static).update(plain(self.HEADING) + plain(f"  {detail}", "not bold"))
+        """Say what the screen is about, in a line above its body."""
+        for line in self.query("#heading").results(Static):
+            line.update(plain(detail))
+            line.remove_class("hidden")
 
     def show_status(self, text: str = "", style: str = MUTED) -> None:
         """Show progress or an error under the body. Empty text hides the line."""
@@ -90,12 +107,14 @@ class TabbedPage(Page):
 
     AUTO_FOCUS = ""
     BINDINGS = [
-        Binding("tab", "switch_tab(1)", "Next", priority=True),
+        Binding("tab", "switch_tab(1)", "Next tab", priority=True),
         Binding("shift+tab", "switch_tab(-1)", show=False, priority=True),
     ]
 
     def action_switch_tab(self, by: int) -> None:
         tabs, names = self.query_one(TabbedContent), [pane.id or "" for pane in self.query(TabPane)]
+        if tabs.active not in names:  # The key came before the first tab was activated.
+            return
         self.set_focus(None)
         tabs.active = names[(names.index(tabs.active) + by) % len(names)]
 

@@ -6,7 +6,7 @@ from tpuchat.protocol.messages import Phase
 from tpuchat.protocol.records import Reply
 from tpuchat.session.session import Session
 from tpuchat.tui.paint import MUTED, plain, short_model
-from tpuchat.tui.widgets.lines import Lines
+from tpuchat.tui.widgets.lines import LiveLines
 
 NEARLY_FULL = 0.65  # Warn at this share of the context, since old turns start to be dropped at 75%.
 _SPEED_TOKENS = 16
@@ -23,7 +23,7 @@ def context_used(reply: Reply | None) -> int:
     return len(reply.prompt_token_ids) + len(reply.token_ids) if reply else 0
 
 
-class StatusLine(Lines):
+class StatusLine(LiveLines):
     """Shows the model, what the engine is doing, thinking, the device, the speed and how full the context is."""
 
     def __init__(self, session: Session) -> None:
