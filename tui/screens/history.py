@@ -20,7 +20,7 @@ class HistoryScreen(ListPage):
     HEADING = "History"
     BINDINGS = [
         Binding("enter", "open", "Open"),
-        Binding("ctrl+r", "rename", "Rename"),
+        Binding("ctrl+o", "rename", "Rename"),
         Binding("ctrl+x", "delete", "Delete"),
     ]
 

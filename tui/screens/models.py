@@ -15,7 +15,6 @@ from tpuchat.client import subcommand
 from tpuchat.config.settings import model_key
 from tpuchat.protocol.description import LocalModel
 from tpuchat.session.wording import describe_fit
-from tpuchat.tui import actions
 from tpuchat.tui.paint import columns, plain
 from tpuchat.tui.screens.dialogs import Confirm
 from tpuchat.tui.screens.page import ListPage
@@ -34,8 +33,7 @@ class ModelsScreen(ListPage):
     HEADING = "Models"
     BINDINGS = [
         Binding("enter", "load", "Load"),
-        Binding("ctrl+o", "inspect", "Inspect"),
-        Binding("ctrl+d", "download", "Download or cancel"),
+        Binding("ctrl+s", "download", "Download or cancel"),
         Binding("ctrl+x", "delete", "Delete"),
     ]
 
@@ -64,15 +62,14 @@ class ModelsScreen(ListPage):
             self.return_to_chat()
             self.chat_app.action_command("model", model)
 
-    def action_inspect(self) -> None:
-        if model := self._current:
-            self.run_in_background(lambda: actions.page("inspect")(self.chat_app, model))
+    def argument_for(self, page: str) -> str:
+        return self._current if page == "inspect" else ""
 
     async def action_download(self) -> None:
         downloads = self.session.downloads
         if (model := self._current) in downloads.progress:
             await downloads.cancel(model)
-            self.show_status("Cancelled. Ctrl+D resumes the download.")
+            self.show_status("Cancelled. Ctrl+S resumes the download.")
         elif model:
             downloads.start(model)
             self._downloading.add(model)

@@ -16,13 +16,11 @@ class Picker(OptionList, can_focus=False):
 
 
 class FilterBox(Input):
-    """A text input that passes Enter, Ctrl+D and Ctrl+X on to its screen.
+    """A text input that passes Enter and Ctrl+X on to its screen.
 
     Priority bindings on the screen would not do, because they can run before letters that were typed earlier.
     """
 
-    # Rebind Ctrl+D to an action that `check_action` disables. A disabled binding lets the key bubble up.
-    BINDINGS = [Binding("ctrl+d", "submit", show=False)]
-
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """A binding that is disabled here lets its key bubble up."""
         return action not in ("submit", "cut")
