@@ -12,7 +12,7 @@ from tpuchat.engine.distributed.rendezvous import Rendezvous
 from tpuchat.engine.distributed.worker import run_driver
 from tpuchat.engine.front_link import FrontLink
 from tpuchat.engine.loading import load_plan, preflight, weights
-from tpuchat.protocol.messages import Notice, Phase, Planned, Progress
+from tpuchat.protocol.messages import Notice, Phase, Placed, Planned, Progress
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Problem
 from tpuchat.text import plural
@@ -25,17 +25,22 @@ def launch(options: EngineOptions, front: FrontLink) -> Problem:
     model = options.model or backend.default_model
     options = replace(options, model=model)
     front.send(Planned(model, hardware.device, files={}))
+    front.send(Placed(hardware))
     rendezvous = Rendezvous(hosts, options, front.send) if len(hosts) > 1 else None
 
     front.send(Progress(Phase.STARTING, "Reading the model's config"))
     prepared = load_plan.prepare(options, hardware, on_update=weights.download_progress(front.send))
     weights.require_loadable(prepared)
     front.send(Planned(model, hardware.device, prepared.files))
-    for notice in _notices(prepared):
+    for notice in preflight.notices(prepared.source, prepared.adapter, prepared.config, options.trust_remote_code):
+        front.send(Notice(notice))
+    front.send(Notice(_choice_of_hardware(prepared), routine=not hardware.is_fallback))
+    for notice in _notices_about_the_plan(prepared):
         front.send(Notice(notice))
     for notice in prepared.adapter_notices():
         front.send(Notice(notice, about_adapter=True))
-    backend.reserve(prepared.plan.tp_size // hardware.hosts, front.send)
+    chips = backend.reserve(prepared.plan.tp_size // hardware.hosts, front.send)
+    front.send(Placed(hardware, prepared.plan, chips))
     if prepared.plan.tp_size == 1:
         backend.prepare_single_rank()
         if prepared.loads_from_copy:
@@ -52,13 +57,16 @@ def launch(options: EngineOptions, front: FrontLink) -> Problem:
     return launcher.run_agent(spec, host_index=0) or Problem("The ranks lost their connection to each other.")
 
 
-def _notices(prepared: load_plan.LoadPlan) -> Iterator[str]:
-    options, hardware, plan, source = prepared.options, prepared.hardware, prepared.plan, prepared.source
-    yield from preflight.notices(source, prepared.adapter, prepared.config, options.trust_remote_code)
+def _choice_of_hardware(prepared: load_plan.LoadPlan) -> str:
+    hardware, plan = prepared.hardware, prepared.plan
     choice = f"Using {hardware.name}: {hardware.reason}."
     if plan.tp_size > 1 or hardware.count > 1:
         choice += f" Taking {plural(plan.tp_size, backend_for(hardware).rank_noun)}: {plan.reason}."
-    yield choice
+    return choice
+
+
+def _notices_about_the_plan(prepared: load_plan.LoadPlan) -> Iterator[str]:
+    options, plan = prepared.options, prepared.plan
     if options.tp_rules and plan.tp_size == 1:
         yield "The tp_plan overrides have no effect on one chip."
     if plan.quantize:

@@ -74,8 +74,9 @@ class Backend:
 
     # Starting
 
-    def reserve(self, local_ranks: int, emit: Emit) -> None:
-        """Choose free chips for this host's ranks, and wait for them if need be."""
+    def reserve(self, local_ranks: int, emit: Emit) -> list[int]:
+        """Choose free chips for this host's ranks, waiting for them if need be, and return their numbers."""
+        return list(range(local_ranks))
 
     def prepare_single_rank(self) -> None:
         """Set the environment for a model that runs in this process alone."""

@@ -5,6 +5,7 @@ import os
 
 import psutil
 import torch
+from msgspec.structs import replace
 
 from tpuchat import chips, gpus, libtpu_env
 from tpuchat.engine.backends.base import SEE_THE_DOCTOR
@@ -48,7 +49,8 @@ def detect(wanted: str, hosts: int = 1) -> Hardware:
         why = "no GPU is visible" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
         raise BadInput(f"--device cuda was given, but {why}.", "Check nvidia-smi and the torch build, or use the CPU.")
     if unused_gpu:
-        return _cpu(f"this host has an NVIDIA GPU, but {unused_gpu.cause}. `tpuchat doctor` gives the fix", hosts)
+        reason = f"this host has an NVIDIA GPU, but {unused_gpu.cause}. `tpuchat doctor` gives the fix"
+        return replace(_cpu(reason, hosts), is_fallback=True)
     return _cpu("no TPU or CUDA device was found", hosts)
 
 
@@ -63,11 +65,12 @@ def _tpu(wanted: str, hosts: int) -> Hardware:
     generation = chips.GENERATIONS.get(name)
     if generation is None:
         raise Failure(f"This version of tpuchat does not know the chip {name!r}.", "Upgrade tpuchat.")
-    count = len(chips.visible_nodes(chips.on_the_bus(), os.environ))  # torch counts the hidden ones too.
+    visible = list(chips.visible_nodes(chips.on_the_bus(), os.environ))
+    count = len(visible)  # torch counts the hidden ones too.
     found = "found" if count == torch.accelerator.device_count() else "visible"
     reason = "--device tpu was given" if wanted == "tpu" else f"{plural(count, 'TPU chip')} {found}"
     sizes = [count * hosts] if hosts > 1 else [size for size in generation.topologies if size <= count]
-    return _of_generation(generation, reason, count, sizes, hosts)
+    return replace(_of_generation(generation, reason, count, sizes, hosts), chip_numbers=visible)
 
 
 def _of_generation(generation: chips.Generation, reason: str, count: int, sizes: list[int], hosts: int) -> Hardware:

@@ -236,7 +236,10 @@ class Warmup:
                 return runner.builder.compile_plain(shape)
             return Compilation(lambda: runner.builder.eager_program(shape))
 
-        return CompileJob(runner, self._compiles, "eager" if self._path == "eager" else shape.kind, shape, begin)
+        return CompileJob(runner, self._compiles, self._reported_kind(shape), shape, begin)
+
+    def _reported_kind(self, shape: Shape) -> str:
+        return "eager" if self._path == "eager" else shape.kind
 
     def _require_no_fault(self, runner: ModelRunner, new: dict[Shape, Program]) -> None:
         fault = self._check.find_fault(runner, new)
@@ -244,7 +247,8 @@ class Warmup:
             raise ProgramRejected(fault or "a step failed its check on another rank")
 
     def _report_progress(self, runner: ModelRunner) -> None:
-        self._emit(WarmUp(len(runner.programs), len(runner.programs) + len(self.pending)))
+        pending = [(self._reported_kind(shape), str(shape)) for shape in self.pending]
+        self._emit(WarmUp(len(runner.programs), len(runner.programs) + len(pending), pending))
 
     def _raise_if_fatal(self, error: Exception) -> None:
         """Log an error, and raise it again if the engine cannot go on another way."""

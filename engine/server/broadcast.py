@@ -44,6 +44,7 @@ class Broadcast:
         state = self.state
         events: list[m.StateEvent | None] = [
             *self._notices,
+            state.placed,
             *map(m.Compiled, state.compiles),
             state.compiling,
             state.warm_up,

@@ -84,7 +84,7 @@ class TimedEngine:
     def _on_event(self, event: m.StateEvent | m.ReplyEvent | None) -> None:
         if isinstance(event, m.Refused) or (isinstance(event, m.Snapshot) and event.reply.finish_reason):
             self._ends.put_nowait(event)
-        elif isinstance(event, m.Notice):
+        elif isinstance(event, m.Notice) and not event.routine:
             self._on_notice(event.text)
         elif self.client.state.problem:
             self._ends.put_nowait(None)

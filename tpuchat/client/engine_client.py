@@ -64,7 +64,7 @@ class EngineClient:
         `check` is called with its options first, and may raise Failure to leave it as it is.
         """
         await self._release()
-        self.state, self.needs_force, self.leave_response = EngineState(), False, None
+        self.state, self.needs_force, self.leave_response = self.state.restarted(), False, None
         self.engine_has_exited = force  # It is about to be stopped, so this client must save what it does not.
         self._task = asyncio.create_task(self._run(m.Attach(_new_id(), _launch(options), keep_warm_s), force, check))
         self._notify(None)

@@ -1,17 +1,22 @@
 """A picture of the engine, built up from its events. The front keeps one too, to replay to clients."""
 
 import time
+from collections import deque
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from tpuchat import text
 from tpuchat.protocol import messages as m
-from tpuchat.protocol.records import Compile, Loaded, Problem, RankReading
+from tpuchat.protocol.records import Compile, Loaded, Plan, Problem, RankReading
 
 COMPILES_KEPT = 200
+_READINGS_KEPT = 60
 
 
 @dataclass
 class EngineState:
+    placed: m.Placed | None = None
     loaded: Loaded | None = None
     problem: Problem | None = None  # Why the engine has stopped, or could not start.
     progress: m.Progress = field(default_factory=lambda: m.Progress(m.Phase.STARTING, "Starting the engine"))
@@ -19,6 +24,9 @@ class EngineState:
     compiles: list[Compile] = field(default_factory=list)
     warm_up: m.WarmUp = field(default_factory=lambda: m.WarmUp(0, 0))
     ranks: list[RankReading] = field(default_factory=list)
+    recent_ranks: deque[list[RankReading]] = field(
+        default_factory=lambda: deque(maxlen=_READINGS_KEPT)
+    )  # One a second.
     changed_files: list[str] = field(default_factory=list)  # The loaded models and adapters that differ on disk.
     silent_s: float = 0.0  # How long the front has been silent, once it seems frozen. Otherwise zero.
 
@@ -27,6 +35,8 @@ class EngineState:
         match event:
             case m.Progress():
                 self.progress = event
+            case m.Placed():
+                self.placed = event
             case m.Ready():
                 self.loaded, self.changed_files = event.loaded, []
             case m.Compiling():
@@ -34,18 +44,33 @@ class EngineState:
             case m.Compiled():
                 self.compiles = [*self.compiles, event.compile][-COMPILES_KEPT:]
                 if event.compile.rank == 0:
+                    finished = (event.compile.kind, event.compile.shape)
+                    self.warm_up = replace(
+                        self.warm_up, pending=[one for one in self.warm_up.pending if one != finished]
+                    )
                     self.compiling = None
             case m.WarmUp():
                 self.warm_up = event
             case m.Readings():
                 self.ranks = event.ranks
+                self.recent_ranks.append(event.ranks)
             case m.FilesChanged():
                 self.changed_files = event.names
             case m.Restarted():
-                vars(self).update(vars(EngineState()))
+                vars(self).update(vars(self.restarted()))
             case m.Failed():
                 self.problem, self.loaded, self.compiling = event.problem, None, None
-                self.ranks, self.changed_files = [], []
+                self.ranks, self.changed_files, self.warm_up = [], [], m.WarmUp(0, 0)
+                self.placed = self.restarted().placed
+
+    def restarted(self) -> "EngineState":
+        """Return the state of an engine that is starting again. Only the hardware is still known."""
+        return EngineState(placed=m.Placed(self.placed.hardware) if self.placed else None)
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan of the model that is loaded, or of the one that is loading."""
+        return self.loaded.plan if self.loaded else self.placed.plan if self.placed else None
 
     @property
     def trouble(self) -> str:

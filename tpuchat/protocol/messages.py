@@ -12,7 +12,9 @@ from tpuchat.protocol.records import (
     NO_START,
     Compile,
     Fingerprints,
+    Hardware,
     Loaded,
+    Plan,
     Problem,
     RankReading,
     Reply,
@@ -153,6 +155,15 @@ class Notice(Tagged):
     text: str
     about_adapter: bool = False  # If so, it holds only until the adapter is changed.
     until_ready: bool = False  # If so, it holds only until the engine is ready.
+    routine: bool = False  # If so, it only puts Placed into words, and every start sends one.
+
+
+class Placed(Tagged):
+    """Where the model will run. It is sent once the hardware is found, and again once its chips are reserved."""
+
+    hardware: Hardware
+    plan: Plan | None = None
+    chips: list[int] = []  # The numbers of the chips that this host's ranks take, in the order of the ranks.
 
 
 class Ready(Tagged):
@@ -201,6 +212,7 @@ class WarmUp(Tagged):
 
     done: int
     total: int
+    pending: list[tuple[str, str]] = []  # The kind and the shape of each one that is left, in order.
 
 
 class Readings(Tagged):
@@ -264,7 +276,9 @@ class Heartbeats(Tagged):
 
 Command = Hello | Attach | Load | Leave | Shutdown | Generate | Cancel | Follow | Unfollow | Ask
 ReplyEvent = Snapshot | Token | Refused
-StateEvent = Progress | Notice | Ready | Compiling | Compiled | WarmUp | Readings | Restarted | Failed | FilesChanged
+StateEvent = (
+    Progress | Notice | Placed | Ready | Compiling | Compiled | WarmUp | Readings | Restarted | Failed | FilesChanged
+)
 Event = Hello | Status | Left | Answer | ReplyEvent | StateEvent
 RankEvent = Planned | Heartbeats | Answer | ReplyEvent | StateEvent
 Emit = Callable[[StateEvent], None]  # How the engine reports what it is doing.

@@ -135,6 +135,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
     hosts: int = 1
     topology: str = ""
     bytes_per_second: float | None = None
+    chip_numbers: list[int] = []  # Of this host's visible chips, where they need not be 0 to `count` - 1.
+    is_fallback: bool = False  # Whether this is the CPU of a host that has a GPU which torch cannot use.
 
 
 class Setup(Struct, frozen=True, kw_only=True):

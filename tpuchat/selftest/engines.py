@@ -1,6 +1,5 @@
 """Gives each check a running engine. Checks that want the same one share it."""
 
-import re
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -12,7 +11,6 @@ from tpuchat.protocol.records import Hardware
 from tpuchat.selftest import models
 
 _MOST_FAILED_STARTS = 2  # Each may have waited a minute for busy chips.
-_HARDWARE_NOTICE = re.compile(r"Using [\w -]+: ")  # Every start sends one, and the checks say more.
 
 
 class Engines:
@@ -63,13 +61,10 @@ class Engines:
         if len(failures) == _MOST_FAILED_STARTS:
             raise failures[-1]
         try:
-            engine = await self._running.enter_async_context(TimedEngine.running(options, self.report, self._note))
+            starting = TimedEngine.running(options, self.report, self.notices.append)
+            engine = await self._running.enter_async_context(starting)
         except Failure as failure:
             failures.append(failure)
             raise
         self._hardware = engine.loaded.hardware
         return engine
-
-    def _note(self, notice: str) -> None:
-        if not _HARDWARE_NOTICE.match(notice):
-            self.notices.append(notice)

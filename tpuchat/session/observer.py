@@ -23,6 +23,10 @@ class Observer:
     def notice(self, text: str) -> None:
         """The user should see this line of information."""
 
+    def routine_notice(self, text: str) -> None:
+        """Which hardware was chosen, and why. A front end that draws `engine.placed` can leave this out."""
+        self.notice(text)
+
     def failed(self, error: Exception) -> None:
         """Handling an event raised `error`. Unless this is overridden, it becomes the engine's problem."""
         raise error

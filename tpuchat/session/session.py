@@ -111,7 +111,9 @@ class Session:
             if pending := self.replies.handle(event):
                 self.observer.reply_grew(pending.message, pending.reply)
             return
-        if isinstance(event, m.Notice):
+        if isinstance(event, m.Notice) and event.routine:
+            self.observer.routine_notice(event.text)
+        elif isinstance(event, m.Notice):
             self.observer.notice(event.text)
         elif isinstance(event, m.Ready):
             self.controller.record_loaded(event.loaded)

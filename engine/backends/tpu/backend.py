@@ -52,7 +52,7 @@ class TpuBackend(Backend):
         """Only the fast path donates the cache to a step. Otherwise each step writes a new copy."""
         return 1 if options.fast_path == "on" and options.compile != "never" else 2
 
-    def reserve(self, local_ranks: int, emit: Emit) -> None:
+    def reserve(self, local_ranks: int, emit: Emit) -> list[int]:
         def announce(waiting_for: str) -> None:
             emit(Progress(Phase.STARTING, "Waiting for free chips"))
             emit(Notice(waiting_for, until_ready=True))
@@ -62,6 +62,7 @@ class TpuBackend(Backend):
         libtpu_env.set_visible_chips(reserved)
         if reserved != first_choice:
             emit(Notice(f"Other chips are in use, so the model runs on {chips.named(reserved)}."))
+        return reserved
 
     def prepare_single_rank(self) -> None:
         libtpu_env.configure_single_chip()
