@@ -70,6 +70,14 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def ago(seconds: float) -> str:
+    """Say roughly how long ago something happened, as in "3 hours ago"."""
+    for unit, length in (("day", 86_400), ("hour", 3_600), ("minute", 60)):
+        if seconds >= length:
+            return f"{plural(int(seconds // length), unit)} ago"
+    return "just now"
+
+
 def shape(sizes: Iterable[int]) -> str:
     return "×".join(map(str, sizes))
 

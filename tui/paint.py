@@ -1,6 +1,7 @@
 """Helpers that build styled text. Untrusted text, such as a model's output, must reach the screen through `plain`."""
 
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 from textual.content import Content
 from textual.style import Style
@@ -34,6 +35,12 @@ def heading(text: str) -> Content:
     return plain(text, "bold $text-primary")
 
 
+def section(title: str, summary: str, width: int) -> Content:
+    """Return a heading with a rule across the width, and a summary at its right end."""
+    right = plain(f" {summary}" if summary else "").truncate(max(width - len(title), 1), ellipsis=True)
+    return heading(title) + plain(f" {'─' * width}"[: max(width - len(title) - right.cell_length, 0)], MUTED) + right
+
+
 def clickable(content: Content, action: str) -> Content:
     """Make a click on this text run an action of the Lines widget that shows it. Never put outside text in `action`."""
     return content.stylize(Style.from_meta({CLICK_ACTION: action}))
@@ -54,16 +61,33 @@ def spread(left: Content, right: Content, width: int) -> Content:
     return fit(left, width - right.cell_length - 1) + plain(" ") + right if right else fit(left, width)
 
 
-def key_values(rows: Sequence[tuple[str, object]]) -> list[Content]:
+def wrapped(line: Content, width: int) -> list[Content]:
+    return line.wrap(max(width, 2)) if line.cell_length > width else [line]
+
+
+def spaced(*blocks: Sequence[Content]) -> list[Content]:
+    """Put blocks of lines one under another, with a blank line between those that are not empty."""
+    return [line for lines in blocks if lines for line in (Content(""), *lines)][1:]
+
+
+def side_by_side(blocks: Sequence[tuple[Sequence[Content], int]], gap: int = 0) -> list[Content]:
+    """Put blocks beside each other. Each is its lines and its width."""
+    rows = zip_longest(*(lines for lines, _ in blocks), fillvalue=Content(""))
+    cells = ([fit(line, width) for line, (_, width) in zip(row, blocks, strict=True)] for row in rows)
+    return [Content.assemble(first, *(cell.pad_left(gap) for cell in rest)) for first, *rest in cells]
+
+
+def key_values(rows: Sequence[tuple[str, object]], label_width: int = 0) -> list[Content]:
     """Return a line for each label and value, with the values aligned."""
-    width = max(len(label) for label, _ in rows) + 2
-    return [plain(label.ljust(width), MUTED) + plain(str(value)) for label, value in rows]
+    width = label_width or max(len(label) for label, _ in rows) + 2
+    values = (value if isinstance(value, Content) else plain(str(value)) for _, value in rows)
+    return [plain(label.ljust(width), MUTED) + value for (label, _), value in zip(rows, values, strict=True)]
 
 
 def columns(cells: Iterable[Content | str], widths: Iterable[int]) -> Content:
     """Return one row of a table. Cells beyond the last width are left out."""
     contents = (plain(cell) if isinstance(cell, str) else cell for cell in cells)
-    cut = (cell.truncate(width - 1, ellipsis=True, pad=True) for cell, width in zip(contents, widths, strict=False))
+    cut = (fit(cell, width - 1) for cell, width in zip(contents, widths, strict=False))
     return Content(" ").join(cut)
 
 

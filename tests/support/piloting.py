@@ -4,6 +4,8 @@ import asyncio
 import time
 from contextlib import asynccontextmanager
 
+from textual import events
+
 from tests.support.driving import PATIENCE, chatter
 from tpuchat import paths
 from tpuchat.tui.app import ChatApp
@@ -19,6 +21,21 @@ class User:
 
     async def press(self, *keys):
         await self.pilot.press(*keys)
+
+    def type_at_once(self, *keys):
+        """Send keys as a terminal does when they are typed ahead, with no time for the app between them."""
+        for key in keys:
+            event = events.Key(key, key if len(key) == 1 else None)
+            event.set_sender(self.app)
+            self.app.post_message(event)
+
+    async def click(self, text):
+        """Click the first place on the screen where this text stands."""
+        await self.sees(text)
+        await self.pilot.click(offset=self.place_of(text))
+
+    def place_of(self, text):
+        return next((line.index(text), y) for y, line in enumerate(self.screen.split("\n")) if text in line)
 
     async def enter(self, text):
         self.chat.prompt.put(text)

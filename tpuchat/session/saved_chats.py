@@ -82,6 +82,14 @@ class SavedChats:
         chat, settings = self.current.chat, self._controller.settings
         chat.model, chat.settings = settings.engine.model or "", chat_settings.to_remember(settings)
 
+    def recent(self, limit: int) -> list[Chat]:
+        """Return the most recently used chats that have a message, or none if the history cannot be read."""
+        try:
+            return [chat for chat in self.history.chats(limit) if chat.leaf_id]
+        except Failure as failure:
+            self._startup_error = failure
+            return []
+
     def recent_prompts(self) -> list[str]:
         """Return the user's recent messages, oldest first, or none if the history cannot be read."""
         try:

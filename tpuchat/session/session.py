@@ -69,6 +69,13 @@ class Session:
     def history(self) -> History:
         return self.chats.history
 
+    @property
+    def is_in_completion_mode(self) -> bool:
+        """Whether messages are continued as plain text, because `raw` is set or the model has no chat template."""
+        loaded = self.engine.loaded
+        lacks_template = loaded is not None and not (loaded.has_chat_template or self.settings.templating.chat_template)
+        return self.settings.preferences.raw or lacks_template
+
     async def start(self) -> None:
         """Start an engine or attach to the running one. Messages can be sent before the model has loaded."""
         self.chats.report_startup_error()

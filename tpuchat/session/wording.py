@@ -1,9 +1,9 @@
-"""Describes models, compiles and watermark results in words, for both the app and the CLI."""
+"""Describes models, hardware, compiles and watermark results in words, for both the app and the CLI."""
 
 from tpuchat import text
 from tpuchat.protocol.description import Description, LocalModel
 from tpuchat.protocol.queries import Detection
-from tpuchat.protocol.records import Compile
+from tpuchat.protocol.records import Compile, Hardware
 
 
 def describe_model(model: Description) -> list[tuple[str, object]]:
@@ -32,12 +32,27 @@ def describe_model(model: Description) -> list[tuple[str, object]]:
 def describe_fit(model: LocalModel) -> str:
     """Say whether a local model is fully downloaded, and on how many chips it fits."""
     if model.fits:
-        fit = f"fits on {model.tp_size}"
+        fit = "fits" if model.tp_size == 1 else f"fits across {model.tp_size} chips"
     elif model.fits is None:
         fit = model.problem
     else:
         fit = "does not fit"
     return ", ".join(filter(None, ("" if model.complete else "not downloaded", fit)))
+
+
+def describe_hardware(hardware: Hardware) -> str:
+    """Name all of the chips, used or not, with their number and topology."""
+    name = "CPU" if hardware.device == "cpu" else f"{hardware.count * hardware.hosts} × {hardware.name}"
+    if hardware.hosts > 1:
+        return f"{name} on {hardware.hosts} hosts"
+    return f"{name} ({hardware.topology})" if hardware.topology and hardware.count > 1 else name
+
+
+def describe_chips_in_use(hardware: Hardware, ranks: int) -> str:
+    """Name what a model runs on, to follow the word "on", as in "4 chips" or "the CPU"."""
+    if hardware.device == "cpu":
+        return "the CPU" if ranks == 1 else f"{ranks} CPU ranks"
+    return text.plural(ranks, "GPU" if hardware.device == "cuda" else "chip")
 
 
 def describe_detection(found: Detection) -> str:
