@@ -1,65 +1,76 @@
-"""The status line at the bottom of the chat screen."""
+"""The status line at the bottom of every screen."""
 
 from textual.content import Content
 
 from tpuchat.protocol.messages import Phase
 from tpuchat.protocol.records import Reply
 from tpuchat.session.session import Session
-from tpuchat.tui.paint import MUTED, plain, short_model
+from tpuchat.tui.dashboard import overrides
+from tpuchat.tui.dashboard.reply import NEARLY_FULL, context_used, latest, speed
+from tpuchat.tui.paint import MUTED, clickable, plain, spread
 from tpuchat.tui.widgets.lines import LiveLines
 
-NEARLY_FULL = 0.65  # Warn at this share of the context, since old turns start to be dropped at 75%.
-_SPEED_TOKENS = 16
 _SEPARATOR = plain(" │ ", MUTED)
-
-
-def latest_reply(session: Session) -> Reply | None:
-    """Return the newest reply on the branch that the engine has started, if it is among the last few messages."""
-    replies = map(session.conversation.reply, reversed(session.conversation.branch[-6:]))
-    return next((reply for reply in replies if reply and reply.setup), None)
-
-
-def context_used(reply: Reply | None) -> int:
-    return len(reply.prompt_token_ids) + len(reply.token_ids) if reply else 0
+_SHORTEST_NAME = 12
+_LEAST_NEEDED_FIRST = ("context", "speed", "thinking", "full context", "chips", "overrides")
 
 
 class StatusLine(LiveLines):
-    """Shows the model, what the engine is doing, thinking, the device, the speed and how full the context is."""
+    """Shows the model, what the engine is doing, the overrides, the chips, the speed and how full the context is."""
 
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
 
     def lay_out(self, width: int) -> list[Content]:
-        loaded, reply = self._session.engine.loaded, latest_reply(self._session)
-        model = plain(short_model(self._session.settings.engine.model) or "tpuchat", "bold")
-        figures = self._thinking_mark(reply)
-        if loaded:
-            setup, used = loaded.setup, context_used(reply)
-            device = setup.chip.lower() if setup.device == "tpu" else setup.device
-            chips = device if device == "cpu" and setup.tp_size == 1 else f"{device} ×{setup.tp_size}"
-            figures.append(plain(f"{chips} {setup.quantize}" if setup.quantize else chips))
-            if reply and (speed := _speed(reply)):
-                figures.append(plain(f"{speed:.0f} tok/s"))
-            full = used > NEARLY_FULL * setup.context
-            figures.append(plain(f"{'! ' if full else ''}{used}/{setup.context}", "$text-warning" if full else ""))
-        right = _SEPARATOR.join(figures)
-        # In a narrow terminal, shorten the model's name first, since the engine's state matters more.
-        state, room = self._state(), width - right.cell_length - 1
-        model = model.truncate(max(room - state.cell_length - _SEPARATOR.cell_length, 8), ellipsis=True)
-        left = Content.assemble(model, _SEPARATOR, state)  # `join` counts one separator too many in its width.
-        return [left.truncate(max(room, 1), ellipsis=True, pad=True) + plain(" ") + right]
+        """In a narrow terminal, shorten the model's name first, and then leave out figures."""
+        model, state, figures = plain(self._model(), "bold"), self._state(), self._figures()
+        room = width - state.cell_length - _SEPARATOR.cell_length - 1
+        for name in _LEAST_NEEDED_FIRST:
+            if len(_joined(figures)) + min(model.cell_length, _SHORTEST_NAME) > room:
+                figures.pop(name, None)
+        model = model.truncate(max(room - len(_joined(figures)), _SHORTEST_NAME), ellipsis=True)
+        return [spread(Content.assemble(model, _SEPARATOR, state), _joined(figures), width)]
 
-    def _thinking_mark(self, reply: Reply | None) -> list[Content]:
+    def _model(self) -> str:
+        names, loaded = self._session.names, self._session.engine.loaded
+        return (
+            names.with_adapter(loaded.setup)
+            if loaded
+            else names.short(self._session.settings.engine.model) or "tpuchat"
+        )
+
+    def _figures(self) -> dict[str, Content]:
+        engine, reply = self._session.engine, latest(self._session)
+        figures = {"thinking": self._thinking(reply), "overrides": overrides.counts(engine), "chips": self._chips()}
+        if engine.loaded:
+            if reply and (tokens_per_s := speed(reply)):
+                figures["speed"] = plain(f"{tokens_per_s:.0f} tok/s")
+            share = context_used(reply) / engine.loaded.setup.context
+            if share > NEARLY_FULL:
+                figures["full context"] = plain(f"! context {share:.0%}", "$text-warning")
+            elif reply:
+                figures["context"] = plain(f"context {share:.0%}")
+        return {name: figure for name, figure in figures.items() if figure}
+
+    def _chips(self) -> Content:
+        engine = self._session.engine
+        if not (engine.placed and (plan := engine.plan)):
+            return Content("")
+        name = engine.placed.hardware.name.removeprefix("TPU ").removeprefix("NVIDIA ")
+        chips = name if name == "CPU" and plan.tp_size == 1 else f"{plan.tp_size} × {name}"
+        return clickable(plain(f"{chips} {plan.quantize}" if plan.quantize else chips), "app.show_page('chips')")
+
+    def _thinking(self, reply: Reply | None) -> Content:
         """Show the thinking setting. Once a reply has been written with it, show what the template made of it."""
         templating, loaded = self._session.settings.templating, self._session.engine.loaded
         if templating.thinking is None:
-            return []
+            return Content("")
         is_tried = reply and loaded and (reply.templating, reply.setup) == (templating, loaded.setup)
         applied = reply.thinking if reply and is_tried else templating.thinking
         if applied == templating.thinking:
-            return [plain(f"think {applied}")]
-        return [plain(f"! think {applied or 'n/a'}", "$text-warning")]
+            return plain(f"think {applied}")
+        return plain(f"! think {applied or 'n/a'}", "$text-warning")
 
     def _state(self) -> Content:
         engine = self._session.engine
@@ -71,16 +82,11 @@ class StatusLine(LiveLines):
             return plain(f"◐ {engine.activity}", "$text-warning")
         if not engine.loaded or (engine.activity and not engine.is_held_by_a_compile):
             return plain(f"◐ {engine.activity}", "$text-primary")
-        settings = self._session.settings
-        has_template = engine.loaded.has_chat_template or settings.templating.chat_template
-        completing = settings.preferences.raw or not has_template
-        ready = plain("● Ready, completion mode" if completing else "● Ready", "$text-success")
-        return ready + plain(f", warming up {engine.warm_up_progress}", MUTED) if engine.warm_up_progress else ready
+        ready = plain("● Ready, completion mode" if self._session.is_in_completion_mode else "● Ready", "$text-success")
+        left = len(engine.warm_up.pending)
+        return ready + plain(f", {left} to compile", MUTED) if left else ready
 
 
-def _speed(reply: Reply) -> float | None:
-    """Return tokens per second: the final figure for a finished reply, or else the average of the latest tokens."""
-    if reply.finish_reason:
-        return reply.timings.decode_tokens_per_s
-    recent = [seconds for seconds in reply.token_seconds[-_SPEED_TOKENS - 1 :] if seconds][1:]
-    return len(recent) / sum(recent) if recent else None
+def _joined(figures: dict[str, Content]) -> Content:
+    """Join the figures with separators. `Content.join` would count one separator too many in its width."""
+    return Content.assemble(*[part for figure in figures.values() for part in (_SEPARATOR, figure)][1:])
