@@ -29,8 +29,7 @@ class DoctorScreen(ListPage):
 
     def action_copy(self) -> None:
         if self._findings and (fix := self._findings[self.options.highlighted or 0].fix):
-            self.app.copy_to_clipboard(fix)
-            self.show_status("Sent to the clipboard by OSC 52.")
+            self.chat_app.copy(fix)
 
     async def _examine(self) -> None:
         self._findings = (await subcommand.run(["doctor"], None, Report)).findings

@@ -4,20 +4,23 @@ import time
 
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.widgets import Input
+from textual.containers import Horizontal
 
 from tpuchat.store.search import Hit, search
-from tpuchat.text import one_line
-from tpuchat.tui.paint import MUTED, plain, short_model, stack
+from tpuchat.text import ago, one_line
+from tpuchat.tui.paint import MUTED, plain, stack
 from tpuchat.tui.screens.dialogs import AskText, Confirm
 from tpuchat.tui.screens.page import ListPage
+from tpuchat.tui.widgets.chat_preview import ChatPreview
 from tpuchat.tui.widgets.picker import FilterBox
 
 _LIMIT = 100
+_WIDTH_FOR_A_PREVIEW = 110
 
 
 class HistoryScreen(ListPage):
     HEADING = "History"
+    DEFAULT_CSS = "HistoryScreen Picker { width: 1fr; }"
     BINDINGS = [
         Binding("enter", "open", "Open"),
         Binding("ctrl+o", "rename", "Rename"),
@@ -26,8 +29,20 @@ class HistoryScreen(ListPage):
 
     def body(self) -> ComposeResult:
         self._hits: list[Hit] = []
-        yield FilterBox(self.argument, "Search every message")
-        yield self.options
+        self._box, self._preview = FilterBox(self.argument, "Search every message"), ChatPreview(self.session)
+        yield self._box
+        yield Horizontal(self.options, self._preview)
+
+    def on_resize(self) -> None:
+        self._preview.display = self.app.size.width >= _WIDTH_FOR_A_PREVIEW
+        self.on_option_list_option_highlighted()
+
+    def on_option_list_option_highlighted(self) -> None:
+        async def preview() -> None:
+            self._preview.show(self._current)
+
+        if self._preview.display:
+            self.run_in_background(preview, group="preview")
 
     def on_mount(self) -> None:
         self.run_in_background(self._search)
@@ -72,17 +87,18 @@ class HistoryScreen(ListPage):
         return self._hits[self.options.highlighted or 0] if self._hits else None
 
     async def _search(self) -> None:
-        self._hits = search(self.session.history, self.query_one(Input).value, _LIMIT)
+        self._hits = search(self.session.history, self._box.value, _LIMIT)
         self.options.set_options(
             stack(
                 [
                     plain(one_line(hit.chat.title, 200) or "Untitled"),
-                    plain(time.strftime("  %Y-%m-%d %H:%M  ", time.localtime(hit.chat.updated_at)), "dim")
-                    + plain(hit.excerpt or short_model(hit.chat.model), "dim"),
+                    plain(f"  {ago(time.time() - hit.chat.updated_at):<16}", "dim")
+                    + plain(hit.excerpt or self.session.names.short(hit.chat.model), "dim"),
                 ]
             )
             for hit in self._hits
         )
         self.options.highlighted = 0
+        self.on_option_list_option_highlighted()
         more = f"Showing the latest {_LIMIT}. Type to find others." if len(self._hits) == _LIMIT else ""
-        self.show_status(more if self._hits else "No chats.", MUTED)
+        self.show_status(more if self._hits else "No chat matches." if self._box.value else "No chats yet.", MUTED)

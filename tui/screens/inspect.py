@@ -5,16 +5,15 @@ import json
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.content import Content
-from textual.widgets import Static, TabbedContent, TabPane
+from textual.widgets import TabbedContent, TabPane
 
 from tpuchat.client import subcommand
 from tpuchat.errors import BadInput
 from tpuchat.protocol.description import Description
-from tpuchat.session.wording import describe_model
 from tpuchat.tui import markdown
-from tpuchat.tui.paint import key_values, stack
 from tpuchat.tui.screens.page import TabbedPage
 from tpuchat.tui.widgets.lines import Lines
+from tpuchat.tui.widgets.model_summary import ModelSummary
 from tpuchat.tui.widgets.modules import ModuleTree
 
 _TEXTS = {"config": "Config", "generation": "Generation", "template": "Template", "card": "Card"}
@@ -26,7 +25,7 @@ class InspectScreen(TabbedPage):
     def body(self) -> ComposeResult:
         with TabbedContent():
             with TabPane("Summary"):
-                yield VerticalScroll(Static(id="summary"))
+                yield VerticalScroll(ModelSummary())
             with TabPane("Modules"):
                 yield ModuleTree(self)
             for name, title in _TEXTS.items():
@@ -53,7 +52,7 @@ class InspectScreen(TabbedPage):
         self.show_status("Reading its config and headers…")
         found = await subcommand.run(command, model, Description)
         self.show_status(" ".join(found.notices))
-        self.query_one("#summary", Static).update(stack(key_values(describe_model(found))))
+        self.query_one(ModelSummary).show(found)
         self.query_one(ModuleTree).show(found)
         texts = {
             "config": _fenced(json.dumps(found.config, indent=2, ensure_ascii=False), "json"),

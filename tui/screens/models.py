@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.widgets import Input
+from textual.widgets import Static
 
 from tpuchat import text
 from tpuchat.catalog import local
@@ -15,24 +15,33 @@ from tpuchat.client import subcommand
 from tpuchat.config.settings import model_key
 from tpuchat.protocol.description import LocalModel
 from tpuchat.session.wording import describe_fit
-from tpuchat.tui.paint import columns, plain
+from tpuchat.tui.paint import MUTED, columns, plain
 from tpuchat.tui.screens.dialogs import Confirm
 from tpuchat.tui.screens.page import ListPage
 from tpuchat.tui.widgets.picker import FilterBox
 
 _TYPING_PAUSE_SECONDS = 0.4
+_TO_START_WITH = {
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "small enough for a CPU",
+    "Qwen/Qwen3-0.6B": "small, and shows its reasoning",
+    "Qwen/Qwen3-8B": "a good first model for a TPU",
+    "zai-org/GLM-4-9B-0414": "2 KV heads, so F6 has repairs",
+}
 
 
 class _Row(NamedTuple):
     model: str
-    size: str
-    details: str
+    size: str = ""
+    where: str = ""
+    details: str = ""
 
 
 class ModelsScreen(ListPage):
     HEADING = "Models"
+    DEFAULT_CSS = "ModelsScreen .legend { text-wrap: nowrap; }"
     BINDINGS = [
         Binding("enter", "load", "Load"),
+        Binding("f4", "app.press('inspect')", "Inspect", priority=True),
         Binding("ctrl+s", "download", "Download or cancel"),
         Binding("ctrl+x", "delete", "Delete"),
     ]
@@ -42,7 +51,14 @@ class ModelsScreen(ListPage):
         self._found: list[Listing] = []
         self._rows: list[_Row] = []
         self._downloading: set[str] = set()
-        yield from (FilterBox(placeholder="Search the Hub, or type an id, a path or a gs:// URL"), self.options)
+        self._box, self._titles = (
+            FilterBox(placeholder="Search the Hub, or type an id, a path or a gs:// URL"),
+            Static(classes="legend"),
+        )
+        yield from (self._box, self._titles, self.options)
+
+    def on_resize(self) -> None:
+        self._draw()
 
     def on_mount(self) -> None:
         self.run_in_background(self._list_local, group="local")
@@ -87,7 +103,7 @@ class ModelsScreen(ListPage):
 
     @property
     def _typed(self) -> str:
-        return self.query_one(Input).value.strip()
+        return self._box.value.strip()
 
     @property
     def _current(self) -> str:
@@ -124,21 +140,23 @@ class ModelsScreen(ListPage):
             self._draw()
 
     def _build_rows(self) -> list[_Row]:
-        """Return the matching local models and downloads, the Hub's results, and the typed text itself."""
+        """Return the matching local models, downloads and suggestions, the Hub's results, and the typed text itself."""
         typed, progress = self._typed, self.session.downloads.progress
         rows = {
-            local_model.model: _Row(local_model.model, text.size(local_model.bytes), describe_fit(local_model))
+            local_model.model: _Row(
+                local_model.model, text.size(local_model.bytes), "this host", describe_fit(local_model)
+            )
             for local_model in self._local
         }
-        rows |= {model: _Row(model, "", "") for model in progress if model not in rows}
+        rows |= {model: _Row(model) for model in progress if model not in rows}
+        rows |= {model: _Row(model, "", "the Hub", why) for model, why in _TO_START_WITH.items() if model not in rows}
         rows = {model: row for model, row in rows.items() if typed.lower() in model.lower()}
         for listing in self._found:
-            details = ("gated, " if listing.gated else "") + f"Hub, {text.count(listing.downloads or 0)} downloads"
-            rows.setdefault(
-                listing.id, _Row(listing.id, text.count(listing.parameters) if listing.parameters else "", details)
-            )
+            details = ("gated, " if listing.gated else "") + f"{text.count(listing.downloads or 0)} downloads"
+            size = f"{text.count(listing.parameters)} params" if listing.parameters else ""
+            rows.setdefault(listing.id, _Row(listing.id, size, "the Hub", details))
         if typed:  # A full id or path comes first, so that Enter loads it and not a longer name with the same start.
-            exact = rows.pop(typed, _Row(typed, "", "as typed"))
+            exact = rows.pop(typed, _Row(typed, details="try this name"))
             rows = {typed: exact} | rows if "/" in typed else rows | {typed: exact}
         return [
             row._replace(details=progress.get(row.model, row.details).removeprefix("Downloading "))
@@ -148,13 +166,17 @@ class ModelsScreen(ListPage):
     def _draw(self) -> None:
         chosen = self._current if self.options.highlighted else ""
         self._rows, loaded = self._build_rows(), self.session.settings.engine.model
-        widths = (2, min(self.app.size.width - 41, 70), 10, 26 + max(self.app.size.width - 111, 0))
+        width = self.app.size.width - 3
+        name_width = max(min(width - 42, width // 2), 16)
+        widths = (2, name_width, 14, 11, max(width - name_width - 26, 2))
+        self._titles.update(columns(("", "Model", "Size", "Where", "Notes"), widths).stylize(MUTED))
         self.options.set_options(
             columns(
                 (
                     "●" if row.model == loaded else "",
                     _truncate_left(row.model, widths[1] - 1),
                     row.size,
+                    plain(row.where, "dim"),
                     plain(row.details, "dim"),
                 ),
                 widths,

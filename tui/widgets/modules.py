@@ -109,7 +109,13 @@ class ModuleTree(Vertical):
 
     def _row(self, module: Module, flat: bool) -> Content:
         wide = self.app.size.width >= 110
-        widths = (min(self.app.size.width - (68 if wide else 47), 56), 12, 5, 13, *((23, 12) if wide else (14,)))
+        widths = (
+            min(max(self.app.size.width - (68 if wide else 47), 16), 56),
+            12,
+            5,
+            13,
+            *((23, 12) if wide else (14,)),
+        )
         fold_mark = "▸ " if module.path in self._folded else "▾ "
         mark = fold_mark if module.shape is None else "  "
         name = (

@@ -1,0 +1,63 @@
+"""The Summary tab of the Inspect screen."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from textual.content import Content
+
+from tpuchat import text
+from tpuchat.protocol.description import Description, Module
+from tpuchat.session.wording import describe_model
+from tpuchat.tui.paint import MUTED, bar, fit, key_values, plain, section, side_by_side, spaced, wrapped
+from tpuchat.tui.widgets.lines import Lines
+
+_WIDTH_FOR_TWO_COLUMNS = 110
+_GAP = 3
+_MOST_BARS = 10
+_LABEL_WIDTH = 26
+
+
+class ModelSummary(Lines):
+    """Lists a model's facts, and draws how its stored values divide among its parts, its tensors and their dtypes."""
+
+    _model: Description | None = None
+
+    def show(self, model: Description) -> None:
+        self._model = model
+        self.redraw()
+
+    def lay_out(self, width: int) -> list[Content]:
+        if not (model := self._model):
+            return []
+        column = (width - _GAP) // 2 if width >= _WIDTH_FOR_TWO_COLUMNS else width
+        facts = [part for line in key_values(describe_model(model)) for part in wrapped(line, column)]
+        charts = spaced(
+            _chart("Values by part", model, _part, column),
+            _chart("Largest tensors, over all layers", model, _tensor, column),
+            _chart("Values by dtype", model, lambda module: module.dtype, column),
+        )
+        if column == width:
+            return spaced(facts, charts)
+        return side_by_side([([section("Facts", "", column), *facts], column), (charts, column)], _GAP)
+
+
+def _chart(title: str, model: Description, group_of: Callable[[Module], str], width: int) -> list[Content]:
+    sizes: Counter[str] = Counter()
+    for module in model.modules:
+        if module.shape is not None:
+            sizes[group_of(module)] += module.elements
+    lines, total = [section(title, "", width)], model.stored_elements
+    for name, size in sizes.most_common(_MOST_BARS):
+        figures = plain(f"{text.count(size):>8}") + plain(f"{size / total:>7.1%}", MUTED)
+        lines.append(fit(plain(name), _LABEL_WIDTH) + bar(size / total, width - _LABEL_WIDTH - len(figures)) + figures)
+    return lines if sizes else []
+
+
+def _tensor(module: Module) -> str:
+    """Name a tensor within its layer, as in `mlp.up_proj`."""
+    return module.path.rpartition("*.")[2].removeprefix("model.").removesuffix(".weight")
+
+
+def _part(module: Module) -> str:
+    """Name the block that holds a tensor, as in `mlp`. An expert counts towards the block that it is in."""
+    return (module.path.partition("*.")[2] or module.path.removeprefix("model.")).partition(".")[0]
