@@ -16,7 +16,9 @@ from tpuchat.session import archive
 from tpuchat.store.history import Message
 from tpuchat.text import plural
 from tpuchat.tui import markdown
-from tpuchat.tui.screens.dialogs import AskText, Choose
+from tpuchat.tui.screens.dialogs import AskPath, AskText, Choose
+from tpuchat.tui.widgets.message import MessageView
+from tpuchat.tui.widgets.startup import Startup
 
 if TYPE_CHECKING:
     from tpuchat.tui.app import ChatApp
@@ -31,6 +33,10 @@ def page(name: str) -> Callable[["ChatApp", str], Awaitable[None]]:
         await app.action_show_page(name, argument)
 
     return open_page
+
+
+async def open_palette(app: "ChatApp", _: str) -> None:
+    await app.action_palette()
 
 
 async def new_chat(app: "ChatApp", _: str) -> None:
@@ -118,7 +124,7 @@ async def rename(app: "ChatApp", title: str) -> None:
 
 async def save_chat(app: "ChatApp", name: str) -> None:
     conversation = app.session.conversation
-    if name := name or await app.ask(AskText("Save as (.md or .json)", f"{conversation.chat.id}.md")):
+    if name := name or await app.ask(AskPath("Save as (.md or .json)", f"{conversation.chat.id}.md")):
         _write(app, name, archive.for_file(conversation, files.typed_path(name)))
 
 
@@ -128,7 +134,7 @@ async def copy(app: "ChatApp", number: str) -> None:
 
 async def write(app: "ChatApp", name: str) -> None:
     text = _chosen_text(app, "")
-    if name := name or await app.ask(AskText("Save to the file")):
+    if name := name or await app.ask(AskPath("Save to the file")):
         _write(app, name, text)
 
 
@@ -154,10 +160,12 @@ async def open_editor(app: "ChatApp", _: str) -> None:
 
 
 async def fold(app: "ChatApp", _: str) -> None:
-    """Fold or unfold the selected message, or every message if none is selected."""
+    """Fold or unfold the selected message, or else every message and the steps of the engine's start."""
     transcript = app.chat.transcript
     messages = [transcript.selected] if transcript.selected else app.session.conversation.branch
-    views = [view for message in messages if (view := transcript.view_of(message))]
+    views: list[MessageView | Startup] = [*filter(None, map(transcript.view_of, messages))]
+    if not transcript.selected:
+        views.append(transcript.startup)
     unfolded = not any(view.unfolded for view in views)
     for view in views:
         view.unfolded = unfolded

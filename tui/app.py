@@ -5,14 +5,13 @@ import gc
 import importlib
 import os
 import signal
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from textual.app import App, SystemCommand
+from textual.app import App
 from textual.binding import Binding
-from textual.screen import Screen
 from textual.theme import BUILTIN_THEMES
 
 from tpuchat import files, logs, paths, themes
@@ -21,7 +20,7 @@ from tpuchat.session.session import Observer, Session
 from tpuchat.text import plural, visible
 from tpuchat.tui import commands
 from tpuchat.tui.screens.chat import ChatScreen
-from tpuchat.tui.screens.dialogs import AskText, Choose
+from tpuchat.tui.screens.dialogs import Dialog
 from tpuchat.tui.screens.page import Page
 from tpuchat.tui.widgets.tabs import CHAT
 
@@ -31,6 +30,7 @@ class ChatApp(App[None]):
 
     TITLE = "tpuchat"
     CSS_PATH = "app.tcss"
+    ENABLE_COMMAND_PALETTE = False  # Ours also searches by what a command does.
     BINDINGS = [
         Binding(command.key, f"press({command.name!r})", command.description, show=False, priority=True)
         for command in commands.TABLE
@@ -48,6 +48,12 @@ class ChatApp(App[None]):
     def get_theme_variable_defaults(self) -> dict[str, str]:
         """Give our CSS variables defaults, because the stylesheet is parsed before our theme is applied."""
         return {"cursor-row-background": "transparent", "cursor-row-style": "bold"}
+
+    def get_key_display(self, binding: Binding) -> str:
+        """Write keys in the footer as the help does: Ctrl+O, and not ^o."""
+        return binding.key_display or (
+            "Esc" if binding.key == "escape" else binding.key if len(binding.key) == 1 else binding.key.title()
+        )
 
     def get_default_screen(self) -> ChatScreen:
         self.chat = ChatScreen(self.session)
@@ -78,7 +84,9 @@ class ChatApp(App[None]):
     async def action_press(self, name: str) -> None:
         """Handle a command's key, on any screen. The key of the screen that is open goes back to the chat."""
         page, current = commands.BY_NAME[name].page, self.screen
-        if not page:
+        if name == "palette":
+            await self.action_palette()
+        elif not page:
             await self.action_show_page(CHAT)
             self.action_command(name)
         elif not isinstance(current, Page):
@@ -98,6 +106,15 @@ class ChatApp(App[None]):
                 screen = getattr(importlib.import_module(f"tpuchat.tui.screens.{name}"), f"{name.title()}Screen")
                 await self.push_screen(screen(argument))
 
+    async def action_palette(self) -> None:
+        """Open the command palette over the current screen, or close it if it is open."""
+        from tpuchat.tui.screens.palette import Palette
+
+        if isinstance(self.screen, Palette):
+            self.screen.dismiss(None)
+        else:
+            await self.push_screen(Palette(), self._from_palette)
+
     def on_text_selected(self) -> None:
         if text := self.screen.get_selected_text():
             self.copy(text)
@@ -108,7 +125,7 @@ class ChatApp(App[None]):
         needs = "In tmux that needs `set -s set-clipboard on`" if "TMUX" in os.environ else "Not every terminal has it"
         self.notify(f"Copied {plural(len(text), 'character')} by OSC 52. {needs}.")
 
-    async def ask(self, dialog: AskText | Choose) -> str:
+    async def ask(self, dialog: Dialog[str]) -> str:
         """Show a dialog and return the user's answer, or "" if they cancel it."""
         answer = await self.push_screen_wait(dialog)
         return answer or ""
@@ -130,24 +147,20 @@ class ChatApp(App[None]):
         if self.screen is not self.chat:
             self.notify(str(problem), severity="error")
 
-    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        """List our commands in the command palette, in place of Textual's own."""
-        for command in commands.TABLE:
-            where = "  ".join(filter(None, (f"/{command.name}", command.key_label)))
-            yield SystemCommand(command.description, where, partial(self._from_palette, command))
-
     def notify(self, message: str, **options: Any) -> None:
         """Show a toast. The message may hold untrusted text, so markup and control characters have no effect."""
         options["markup"] = False
         super().notify(visible(message), **options)
 
-    def _from_palette(self, command: commands.Command) -> None:
-        """Run a command from the palette, or start it in the prompt if it requires an argument."""
-        if command.argument and not command.argument.startswith("["):
-            self.chat.prompt.stash()
-            self.chat.prompt.put(f"/{command.name} ")
+    def _from_palette(self, line: str | None) -> None:
+        """Run the chosen command, or start it in the prompt if it needs an argument."""
+        if not line:
+            return
+        self.call_next(self.action_show_page, CHAT)
+        if line.endswith(" "):
+            self.chat.start_prompt(line)
         else:
-            self.action_command(command.name)
+            self.call_next(self.action_command, line.removeprefix("/"))
 
     def _load_themes(self) -> list[str]:
         """Replace Textual's themes with ours, apply the preferred one, and return any warnings."""

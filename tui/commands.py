@@ -5,9 +5,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from textual.app import App
-
-from tpuchat.config.fields import FIELDS
 from tpuchat.errors import BadInput, nearest
 from tpuchat.tui import actions, experiments
 
@@ -24,6 +21,11 @@ class Command:
     key: str = ""
     aliases: tuple[str, ...] = ()
     page: str = ""  # The screen that its key opens.
+    keywords: str = ""  # Other words that people may search for it by.
+
+    @property
+    def needs_argument(self) -> bool:
+        return bool(self.argument) and not self.argument.startswith("[")
 
     @property
     def usage(self) -> str:
@@ -34,45 +36,123 @@ class Command:
         return self.key.title()
 
 
-def _opening(name: str, description: str, key: str, argument: str = "", aliases: tuple[str, ...] = ()) -> Command:
+def _opening(name: str, description: str, key: str, **rest: Any) -> Command:
     """Return the command that opens the screen of the same name."""
-    return Command(name, actions.page(name), description, argument, key, aliases, page=name)
+    return Command(name, actions.page(name), description, key=key, page=name, **rest)
 
 
 TABLE = (
-    _opening("help", "List every key and command", "f1"),
-    Command("new", actions.new_chat, "Start a new chat", key="ctrl+n", aliases=("clear",)),
-    Command("regen", actions.regenerate, "Regenerate the reply, as a new branch", key="ctrl+r", aliases=("retry",)),
-    Command("continue", actions.continue_reply, "Continue a reply that was cut short"),
-    Command("edit", actions.edit, "Edit your last message, as a new branch"),
+    _opening("help", "List every key and command", "f1", keywords="shortcuts"),
+    Command("palette", actions.open_palette, "Find a command by what it does", key="ctrl+p"),
+    Command("new", actions.new_chat, "Start a new chat", key="ctrl+n", aliases=("clear",), keywords="clear reset"),
+    Command(
+        "regen",
+        actions.regenerate,
+        "Regenerate the reply, as a new branch",
+        key="ctrl+r",
+        aliases=("retry",),
+        keywords="retry again",
+    ),
+    Command("continue", actions.continue_reply, "Continue a reply that was cut short", keywords="more finish"),
+    Command("edit", actions.edit, "Edit your last message, as a new branch", keywords="change undo"),
     Command("set", actions.set_value, "Change a setting; no value resets it", "NAME [VALUE]"),
-    _opening("settings", "See, change and save the settings", "f7", aliases=("show",)),
-    Command("system", actions.set_system, "Set the system prompt; `off` removes it", "[TEXT]"),
-    Command("think", actions.set_thinking, "Thinking: on, off, low, medium, high, default", "[LEVEL]"),
-    Command("model", actions.switch_model, "Switch model, or browse them", "[MODEL]", "f3", ("models",), page="models"),
-    _opening("history", "Search and open saved chats", "ctrl+f", "[TEXT]", ("load",)),
+    _opening(
+        "settings", "See, change and save the settings", "f7", aliases=("show",), keywords="config options sampling"
+    ),
+    Command("system", actions.set_system, "Set the system prompt; `off` removes it", "[TEXT]", keywords="instructions"),
+    Command(
+        "think", actions.set_thinking, "Turn reasoning on or off, or set its level", "[LEVEL]", keywords="thinking"
+    ),
+    Command(
+        "model",
+        actions.switch_model,
+        "Switch model, or browse them",
+        "[MODEL]",
+        "f3",
+        ("models",),
+        "models",
+        "change load download hub checkpoint",
+    ),
+    _opening(
+        "history",
+        "Search and open saved chats",
+        "ctrl+f",
+        argument="[TEXT]",
+        aliases=("load",),
+        keywords="find resume old delete conversation",
+    ),
     Command("rename", actions.rename, "Give this chat a title", "TITLE"),
-    Command("save", actions.save_chat, "Export this chat as .md or .json", "[FILE]", aliases=("export",)),
-    Command("copy", actions.copy, "Copy the last reply, or its Nth code block", "[N]"),
+    Command(
+        "save",
+        actions.save_chat,
+        "Export this chat as .md or .json",
+        "[FILE]",
+        aliases=("export",),
+        keywords="markdown conversation",
+    ),
+    Command("copy", actions.copy, "Copy the last reply, or its Nth code block", "[N]", keywords="clipboard"),
     Command("write", actions.write, "Save the last reply to a file", "[FILE]"),
-    Command("read", actions.read, "Put a file's text in the prompt", "FILE"),
-    Command("editor", actions.open_editor, "Write the prompt in $EDITOR", key="ctrl+g"),
-    Command("fold", actions.fold, "Fold or unfold reasoning and long messages", key="ctrl+t"),
-    _opening("chips", "See the chips, compiles and timings", "f2"),
-    Command("panel", actions.toggle_panel, "Show or hide the panel beside the chat"),
-    _opening("inspect", "Look inside a model", "f4", "[MODEL]"),
-    _opening("tokens", "See each token's probability, and the prompt", "f5"),
-    _opening("sharding", "See and edit the tp_plan", "f6"),
-    Command("adapter", experiments.adapter, "Add or switch to an adapter; `off`; `delete NAME`", "[PATH]"),
-    Command("compare", experiments.compare, "Answer again with other settings, side by side", "NAME=VALUE"),
-    Command("detect", experiments.detect, "Look for a watermark in the reply, or in TEXT", "[TEXT]"),
-    _opening("doctor", "Check why the chips can or cannot be used", "f8"),
-    _opening("log", "Follow the engine's log", "f9"),
-    Command("theme", actions.set_theme, "Switch theme", "[NAME]"),
+    Command("read", actions.read, "Put a file's text in the prompt", "FILE", keywords="attach open upload"),
+    Command("editor", actions.open_editor, "Write the prompt in $EDITOR", key="ctrl+g", keywords="vim nano emacs"),
+    Command(
+        "fold",
+        actions.fold,
+        "Fold or unfold reasoning and long messages",
+        key="ctrl+t",
+        keywords="expand collapse hide",
+    ),
+    _opening(
+        "chips",
+        "See the chips, compiles and timings",
+        "f2",
+        keywords="memory hbm usage tpu gpu hardware speed latency slow",
+    ),
+    Command("panel", actions.toggle_panel, "Show or hide the panel beside the chat", keywords="sidebar"),
+    _opening(
+        "inspect",
+        "Look inside a model",
+        "f4",
+        argument="[MODEL]",
+        keywords="architecture layers weights tensors config card",
+    ),
+    _opening(
+        "tokens",
+        "See each token's probability, and the prompt",
+        "f5",
+        keywords="logprobs probabilities alternatives logit lens tokenizer",
+    ),
+    _opening(
+        "sharding",
+        "See and edit how the model is sharded",
+        "f6",
+        keywords="tp_plan tensor parallel override split chips",
+    ),
+    Command(
+        "adapter",
+        experiments.adapter,
+        "Add or switch adapters; `off`; `delete NAME`",
+        "[PATH]",
+        keywords="lora peft finetune",
+    ),
+    Command(
+        "compare",
+        experiments.compare,
+        "Answer again with other settings, side by side",
+        "NAME=VALUE",
+        keywords="diff two models",
+    ),
+    Command(
+        "detect", experiments.detect, "Look for a watermark in the reply, or in TEXT", "[TEXT]", keywords="synthid"
+    ),
+    _opening("doctor", "Check why the chips can or cannot be used", "f8", keywords="diagnose troubleshoot broken busy"),
+    _opening("log", "Follow the engine's log", "f9", keywords="errors traceback debug"),
+    Command("theme", actions.set_theme, "Switch theme", "[NAME]", keywords="change colours colors dark light mode"),
     Command("reload", actions.reload, "Load a model or adapter whose files have changed", key="ctrl+l"),
-    Command("restart", actions.restart, "Restart the engine"),
-    Command("detach", actions.detach, "Quit, and leave the engine running"),
-    Command("exit", actions.quit_app, "Quit, and free the chips", key="ctrl+q", aliases=("quit",)),
+    Command("restart", actions.restart, "Restart the engine", keywords="stuck frozen"),
+    Command("detach", actions.detach, "Quit, and leave the engine running", keywords="background keep"),
+    Command(
+        "exit", actions.quit_app, "Quit, and free the chips", key="ctrl+q", aliases=("quit",), keywords="close release"
+    ),
 )
 BY_NAME = {name: command for command in TABLE for name in (command.name, *command.aliases)}
 
@@ -88,6 +168,11 @@ def is_command(typed: str) -> bool:
     return "\n" not in typed.strip() or typed.startswith(("/system", "/detect"))
 
 
+def unescaped(text: str) -> str:
+    """Return the message to send. A second slash is dropped only where it keeps the line from being a command."""
+    return text[1:] if text.startswith("//") and is_command(text[1:]) else text
+
+
 def parse(text: str) -> tuple[Command, str]:
     """Split a command line into its command and its argument. Raise BadInput if there is no such command."""
     name, *rest = text[1:].split(maxsplit=1)
@@ -95,25 +180,3 @@ def parse(text: str) -> tuple[Command, str]:
         hint = nearest(f"/{name}", (f"/{known}" for known in BY_NAME))
         raise BadInput(f"There is no command /{name}.", f"{hint} To send it as a message, start with //.")
     return BY_NAME[name], "".join(rest).strip()
-
-
-def completions(typed: str, app: App[Any]) -> list[tuple[str, str]]:
-    """Return the completions of a partly typed command, each with a short description."""
-    if not typed.startswith("/") or "\n" in typed:
-        return []
-    name, spaced, _ = typed[1:].partition(" ")
-    if not spaced:
-        offers = [(f"/{command.name}", f"{command.argument}  {command.description}".strip()) for command in TABLE]
-    elif name == "think":
-        offers = [(f"/think {level}", "") for level in (*FIELDS["thinking"].choices, "default")]
-    elif name == "theme":
-        offers = [(f"/theme {theme}", "") for theme in app.available_themes]
-    else:
-        offers = [(f"/set {field.name}", field.description) for field in FIELDS.values()]
-        offers += [
-            (f"/set {field.name} {choice}", "")
-            for field in FIELDS.values()
-            for choice in field.choices
-            if typed.count(" ") > 1
-        ]
-    return [(text, description) for text, description in offers if text.startswith(typed)]

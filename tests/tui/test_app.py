@@ -28,10 +28,13 @@ async def test_a_message_sent_early_is_queued_and_the_chat_outlives_its_engine(s
         await user.enter("w9")
         await user.sees("waiting for the engine")
         reply = await user.reply()
-        await user.sees(reply.text, "● Ready", "cpu", "tok/s", "10/16384")
+        await user.sees(reply.text, "● Ready", "CPU", "tok/s", "context 0%")
         os.kill(process.running_pid(), signal.SIGKILL)
         await user.sees("The engine was killed (SIGKILL)", "Ctrl+R restarts", "F8 doctor", reply.text)
+        await user.press("escape")
+        await user.until(lambda: "Ctrl+R restarts" not in user.screen)
         await user.enter("w10")
+        await user.sees("Ctrl+R restarts")
         await user.press("ctrl+r")
         tiny.assert_greedy(await user.reply(), saved("llama"))
         await user.press("ctrl+d")
@@ -112,7 +115,7 @@ async def test_editing_and_regenerating_add_branches_to_step_between(warm):
         await user.press("tab", "up", "left")
         await user.sees("‹ 1/2 ›", first.text)
         await user.press("escape", "ctrl+n")
-        await user.sees("Search your chats")
+        await user.sees("Recent chats", "Prompts to try")
 
 
 async def test_a_code_block_is_copied_exactly_or_saved(warm, tmp_path):
@@ -143,15 +146,11 @@ async def test_commands_complete_and_a_typo_loses_nothing(warm):
 async def test_the_palette_runs_a_command_or_starts_one_that_needs_an_argument(warm):
     async with using(**warm, turns=exchange("w20")) as user:
         await user.press("ctrl+p", *"new chat")
-        await user.sees("Start a new chat", "/new Ctrl+N")
-        await user.until(lambda: "/help" not in user.screen)
+        await user.sees("Start a new chat", "Ctrl+N /new")
         await user.press("enter")
         await user.until(lambda: user.session.conversation.branch == [])
-        await user.press("ctrl+p", *"file's text")
-        await user.sees("Put a file's text in the prompt", "/read")
-        await user.until(lambda: "/help" not in user.screen)
-        await user.press("enter")
-        await user.until(lambda: user.chat.prompt.text == "/read ")
+        await user.press("f2", "ctrl+p", *"attach", "enter")
+        await user.until(lambda: user.chat.prompt.text == "/read " and user.app.screen is user.chat)
 
 
 async def test_a_chat_of_a_thousand_messages_mounts_only_a_window_and_esc_still_answers(warm):

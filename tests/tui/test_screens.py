@@ -6,33 +6,18 @@ from tests.support import tiny
 from tests.support.piloting import using
 from tests.tui.test_app import exchange
 from tpuchat import themes
-from tpuchat.protocol import messages as m
-from tpuchat.protocol.records import Compile, RankReading
-from tpuchat.tui.widgets.panel import Panel
-from tpuchat.tui.widgets.status import StatusLine
 
 
-async def test_the_panel_stands_beside_a_wide_chat_and_never_shows_a_missing_reading_as_zero(warm):
+async def test_the_panel_stands_beside_a_wide_chat_and_f2_opens_the_chips_screen(warm):
     async with using(size=(140, 40), **warm) as user:
         await user.say("w9")
-        await user.sees("CPU, 1 rank, float32", "rank 0", "duty n/a", "reused", "bandwidth not available", "context")
-        engine = user.session.engine
-        late = Compile(
-            kind="graph", shape="reply", reason="A guard failed: x", seconds=2, cached=False, unexpected=True
-        )
-        blind = RankReading(rank=0, host="far", pid=1, state="idle")
-        for event in (m.Readings([blind]), m.WarmUp(3, 5), m.Compiled(late), m.Compiling("decode", "1 × 64", "Why", 0)):
-            engine.apply(event)
-        text = "\n".join(line.plain for line in user.chat.query_one(Panel).lay_out(60))
-        for expected in ("3 of 5 shapes", "! unexpected graph reply", "A guard failed: x", "Compiling decode", "█ n/a"):
-            assert expected in text
-        assert " 0 B" not in text
-
-        await user.until(lambda: engine.progress.phase is m.Phase.IDLE)
-        [status] = user.chat.query_one(StatusLine).lay_out(80)
-        assert "● Ready, warming up 3/5" in status.plain  # No message is waiting for that compile.
-        narrow = [user.chat.query_one(StatusLine).lay_out(width)[0].plain for width in range(66, 80)]
-        assert all("3/5" in line and "…" not in line for line in narrow)
+        await user.sees("Ready on the CPU", "╭ CPU", "not sharded", "First token", "Context")
+        assert "Using CPU" not in user.screen
+        await user.press("f2")
+        await user.sees("weights", "Latest reply", "Esc Back")
+        await user.press("f2")
+        await user.enter("/panel")
+        await user.until(lambda: "Latest reply" not in user.screen)
 
 
 @pytest.mark.parametrize("theme", [*themes.load_all()[0], "NO_COLOR"])
@@ -60,13 +45,13 @@ async def test_the_quick_screens_open_in_every_theme(warm, theme, monkeypatch):
 async def test_history_is_searched_renamed_and_deleted(warm):
     async with using(**warm, turns=exchange("all about C++")) as user:
         await user.press("ctrl+f", *"zz")
-        await user.sees("No chats.")
+        await user.sees("No chat matches.")
         await user.press("ctrl+u", *"c++")
         await user.sees("all about C++")
         await user.press("ctrl+o", *"Kept", "enter")
         await user.sees("Kept")
         await user.press("ctrl+x", "y")
-        await user.sees("No chats.")
+        await user.sees("No chat matches.")
         assert user.session.history.chats() == []
 
 
@@ -100,7 +85,7 @@ async def test_a_model_is_found_downloaded_and_switched_to_mid_chat(saved, hub):
         await user.press("f3", *"oth")
         await user.sees("team/other", "1.2K downloads")
         await user.press("ctrl+s")
-        await user.sees("fits on 1")
+        await user.sees("this host fits")
         await user.press("enter")
         await user.sees("model is now team/other")
         tiny.assert_greedy(await user.say("w10"), saved("qwen3"))

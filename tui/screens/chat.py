@@ -1,13 +1,13 @@
 """The main screen: the transcript, the prompt, the side panel and the status line."""
 
 import time
+from typing import TYPE_CHECKING, cast
 
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import Screen
-from textual.widgets import Static
 
 from tpuchat import logs
 from tpuchat.errors import Failure
@@ -15,20 +15,26 @@ from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Problem, Reply
 from tpuchat.session.session import Observer, Session
 from tpuchat.session.wording import describe_compile
-from tpuchat.store.history import Message
-from tpuchat.tui import commands
-from tpuchat.tui.paint import MUTED, plain, short_model, stack
+from tpuchat.store.history import Chat, Message
+from tpuchat.tui import commands, completion
+from tpuchat.tui.paint import plain
+from tpuchat.tui.widgets.banner import Banner
+from tpuchat.tui.widgets.completions import Completions
 from tpuchat.tui.widgets.message import Note
 from tpuchat.tui.widgets.panel import Panel
 from tpuchat.tui.widgets.prompt import Prompt
 from tpuchat.tui.widgets.status import StatusLine
 from tpuchat.tui.widgets.tabs import CHAT, TabStrip
 from tpuchat.tui.widgets.transcript import SELECTION_HINTS, Transcript
+from tpuchat.tui.widgets.welcome import Suggestions
+
+if TYPE_CHECKING:
+    from tpuchat.tui.app import ChatApp
 
 WIDE = 120  # The side panel is shown from this many columns.
 _FRAME_SECONDS = 0.16  # Redraw only this often, because the app's CPU time slows a model that runs on the CPU.
-_HINTS = "Enter sends · Ctrl+J new line · Tab selects · F2 chips · F1 help"
-_MAX_COMPLETIONS = 6
+_HINTS = "Enter send · Ctrl+J new line · Tab select · Ctrl+P commands · F1 help"
+_SUGGESTION_HINTS = "↑↓ move · Enter choose · Esc back"
 
 
 class ChatScreen(Screen[None]):
@@ -36,7 +42,7 @@ class ChatScreen(Screen[None]):
     BINDINGS = [
         Binding("escape", "escape", priority=True),
         Binding("ctrl+c", "interrupt", priority=True),
-        Binding("tab,shift+tab", "tab", priority=True),
+        Binding("tab,shift+tab", "tab"),
         Binding("pageup", "page(-1)", priority=True),
         Binding("pagedown", "page(1)", priority=True),
         Binding("end", "end", priority=True),
@@ -45,28 +51,33 @@ class ChatScreen(Screen[None]):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
-        self.transcript = Transcript(session)
-        self.prompt = Prompt(session.chats.recent_prompts(), self.submit)
+        self._suggestions = Suggestions(session, self._take_suggestion)
+        self.transcript = Transcript(session, self._suggestions)
+        self.prompt = Prompt(session.chats.recent_prompts(), self.submit, self.action_tab)
+        self.banner = Banner(session)
         self.editing: Message | None = None
         self.wants_panel = True
-        self._panel = Panel(session)
-        self._side = VerticalScroll(self._panel, id="side", can_focus=False)
-        self._banner = Static(id="banner", classes="hidden")
-        self._completions = Static(id="completions", classes="hidden")
+        self._side = VerticalScroll(Panel(session), id="side", can_focus=False)
+        self._completions = Completions(lambda typed: completion.offers(typed, self.chat_app), self.prompt.put)
         self._dirty: Message | None = None
-        self._next_frame = self._next_status_redraw = 0.0
+        self._next_frame = 0.0
+
+    @property
+    def chat_app(self) -> "ChatApp":
+        return cast("ChatApp", self.app)
 
     def compose(self) -> ComposeResult:
         yield TabStrip(CHAT)
         with Horizontal():
             with Vertical():
-                yield from (self.transcript, self._banner, self._completions, self.prompt)
+                yield from (self.transcript, self.banner, self._completions, self.prompt)
             yield self._side
         yield StatusLine(self.session)
 
     def on_mount(self) -> None:
         self.session.observer = _ScreenObserver(self)
         self.show_hints()
+        self.on_resize()
         self.set_interval(_FRAME_SECONDS, self._draw_frame)
 
     def on_resize(self) -> None:
@@ -80,7 +91,7 @@ class ChatScreen(Screen[None]):
         self.transcript.add_note(Note(text))
 
     def show_error(self, problem: Problem) -> None:
-        self.transcript.add_note(Note(str(problem), "✗", "$text-error"), last=True)
+        self.transcript.add_note(Note(str(problem), "error"), last=True)
         self.transcript.follow()
 
     def back_to_prompt(self) -> None:
@@ -88,26 +99,18 @@ class ChatScreen(Screen[None]):
         self.transcript.follow()
         self.prompt.focus()
 
+    def start_prompt(self, text: str) -> None:
+        """Put text in the prompt for the user to finish. Up brings back what was there."""
+        self.prompt.stash()
+        self.prompt.put(text)
+        self.back_to_prompt()
+
     def show_hints(self) -> None:
         self.prompt.border_title = "Editing: Enter adds a branch, Esc cancels" if self.editing else None
-        hints = SELECTION_HINTS if self.transcript.has_focus else "Esc stops" if self.session.replies else _HINTS
+        hints = "Esc stop" if self.session.replies else _HINTS
+        if self.focused in (self.transcript, self._suggestions):
+            hints = SELECTION_HINTS if self.focused is self.transcript else _SUGGESTION_HINTS
         self.prompt.border_subtitle = plain(hints)
-
-    def show_engine(self) -> None:
-        """Show or hide the banner that reports a stopped or frozen engine, or files that have changed."""
-        engine = self.session.engine
-        trouble = str(engine.problem or engine.trouble)
-        self._banner.set_class(not (trouble or engine.changed_files), "hidden")
-        self._banner.set_class(not trouble, "warning")
-        if trouble:
-            blocked = self.session.client.needs_force
-            restart_hint = "Ctrl+R ends that engine and starts yours" if blocked else "Ctrl+R restarts the engine"
-            keys = plain(f"{restart_hint} · F3 models · F8 doctor · F9 log", "bold")
-            self._banner.update(stack([plain(f"✗ {trouble}", "$text-error"), keys]))
-        elif engine.changed_files:
-            names = " and ".join(map(short_model, engine.changed_files))
-            keys = plain("Ctrl+L loads them now. Otherwise your next message does.", "bold")
-            self._banner.update(stack([plain(f"! The files of {names} have changed.", "$text-warning"), keys]))
 
     def mark_dirty(self, message: Message) -> None:
         """Have the next frame redraw this message."""
@@ -121,10 +124,6 @@ class ChatScreen(Screen[None]):
         if self._dirty and (view := self.transcript.view_of(self._dirty)):
             view.redraw()
         self._dirty = None
-        if started >= self._next_status_redraw:
-            self._next_status_redraw = started + 3 * _FRAME_SECONDS
-            if self._side.display:
-                self._panel.redraw()
         self._next_frame = started + 5 * (time.monotonic() - started)
 
     def on_descendant_focus(self, _: events.DescendantFocus) -> None:
@@ -133,13 +132,7 @@ class ChatScreen(Screen[None]):
         self.show_hints()
 
     def on_text_area_changed(self) -> None:
-        found = commands.completions(self.prompt.text, self.app)[:_MAX_COMPLETIONS]
-        self._completions.set_class(not found, "hidden")
-        if found:
-            width = max(len(text) for text, _ in found) + 2
-            self._completions.update(
-                stack(plain(text.ljust(width), "bold") + plain(description, MUTED) for text, description in found)
-            )
+        self._completions.update(self.prompt.text)
 
     def submit(self) -> None:
         """Handle Enter: run the prompt as a command, finish an edit, or send it as a message."""
@@ -149,29 +142,43 @@ class ChatScreen(Screen[None]):
             if commands.is_command(self.prompt.text) and not self.editing:
                 command, argument = commands.parse(text)
                 self.prompt.stash()
-                self.app.call_next(self.app.action_command, command.name, argument)  # type: ignore[attr-defined]
+                self.app.call_next(self.chat_app.action_command, command.name, argument)
                 return
             if self.editing:
                 self.session.edit(self.editing, text)
             else:
-                escaped_slash = self.prompt.text.startswith("//") and "\n" not in text
-                self.session.send(text[1:] if escaped_slash else text)
+                self.session.send(commands.unescaped(text))
         except Failure as failure:
             self.show_error(failure.problem)
             return
         self.editing = None
         self.prompt.stash()
+        self.banner.bring_back()
         self.transcript.follow()
         self.show_hints()
 
+    def _take_suggestion(self, choice: Chat | str) -> None:
+        async def resume(chat: Chat) -> None:
+            self.session.chats.open(chat)
+            self.back_to_prompt()
+
+        if isinstance(choice, str):
+            self.start_prompt(choice)
+        else:
+            self.chat_app.run_in_background(lambda: resume(choice))
+
     def action_escape(self) -> None:
-        if self.transcript.has_focus:
+        """Leave the selection or the edit, or else stop the reply, or else dismiss the errors."""
+        if not self.prompt.has_focus:
             self.back_to_prompt()
         elif self.editing:
             self.editing = None
             self.prompt.stash()
-        else:
+        elif self.session.replies:
             self.session.replies.cancel()
+        else:
+            self.transcript.dismiss_problems()
+            self.banner.action_dismiss()
         self.show_hints()
 
     def action_interrupt(self) -> None:
@@ -182,13 +189,14 @@ class ChatScreen(Screen[None]):
         else:
             self.notify("Ctrl+D quits. /detach leaves the engine running.")
 
-    def action_tab(self) -> None:
-        if self.transcript.has_focus:
+    def action_tab(self, by: int = 1) -> None:
+        """Complete a command, or else move the focus between the prompt and what is above it."""
+        if not self.prompt.has_focus:
             self.back_to_prompt()
-        elif found := commands.completions(self.prompt.text, self.app):
-            self.prompt.put(f"{found[0][0]} ")
-        elif self.session.conversation.branch:
-            self.transcript.focus()
+        elif completion.offers(self.prompt.text, self.chat_app) or commands.is_command(self.prompt.text):
+            self._completions.complete(self.prompt.text, by)
+        else:
+            self.set_focus(self.transcript if self.session.conversation.branch else self._suggestions)
 
     def action_page(self, direction: int) -> None:
         self.transcript.page(direction)
@@ -205,16 +213,13 @@ class _ScreenObserver(Observer):
         self._screen = screen
 
     def engine_changed(self, event: m.StateEvent | None) -> None:
-        self._screen.show_engine()
-        if isinstance(event, m.Compiled) and event.compile.unexpected:
-            self._screen.transcript.add_note(Note(describe_compile(event.compile), "!", "$text-warning"))
-        elif isinstance(event, m.Compiled) and event.compile.rank == 0 and not self._is_in_background():
-            self._screen.show_note(describe_compile(event.compile))
-
-    def _is_in_background(self) -> bool:
-        """Whether nobody is waiting for the engine. Its compiles then show in the panel, and not among the messages."""
-        engine = self._screen.session.engine
-        return engine.loaded is not None and engine.progress.phase is m.Phase.IDLE
+        self._screen.banner.update()
+        if isinstance(event, m.Restarted):
+            self._screen.transcript.show_startup_last()
+        elif isinstance(event, m.Ready):
+            self._screen.transcript.sync()  # The prompts to try depend on whether the model has a chat template.
+        elif isinstance(event, m.Compiled) and event.compile.unexpected:
+            self._screen.transcript.add_note(Note(describe_compile(event.compile), "warning"))
 
     def branch_changed(self) -> None:
         if self._screen.editing and self._screen.editing.id not in self._screen.session.conversation:
@@ -240,3 +245,6 @@ class _ScreenObserver(Observer):
 
     def notice(self, text: str) -> None:
         self._screen.show_note(text)
+
+    def routine_notice(self, text: str) -> None:
+        """The steps of the engine's start already say this."""

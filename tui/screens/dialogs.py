@@ -1,6 +1,7 @@
 """Modal dialogs."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -10,12 +11,23 @@ from textual.widgets import Input, OptionList, Static
 
 from tpuchat.text import visible
 from tpuchat.tui.paint import MUTED, plain
+from tpuchat.tui.screens.overlay import Overlay
+from tpuchat.tui.widgets.completions import Completions, paths
+
+_Result = TypeVar("_Result")
 
 
-class Confirm(ModalScreen[bool]):
+class Dialog(ModalScreen[_Result | None], Overlay[_Result | None]):
+    """A box over the screen. The result is None if the user cancels."""
+
+    DEFAULT_CSS = "Dialog { align: center middle; }"
+    BINDINGS = [Binding("escape", "dismiss(None)")]
+
+
+class Confirm(Dialog[bool]):
     """Asks a yes-or-no question."""
 
-    BINDINGS = [Binding("y", "dismiss(True)"), Binding("n,escape", "dismiss(False)")]
+    BINDINGS = [Binding("y", "dismiss(True)"), Binding("n", "dismiss(False)")]
 
     def __init__(self, question: str) -> None:
         super().__init__()
@@ -27,10 +39,8 @@ class Confirm(ModalScreen[bool]):
             yield Static(plain("y yes · n no", MUTED))
 
 
-class AskText(ModalScreen[str | None]):
-    """Asks for one line of text. The result is None if the user cancels."""
-
-    BINDINGS = [Binding("escape", "dismiss(None)")]
+class AskText(Dialog[str]):
+    """Asks for one line of text."""
 
     def __init__(self, question: str, text: str = "") -> None:
         super().__init__()
@@ -46,10 +56,31 @@ class AskText(ModalScreen[str | None]):
         self.dismiss(event.value)
 
 
-class Choose(ModalScreen[str | None]):
-    """Asks the user to pick from a list. The result is None if the user cancels."""
+class AskPath(AskText):
+    """Asks for a path, which Tab completes."""
 
-    BINDINGS = [Binding("escape", "dismiss(None)")]
+    BINDINGS = [Binding("tab", "complete(1)"), Binding("shift+tab", "complete(-1)")]
+
+    def compose(self) -> ComposeResult:
+        self._input, self._completions = Input(visible(self._text)), Completions(paths, self._put)
+        with Vertical(classes="dialog"):
+            yield Static(plain(self._question))
+            yield from (self._input, self._completions)
+            yield Static(plain("Enter accepts · Tab completes · Esc cancels", MUTED))
+
+    def on_input_changed(self) -> None:
+        self._completions.update(self._input.value)
+
+    def action_complete(self, by: int) -> None:
+        self._completions.complete(self._input.value, by)
+
+    def _put(self, text: str) -> None:
+        self._input.value = text
+        self._input.cursor_position = len(text)
+
+
+class Choose(Dialog[str]):
+    """Asks the user to pick from a list."""
 
     def __init__(self, question: str, choices: Sequence[str], current: str = "") -> None:
         super().__init__()

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, cast
 
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.screen import Screen
 from textual.widgets import Footer, Static, TabbedContent, TabPane
 
 from tpuchat import logs
 from tpuchat.session.session import Session
 from tpuchat.tui.paint import MUTED, plain
+from tpuchat.tui.screens.overlay import Overlay
 from tpuchat.tui.widgets.picker import LIST_BINDINGS, Picker
 from tpuchat.tui.widgets.status import StatusLine
 from tpuchat.tui.widgets.tabs import TabStrip
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tpuchat.tui.app import ChatApp
 
 
-class Page(Screen[None]):
+class Page(Overlay[None]):
     """A screen with the tab strip, a body, a footer of keys and the status line. Subclasses implement `body`."""
 
     BINDINGS = [Binding("escape", "dismiss", "Back")]
@@ -61,8 +61,7 @@ class Page(Screen[None]):
 
     def return_to_chat(self) -> None:
         """Close this screen, scroll the chat to its end, and focus the prompt."""
-        if self.is_active:
-            self.dismiss()
+        self.dismiss()
         self.chat_app.chat.back_to_prompt()
 
     def set_heading_detail(self, detail: str) -> None:

@@ -1,14 +1,18 @@
 """The widgets in the transcript: messages, and the notes between them."""
 
+from dataclasses import dataclass
+from typing import Literal
+
 from textual.content import Content
 from textual.geometry import Region
+from textual.message import Message as Event
 
 from tpuchat.protocol.records import Reply
 from tpuchat.session.session import Session
 from tpuchat.store.history import Message
 from tpuchat.text import plural
 from tpuchat.tui import markdown
-from tpuchat.tui.paint import MUTED, plain, short_model
+from tpuchat.tui.paint import MUTED, clickable, plain, spread
 from tpuchat.tui.widgets.lines import Lines
 
 _LONGEST_UNFOLDED = 16
@@ -16,8 +20,8 @@ _THINKING_LINES = 3
 _CURSOR_LINES = 8
 _ENDINGS = {
     "cancelled": "■ stopped",
-    "length": "■ cut at max_new_tokens; /continue writes more",
-    "context": "■ cut: the context is full",
+    "length": "■ reached max_new_tokens; /continue writes more",
+    "context": "■ stopped, because the context is full",
     "stop": "ended at a stop string",
 }
 
@@ -25,16 +29,31 @@ _ENDINGS = {
 class Note(Lines):
     """A notice or an error from the engine or the app, shown between messages."""
 
-    def __init__(self, text: str, mark: str = "·", style: str = MUTED) -> None:
+    def __init__(self, text: str, level: Literal["notice", "warning", "error"] = "notice") -> None:
         super().__init__()
-        self.text, self._mark, self._style = text, mark, style
+        self.text, self.level = text, level
 
     def lay_out(self, width: int) -> list[Content]:
-        return _marked(self.text, self._mark, self._style, width)
+        if self.level == "notice":
+            return _marked(self.text, "·", MUTED, width)
+        close = clickable(plain("Esc ✕", MUTED), "dismiss")
+        mark = "✗" if self.level == "error" else "!"
+        first, *rest = _marked(self.text, mark, f"$text-{self.level}", width - close.cell_length - 1)
+        return [spread(first, close, width), *rest]
+
+    def action_dismiss(self) -> None:
+        self.remove()
 
 
 class MessageView(Lines):
     """Shows one message: its header and text, and for a reply also its notices, reasoning and statistics."""
+
+    @dataclass
+    class Picked(Event):
+        """The user has clicked a message's header, or with `by` an arrow that steps to one of its siblings."""
+
+        message: Message
+        by: int
 
     def __init__(self, session: Session, message: Message, already_shown: set[str]) -> None:
         """`already_shown` holds the previous reply's notices, which are not repeated."""
@@ -65,6 +84,13 @@ class MessageView(Lines):
         ]
         return [self._header(reply), *notices, *self._reasoning(reply, width), *body, *self._footer(reply)]
 
+    def action_pick(self, by: int) -> None:
+        self.post_message(self.Picked(self.message, by))
+
+    def action_fold(self) -> None:
+        self.unfolded = not self.unfolded
+        self.redraw()
+
     def set_cursor(self, label: str, block: int | None) -> None:
         """Show the transcript's cursor on this message or on one of its code blocks. An empty label hides it."""
         self.selection, self._block = label, block
@@ -90,25 +116,30 @@ class MessageView(Lines):
 
     def _header(self, reply: Reply | None) -> Content:
         if self.message.role == "assistant":
-            model = reply.setup.model if reply and reply.setup else self._conversation.chat.model
-            header = plain(short_model(model) or "Assistant", "bold $text-accent")
-            if reply and reply.setup and reply.setup.adapter:
-                header += plain(f" + {short_model(reply.setup.adapter)}", "$text-accent")
+            names = self._session.names
+            name = (
+                names.with_adapter(reply.setup) if reply and reply.setup else names.short(self._conversation.chat.model)
+            )
+            header = plain(name or "Assistant", "bold $text-accent")
         else:
             header = plain("You" if self.message.role == "user" else "System", "bold $text-primary")
-        siblings = self._conversation.siblings(self.message)
-        if len(siblings) > 1:
-            header += plain(f"  ‹ {siblings.index(self.message) + 1}/{len(siblings)} ›", MUTED)
-        return header
+        header, siblings = clickable(header, "pick(0)"), self._conversation.siblings(self.message)
+        if len(siblings) == 1:
+            return header
+        previous, following = clickable(plain(" ‹ ", "bold"), "pick(-1)"), clickable(plain(" › ", "bold"), "pick(1)")
+        place = plain(f"{siblings.index(self.message) + 1}/{len(siblings)}", MUTED)
+        return Content.assemble(header, " ", previous, place, following)
 
     def _typed_text(self, width: int) -> list[Content]:
         """Lay out a user or system message as plain text, folded if it is long."""
         text = self.message.content
         lines = markdown.plain_lines(text if self.unfolded else text[: (_LONGEST_UNFOLDED + 1) * width], width)
-        if self.unfolded or len(lines) <= _LONGEST_UNFOLDED:
+        if len(lines) <= _LONGEST_UNFOLDED:
             return lines
+        if self.unfolded:
+            return [*lines, clickable(plain("▴ Fold (Ctrl+T)", MUTED), "fold")]
         size = f"{plural(len(text.splitlines()), 'line')}, {plural(len(text), 'character')}"
-        return [*lines[: _LONGEST_UNFOLDED // 2], plain(f"▸ {size} in all (Ctrl+T unfolds)", MUTED)]
+        return [*lines[: _LONGEST_UNFOLDED // 2], clickable(plain(f"▸ {size} in all (Ctrl+T unfolds)", MUTED), "fold")]
 
     def _reasoning(self, reply: Reply, width: int) -> list[Content]:
         """Lay out the reasoning. While it is folded, its last lines show only until the answer begins."""
@@ -122,7 +153,7 @@ class MessageView(Lines):
             recent = "\n".join(reply.reasoning.rstrip().rsplit("\n", _THINKING_LINES)[-_THINKING_LINES:])
             shown = markdown.plain_lines(recent, width - 2, f"italic {MUTED}")[-_THINKING_LINES:]
         return [
-            plain(f"{'▾' if self.unfolded else '▸'} {title}", MUTED),
+            clickable(plain(f"{'▾' if self.unfolded else '▸'} {title}", MUTED), "fold"),
             *(plain("┊ ", MUTED) + line for line in shown),
         ]
 

@@ -27,12 +27,12 @@ class Prompt(TextArea):
         Binding("alt+d", "delete_word_right"),
     ]
 
-    def __init__(self, history: list[str], on_submit: Callable[[], None]) -> None:
-        """`on_submit` is called directly, not through a message, so that it sees no key typed after Enter."""
+    def __init__(self, history: list[str], on_submit: Callable[[], None], on_tab: Callable[[int], None]) -> None:
+        """The callbacks are called directly, so that they see no later key. `on_tab` gets -1 for Shift+Tab, or 1."""
         super().__init__(placeholder="Ask anything, or type / for commands", highlight_cursor_line=False)
         self.cursor_blink = False  # Each blink would be a repaint over SSH.
         self._history = history
-        self._on_submit = on_submit
+        self._on_submit, self._on_tab = on_submit, on_tab
         self._recalled: int | None = None  # The index in the history of the prompt that is shown.
         self._draft = ""  # What was being typed before a prompt was recalled.
         self._folded: dict[str, str] = {}  # The full text for each label.
@@ -79,11 +79,13 @@ class Prompt(TextArea):
         self.paste(event.text)
 
     def on_key(self, event: events.Key) -> None:
-        """Handle Enter and the newline keys here, since a binding can run out of order with nearby letters."""
-        if event.key in ("enter", "ctrl+j", "shift+enter"):
+        """Handle Enter, Tab and the newline keys here, since a binding can run out of order with nearby letters."""
+        if event.key in ("enter", "ctrl+j", "shift+enter", "tab", "shift+tab"):
             event.prevent_default()
             event.stop()
-            if event.key != "enter":
+            if event.key.endswith("tab"):
+                self._on_tab(1 if event.key == "tab" else -1)
+            elif event.key != "enter":
                 self.paste("\n")
             elif self.text.strip():
                 self._on_submit()

@@ -5,34 +5,27 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import VerticalScroll
 from textual.widget import Widget
-from textual.widgets import Static
 
 from tpuchat.session.session import Session
 from tpuchat.store.history import Message
 from tpuchat.tui import markdown
-from tpuchat.tui.paint import heading, key_values, stack
 from tpuchat.tui.widgets.message import MessageView, Note
+from tpuchat.tui.widgets.startup import Startup
+from tpuchat.tui.widgets.welcome import Suggestions, Title
 
 WINDOW = 20  # How many messages are mounted at once, however long the chat is.
 _MAX_NOTES = 20
-SELECTION_HINTS = "↑↓ ←→ branch · c copy · s save · e edit · r retry · t tokens · Esc"
-_TOUR = [
-    ("F2", "What the chips and the compiler are doing"),
-    ("F3 F4", "Find a model; look inside it"),
-    ("F5", "The probability of each token"),
-    ("F6", "Shard the model across chips"),
-    ("Ctrl+F", "Search your chats"),
-]
+SELECTION_HINTS = "←→ branch · c copy · s save · e edit · r regenerate · t tokens · Esc back"
 
 
 class Transcript(VerticalScroll):
     """Shows a window of the current branch. When focused, it has a cursor that stops at each message and code block."""
 
     BINDINGS = [
-        Binding("up,k", "move(-1)"),
-        Binding("down,j", "move(1)"),
-        Binding("left,h", "sibling(-1)"),
-        Binding("right,l", "sibling(1)"),
+        Binding("up", "move(-1)"),
+        Binding("down", "move(1)"),
+        Binding("left", "sibling(-1)"),
+        Binding("right", "sibling(1)"),
         Binding("space,enter", "app.command('fold')"),
         Binding("c", "app.command('copy')"),
         Binding("s", "app.command('write')"),
@@ -43,14 +36,14 @@ class Transcript(VerticalScroll):
     ]
     FOCUS_ON_CLICK = False
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, suggestions: Suggestions) -> None:
         super().__init__()
         self.selected: Message | None = None
+        self.startup = Startup(session)
         self._block: int | None = None  # The index of the selected code block within that message.
         self._session = session
         self._views: dict[str, MessageView] = {}
-        self._notes: list[Note] = []
-        self._welcome = Static(stack([heading("tpuchat"), *key_values(_TOUR)]), id="welcome")
+        self._title, self._suggestions = Title(session), suggestions
         self._chat_id = session.conversation.chat.id
         self._last: str | None = None  # The id of the window's last message, or None while the window follows the end.
 
@@ -61,10 +54,11 @@ class Transcript(VerticalScroll):
         return markdown.code_blocks(self.selected.content)[self._block]
 
     def compose(self) -> ComposeResult:
-        yield self._welcome
+        yield from (self._title, self.startup, self._suggestions)
 
     def on_mount(self) -> None:
         self.sync()
+        self.show_startup_last()
         self.anchor()
 
     def view_of(self, message: Message) -> MessageView | None:
@@ -75,10 +69,12 @@ class Transcript(VerticalScroll):
         conversation = self._session.conversation
         if conversation.chat.id != self._chat_id:
             self._chat_id, self._last, self.selected = conversation.chat.id, None, None
-            self._drop_notes(keep=0)
+            self._clear_notes()
         branch = conversation.branch
         end = next((index + 1 for index, message in enumerate(branch) if message.id == self._last), len(branch))
-        self._welcome.display = not branch
+        self._title.display = self._suggestions.display = not branch
+        if not branch:
+            self._suggestions.redraw()
         window = branch[max(0, end - WINDOW) : end]
         for message_id in self._views.keys() - {message.id for message in window}:
             self._views.pop(message_id).remove()
@@ -95,11 +91,21 @@ class Transcript(VerticalScroll):
 
     def add_note(self, note: Note, last: bool = False) -> None:
         """Add a note. Unless `last` is set, it goes above a prompt that is still waiting, to keep the reply last."""
-        pending = self._session.replies.current
-        waiting = pending and not pending.reply.token_ids and self._views.get(pending.message.parent_id or "")
-        self._notes.append(note)
-        self.mount(note, before=None if last else waiting or None)
-        self._drop_notes(keep=_MAX_NOTES)
+        for old in self._notes[: 1 - _MAX_NOTES]:
+            old.remove()
+        self.mount(note, before=None if last else self._waiting_prompt())
+
+    def dismiss_problems(self) -> None:
+        for note in self._notes:
+            if note.level != "notice":
+                note.remove()
+
+    def show_startup_last(self) -> None:
+        """Move the line about the engine's start to the end of the chat, where the user is looking."""
+        if waiting := self._waiting_prompt():
+            self.move_child(self.startup, before=waiting)
+        elif self._views:
+            self.move_child(self.startup, after=len(self.children) - 1)
 
     def follow(self) -> None:
         """Jump to the end of the chat, and keep scrolling as it grows."""
@@ -135,6 +141,16 @@ class Transcript(VerticalScroll):
     def on_focus(self) -> None:
         if self.selected is None and (branch := self._session.conversation.branch):
             self.select(branch[-1])
+
+    def on_message_view_picked(self, event: MessageView.Picked) -> None:
+        if event.message not in self._session.conversation.branch:  # An earlier click has already stepped away.
+            return
+        if event.by:
+            shown = self._session.tree.step_sibling(event.message, event.by)
+            self.select(shown if self.has_focus else None)
+        else:
+            self.select(event.message)
+            self.focus(scroll_visible=False)
 
     def on_mouse_scroll_up(self, _: events.MouseScrollUp) -> None:
         if self.scroll_y <= 0:
@@ -177,9 +193,19 @@ class Transcript(VerticalScroll):
         branch = self._session.conversation.branch
         index = max(index, WINDOW - 1)
         self._last = branch[index].id if index < len(branch) - 1 else None
-        self._drop_notes(keep=0)
+        self._clear_notes()
         self.sync()
 
-    def _drop_notes(self, keep: int) -> None:
-        while len(self._notes) > keep:
-            self._notes.pop(0).remove()
+    @property
+    def _notes(self) -> list[Note]:
+        return [child for child in self.children if isinstance(child, Note)]
+
+    def _waiting_prompt(self) -> MessageView | None:
+        """Return the view of the prompt whose reply has no token yet, if there is one."""
+        pending = self._session.replies.current
+        return self._views.get(pending.message.parent_id or "") if pending and not pending.reply.token_ids else None
+
+    def _clear_notes(self) -> None:
+        """Remove what stands between the messages, since other messages are about to take their place."""
+        self.remove_children(Note)
+        self.move_child(self.startup, after=self._title)

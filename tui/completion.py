@@ -1,0 +1,82 @@
+"""Finds the ways to complete a partly typed command: its name, a setting, a value, a model or a path."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tpuchat.config.fields import FIELDS
+from tpuchat.errors import Failure
+from tpuchat.tui import commands
+from tpuchat.tui.widgets.completions import Offer, paths
+
+if TYPE_CHECKING:
+    from tpuchat.tui.app import ChatApp
+
+_FILE_SETTINGS = ("chat_template",)
+_MODEL_SETTINGS = ("model", "adapter", "tokenizer")
+
+
+def offers(typed: str, app: "ChatApp") -> list[Offer]:
+    if not typed.startswith("/") or "\n" in typed:
+        return []
+    name, space, argument = typed[1:].partition(" ")
+    if not space:
+        names = (command for command in commands.TABLE if command.name.startswith(name))
+        return [
+            Offer(f"/{one.name} ", one.usage, one.description)
+            for one in sorted(names, key=lambda one: one.name != name)
+        ]
+    if not (command := commands.BY_NAME.get(name)):
+        return []
+    return _after(f"/{name} ", _arguments(command, argument, app))
+
+
+def _arguments(command: commands.Command, typed: str, app: "ChatApp") -> Iterable[Offer]:
+    if "FILE" in command.argument:
+        return paths(typed)
+    match command.name:
+        case "model" | "inspect":
+            return _values("model", typed, app)
+        case "adapter" | "theme":
+            return _values(command.name, typed, app)
+        case "think":
+            return _matching(typed, [*FIELDS["thinking"].choices, "default"])
+        case "set":
+            return _setting(typed, "=" if "=" in typed.partition(" ")[0] else " ", app)
+        case "compare":
+            earlier, space, last = typed.rpartition(" ")
+            return _after(earlier + space, _setting(last, "=", app))
+    return []
+
+
+def _setting(typed: str, separator: str, app: "ChatApp") -> list[Offer]:
+    """Offer the names of settings, or after `separator` the values of one."""
+    name, has_value, value = typed.partition(separator)
+    if has_value:
+        return _after(name + separator, _values(name, value, app))
+    fields = sorted(
+        (field for field in FIELDS.values() if field.name.startswith(name)), key=lambda one: one.name != name
+    )
+    return [Offer(field.name + separator, field.name, field.description) for field in fields]
+
+
+def _values(setting: str, typed: str, app: "ChatApp") -> Iterator[Offer]:
+    if setting in _FILE_SETTINGS:
+        yield from paths(typed)
+    elif setting in _MODEL_SETTINGS:
+        with suppress(Failure):  # A history that cannot be read is reported where it is opened.
+            used = app.session.controller.adapters if setting == "adapter" else app.session.history.models()
+            yield from _matching(typed, filter(None, used))
+        yield from paths(typed, file_suffix=".gguf")
+    elif setting == "theme":
+        yield from _matching(typed, app.available_themes)
+    elif setting in FIELDS:
+        yield from _matching(typed, FIELDS[setting].choices)
+
+
+def _matching(typed: str, choices: Iterable[str]) -> list[Offer]:
+    return [Offer(choice, choice) for choice in choices if choice.startswith(typed)]
+
+
+def _after(start: str, found: Iterable[Offer]) -> list[Offer]:
+    return [offer._replace(text=start + offer.text) for offer in found]
