@@ -148,14 +148,11 @@ class MessageView(Lines):
         title = f"Reasoning, {plural(len(reply.reasoning.split()), 'word')} (Ctrl+T)"
         shown = []
         if self.unfolded:
-            shown = markdown.plain_lines(reply.reasoning, width - 2, f"italic {MUTED}")
+            shown = markdown.plain_lines(reply.reasoning, width, f"italic {MUTED}", margin="┊ ")
         elif not reply.text and not reply.finish_reason:
             recent = "\n".join(reply.reasoning.rstrip().rsplit("\n", _THINKING_LINES)[-_THINKING_LINES:])
-            shown = markdown.plain_lines(recent, width - 2, f"italic {MUTED}")[-_THINKING_LINES:]
-        return [
-            clickable(plain(f"{'▾' if self.unfolded else '▸'} {title}", MUTED), "fold"),
-            *(plain("┊ ", MUTED) + line for line in shown),
-        ]
+            shown = markdown.plain_lines(recent, width, f"italic {MUTED}", margin="┊ ")[-_THINKING_LINES:]
+        return [clickable(plain(f"{'▾' if self.unfolded else '▸'} {title}", MUTED), "fold"), *shown]
 
     def _footer(self, reply: Reply) -> list[Content]:
         if self.message in self._session.replies:
