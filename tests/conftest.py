@@ -2,6 +2,7 @@ import asyncio
 import os
 import signal
 import subprocess
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -56,6 +57,16 @@ def warm(shared_engine, home):
     folder, settings = shared_engine
     (home / "state").symlink_to(folder / "state")
     return settings
+
+
+@pytest.fixture
+def terminal():
+    """A tmux of our own, in which to run the app."""
+    from tests.support.terminal import Terminal
+
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        yield (tmux := Terminal(folder))
+        tmux("kill-server", check=False)
 
 
 @pytest.fixture

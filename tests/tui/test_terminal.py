@@ -1,48 +1,16 @@
 """The installed app in a real terminal, with real signals."""
 
 import os
-import shlex
 import signal
-import subprocess
-import tempfile
 
 import pytest
 
 from tests.support import tiny
-from tests.support.driving import SMOL, TPUCHAT, flags_for, has_ended, saved_replies, tpuchat_json, wait_for
+from tests.support.driving import SMOL, flags_for, has_ended, saved_replies, tpuchat_json, wait_for
 from tpuchat.client import process
 from tpuchat.store.history import History
 
 pytestmark = pytest.mark.slow
-
-
-class Terminal:
-    def __init__(self, folder):
-        self._tmux = ["tmux", "-u", "-f", "/dev/null", "-S", f"{folder}/socket"]
-
-    def __call__(self, *arguments, check=True):
-        return subprocess.run([*self._tmux, *arguments], capture_output=True, text=True, check=check).stdout
-
-    def open(self, *arguments):
-        """Returns the app's pid."""
-        self("start-server", ";", "set", "-s", "exit-empty", "off", ";", "set", "-s", "set-clipboard", "on")
-        command = f"exec {shlex.join([*TPUCHAT, *arguments])}"
-        pid = int(self("new-session", "-d", "-x80", "-y24", "-P", "-F", "#{pane_pid}", command))
-        self.sees("╰─")
-        return pid
-
-    def type(self, *keys):
-        self("send-keys", *keys)
-
-    def sees(self, text):
-        wait_for(lambda: text in self("capture-pane", "-p"))
-
-
-@pytest.fixture
-def terminal():
-    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
-        yield (tmux := Terminal(folder))
-        tmux("kill-server", check=False)
 
 
 def saved_messages():
