@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from textual.app import App
 from textual.binding import Binding
 from textual.theme import BUILTIN_THEMES
 
@@ -19,13 +18,14 @@ from tpuchat.errors import Failure, nearest
 from tpuchat.session.session import Observer, Session
 from tpuchat.text import plural, visible
 from tpuchat.tui import commands
+from tpuchat.tui.paste import PasteSafeApp
 from tpuchat.tui.screens.chat import ChatScreen
 from tpuchat.tui.screens.dialogs import Dialog
 from tpuchat.tui.screens.page import Page
 from tpuchat.tui.widgets.tabs import CHAT
 
 
-class ChatApp(App[None]):
+class ChatApp(PasteSafeApp):
     """The app. After it exits, `keep` says whether the engine was left running, and `crash` holds any exception."""
 
     TITLE = "tpuchat"
