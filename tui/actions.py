@@ -1,11 +1,7 @@
 """The functions behind the slash commands. Each takes the app and the text that follows the command's name."""
 
-import os
 import shlex
-import subprocess
-import tempfile
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuchat import files
@@ -16,6 +12,7 @@ from tpuchat.session import archive
 from tpuchat.store.history import Message
 from tpuchat.text import plural
 from tpuchat.tui import markdown
+from tpuchat.tui.editor import edit_prompt
 from tpuchat.tui.screens.dialogs import AskPath, AskText, Choose
 from tpuchat.tui.widgets.message import MessageView
 from tpuchat.tui.widgets.startup import Startup
@@ -145,18 +142,7 @@ async def read(app: "ChatApp", name: str) -> None:
 
 
 async def open_editor(app: "ChatApp", _: str) -> None:
-    editor = words(os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi")
-    with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, "prompt.md")
-        files.write_new(draft, app.chat.prompt.whole_text)
-        with app.suspend():
-            try:
-                status = subprocess.call([*editor, draft])
-            except OSError:
-                status = 127
-        if status:
-            raise BadInput(f"{editor[0]} failed with status {status}, so the prompt is unchanged.", "Check $EDITOR.")
-        app.chat.prompt.put(files.read_text(draft).rstrip("\n"))
+    edit_prompt(app, app.chat.prompt, on_hangup=app.hang_up)
 
 
 async def fold(app: "ChatApp", _: str) -> None:

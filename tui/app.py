@@ -69,7 +69,7 @@ class ChatApp(PasteSafeApp):
             self.chat.prompt.put(files.read_text(paths.draft_file()))
             paths.draft_file().unlink()
         if not self.is_headless:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self.hang_up)
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_terminate)
         self.run_in_background(self.session.start)
 
@@ -175,7 +175,7 @@ class ChatApp(PasteSafeApp):
             self.unregister_theme(name)
         return warnings
 
-    def _on_hangup(self) -> None:
+    def hang_up(self) -> None:
         """Save the chat and the unsent prompt, and exit immediately, since there is no terminal to restore.
 
         The engine finishes the reply and stays loaded, so that `tpuchat --continue` can attach again.
