@@ -73,6 +73,11 @@ def draft_file() -> Path:
     return history_file().with_name("draft.txt")
 
 
+def open_chats_folder() -> Path:
+    """The folder in which each app marks the chat that it has open."""
+    return private(history_file().with_name("open-chats"))
+
+
 def log_file() -> Path:
     return run_folder() / "engine.log"
 

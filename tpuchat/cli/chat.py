@@ -29,7 +29,7 @@ def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> 
         raise BadInput("The app needs a terminal.", "Use `tpuchat ask` in scripts and pipes, or `ssh -t`.")
     session = Session(settings, Observer())
     if resume:
-        session.chats.continue_latest()
+        session.chats.continue_latest(prefer_cut_off=True)
     if messages:
         session.tree.add_turns(read_turns(messages))
     # Nearly everything that is allocated at start-up lives as long as the app, so collecting garbage would only delay
@@ -38,11 +38,14 @@ def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> 
     from tpuchat.tui.app import ChatApp
 
     app = ChatApp(session, keep)
+    marker = session.chats.mark_open_chat()
     app.run()
     if app.crash:
         raise app.crash
     if app.keep:
         note("The engine is still running. `tpuchat --continue` goes back; `tpuchat engine stop` frees the chips.")
-    elif session.client.leave_response and session.client.leave_response.engine == "finishing":
+        return 0
+    marker.quit(has_chatted=bool(session.conversation.messages))
+    if session.client.leave_response and session.client.leave_response.engine == "finishing":
         note("The engine is finishing a reply for a client that disconnected. It will then free the chips.")
     return 0

@@ -53,7 +53,9 @@ def for_chatting(command: _Command) -> _Command:
     """Add the flags that `tpuchat chat` and `tpuchat ask` share."""
     command = for_settings(*ENGINE, *SLICE, *SAMPLING, *DECODING, *TEMPLATING, *OTHER)(command)
     command = click.option("--keep", is_flag=True, help="Leave the engine running for the next command")(command)
-    command = click.option("--continue", "resume", is_flag=True, help="Continue the latest chat")(command)
+    command = click.option(
+        "--continue", "resume", is_flag=True, help="Continue the latest chat; the app prefers one that was cut off"
+    )(command)
     return click.option("--messages", type=FILE, help="Start from a JSON list of role and content")(command)
 
 

@@ -6,6 +6,7 @@ from tpuchat.config import chat_settings
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol import messages as m
 from tpuchat.session.conversation import Conversation
+from tpuchat.session.cut_off import OpenChatMarker, cut_off_chat
 from tpuchat.session.engine_controller import EngineController
 from tpuchat.session.replies import PendingReply, ReplyQueue
 from tpuchat.store.history import Chat, History
@@ -31,6 +32,7 @@ class SavedChats:
         self._on_notice = on_notice
         self._notices_shown: set[str] = set()
         self._startup_error: Failure | None = None
+        self._marker: OpenChatMarker | None = None
         try:
             self.history = History()
         except Failure as failure:  # The user can still chat, though nothing is saved.
@@ -46,9 +48,18 @@ class SavedChats:
         """Open an empty chat."""
         self.open(self._empty_chat())
 
-    def continue_latest(self) -> None:
-        """Open the most recently used chat, with its model and settings, except for those given in this run."""
-        if not (latest := self.history.latest_chat()):
+    def mark_open_chat(self) -> OpenChatMarker:
+        """From now on, record which chat is open. Unless the marker's `quit` is called, that chat counts as cut off."""
+        self._marker = OpenChatMarker(self.current.chat.id)
+        return self._marker
+
+    def continue_latest(self, prefer_cut_off: bool = False) -> None:
+        """Open the most recently used chat, with its model and settings, except for those given in this run.
+
+        With `prefer_cut_off`, a chat whose app was hung up on, killed or detached comes before any that is newer.
+        """
+        cut_off = cut_off_chat(self.history) if prefer_cut_off else None
+        if not (latest := cut_off or self.history.latest_chat()):
             raise self._startup_error or BadInput("There is no saved chat to continue.", "Leave out --continue.")
         self._controller.continue_with(latest)
         self.current = self._load(latest)
@@ -61,6 +72,8 @@ class SavedChats:
             self._replies.cancel_or_unfollow()
             self.current = self._load(chat)
             self._controller.switch_to(chat)
+            if self._marker:
+                self._marker.move_to(chat.id)
         if message_id and message_id in self.current:
             self.current.show(self.current[message_id])
         self._resume_replies()
