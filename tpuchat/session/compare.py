@@ -4,11 +4,11 @@ import secrets
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from tpuchat.config import fields
 from tpuchat.config.settings import Settings, Values
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol.options import MAX_ALTERNATIVES
 from tpuchat.protocol.records import Reply, TokenLogprobs
+from tpuchat.session.compare_labels import labels
 from tpuchat.session.session import Session
 from tpuchat.store.history import Message
 
@@ -61,7 +61,7 @@ async def compare(session: Session, given: Values) -> Comparison:
     shared_seed = secrets.randbelow(2**32)  # Both sides use one seed, so that only the settings differ.
     conversation, message_count = session.conversation, len(session.conversation.messages)
 
-    async def answer(values: Values) -> Side:
+    async def answer() -> tuple[Settings, Message, Reply]:
         nonlocal message_count
         seed = session.settings.sampling.seed
         chat_unchanged = session.conversation is conversation and len(conversation.messages) == message_count
@@ -71,17 +71,20 @@ async def compare(session: Session, given: Values) -> Comparison:
             reply = await session.replies.wait_for(message)
             message_count += max(len(reply.beams), 1)
             if reply.finish_reason != "cancelled":
-                return Side(_label(session.settings, reply, given), values, message, reply)
+                return session.settings, message, reply
         raise Failure("The comparison was stopped.")
 
     session.replies.cancel()
-    first = await answer(before.values_to_undo(changes))
+    undo = before.values_to_undo(changes)
+    first_settings, first_message, first = await answer()
     await session.change(changes)
     try:
-        return Comparison(first, await answer(changes))
+        second_settings, second_message, second = await answer()
     except Failure:
-        await session.change(first.values)
+        await session.change(undo)
         raise
+    left, right = labels(given, (first_settings, second_settings), (first, second), session.names)
+    return Comparison(Side(left, undo, first_message, first), Side(right, changes, second_message, second))
 
 
 async def keep(session: Session, side: Side) -> None:
@@ -89,11 +92,3 @@ async def keep(session: Session, side: Side) -> None:
     session.conversation.show(side.message)
     session.observer.branch_changed()
     await session.change(side.values)
-
-
-def _label(settings: Settings, reply: Reply, given: Values) -> str:
-    """Return the column heading of one side, such as `temperature=1.0`."""
-    # Take the adapter from the reply, because an adapter that was given as the model is not in the settings.
-    values = settings.values | {"adapter": (reply.setup and reply.setup.adapter) or "off"}
-    shown = ((name, values.get(fields.find(name).name)) for name in given)
-    return " ".join(f"{name}={'default' if value is None else str(value).rpartition('/')[2]}" for name, value in shown)

@@ -95,7 +95,7 @@ async def test_adapters_change_mid_chat_and_compare_with_none(lora, saved, tmp_p
 
         comparison = await compare(chat, {"adapter": "off"})
         on, off = comparison.first, comparison.second
-        assert (on.label, off.label) == ("adapter=lora", "adapter=off")
+        assert (on.label, off.label) == ("llama + lora", "llama")
         assert on.reply.token_ids == tiny.greedy(adapted, prompt, 8)
         assert (off.reply.cached_tokens, off.reply.setup.adapter) == (0, None)
         tiny.assert_greedy(off.reply, base)
