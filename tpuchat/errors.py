@@ -9,6 +9,9 @@ from pathlib import Path
 from tpuchat.protocol.records import Problem
 
 JSON_ERRORS_VARIABLE = "TPUCHAT_JSON_ERRORS"  # The app sets this for the commands that it runs.
+_CLOSE_ENOUGH = 0.7  # As difflib measures it. Two swapped letters in a word of four give 0.75.
+_SHORTEST_PART = 4
+_MOST_LISTED = 24
 
 
 class Failure(Exception):
@@ -33,10 +36,23 @@ def unexpected(error: BaseException, who: str, log: Path) -> Problem:
     return Problem(f"{who} failed with {type(error).__name__}: {summarize(error)}", f"The traceback is in {log}")
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that suggests the choice most similar to `word`, or "" if there are no choices."""
-    matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=0)
-    return f"The nearest valid one is {matches[0]}." if matches else ""
+def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """Return a sentence that suggests a choice, if `word` looks like a misspelling of it or is a part of it.
+
+    If no choice is that close, return `otherwise`. Without that, list the choices, or return "" if there are none.
+    """
+    by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
+    word = word.lower()
+    matches = difflib.get_close_matches(word, by_lower_case, n=1, cutoff=_CLOSE_ENOUGH)
+    if not matches and len(word) >= _SHORTEST_PART:
+        matches = sorted((choice for choice in by_lower_case if word in choice), key=len)
+    if matches:
+        return f"The nearest valid one is {by_lower_case[matches[0]]}."
+    if otherwise or not by_lower_case:
+        return otherwise
+    names = list(by_lower_case.values())
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return f"Choose from {', '.join(names[:_MOST_LISTED])}{more}."
 
 
 def summarize(error: BaseException, limit: int = 400) -> str:

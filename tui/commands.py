@@ -177,6 +177,6 @@ def parse(text: str) -> tuple[Command, str]:
     """Split a command line into its command and its argument. Raise BadInput if there is no such command."""
     name, *rest = text[1:].split(maxsplit=1)
     if name not in BY_NAME:
-        hint = nearest(f"/{name}", (f"/{known}" for known in BY_NAME))
+        hint = nearest(f"/{name}", (f"/{known}" for known in BY_NAME), "F1 lists the commands.")
         raise BadInput(f"There is no command /{name}.", f"{hint} To send it as a message, start with //.")
     return BY_NAME[name], "".join(rest).strip()

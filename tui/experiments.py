@@ -25,7 +25,8 @@ async def adapter(app: "ChatApp", argument: str) -> None:
     name = (name if verb in ("add", "delete") else argument).strip(" \"'")
     if verb == "delete":
         if name not in by_name:
-            raise BadInput(f"No adapter called {name!r} has been added.", nearest(name, by_name))
+            fix = nearest(name, by_name, "/adapter lists those that have been.")
+            raise BadInput(f"No adapter called {name!r} has been added.", fix)
         if by_name[name] == active:
             await actions.change(app, {"adapter": _OFF})
         known.remove(by_name[name])

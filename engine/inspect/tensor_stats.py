@@ -26,7 +26,8 @@ def find_tensor(model: Any, name: str) -> str:
         ending = "." + ".".join(parts[first:])
         if len(matches := [own for own in names if f".{own}".replace(".base_layer", "").endswith(ending)]) == 1:
             return str(matches[0])
-    raise Failure(f"The loaded model has no tensor {name}; transformers may have fused it.", nearest(name, names))
+    fix = nearest(name, names, "Choose another tensor.")
+    raise Failure(f"The loaded model has no tensor {name}; transformers may have fused it.", fix)
 
 
 def measure(model: Any, name: str, group: ControlGroup) -> TensorStats:

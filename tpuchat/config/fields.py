@@ -96,4 +96,5 @@ def find(name: str) -> Field:
     try:
         return FIELDS[_ALIASES.get(key, key)]
     except KeyError:
-        raise BadInput(f"There is no setting called {name!r}.", nearest(name, FIELDS)) from None
+        fix = nearest(name, FIELDS, "`tpuchat chat --help` lists the settings, and so does /set in the app.")
+        raise BadInput(f"There is no setting called {name!r}.", fix) from None
