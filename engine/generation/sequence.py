@@ -40,6 +40,7 @@ class Sequence:
         self.waited_s: float | None = None  # How long the host waited for the device, after the first token.
         self.reply = Reply(
             prompt_token_ids=self.prompt.ids,
+            forced_tokens=len(self.request.start.ids),
             dropped_messages=self.prompt.dropped_messages,
             notices=list(prepared.notices),
             sampling=self.sampling,

@@ -203,7 +203,8 @@ class Reply(Struct, kw_only=True):
     reasoning: str = ""
     token_ids: list[int] = []
     prompt_token_ids: list[int] = []
-    cached_tokens: int = 0
+    forced_tokens: int = 0  # How many of `token_ids` were given, by a branch or a continuation, and not sampled.
+    cached_tokens: int = 0  # How many of the prompt's tokens and the forced ones were already in the cache.
     dropped_messages: int = 0
     finish_reason: FinishReason | None = None
     notices: list[str] = []
@@ -218,6 +219,12 @@ class Reply(Struct, kw_only=True):
     continues: bool = False  # Whether it is the rest of the assistant's message before it.
     score: float | None = None  # Set only for a result of beam search.
     beams: list[Beam] = []  # Every beam, best first. Set only on the reply that holds the best one.
+
+    @property
+    def input_tokens(self) -> int:
+        """How many tokens the model was given before it sampled one. `cached_tokens` is a share of these."""
+        # A reply that was saved without `forced_tokens` had at least one token that was not in the cache.
+        return max(len(self.prompt_token_ids) + self.forced_tokens, self.cached_tokens and self.cached_tokens + 1)
 
     @property
     def is_imported(self) -> bool:

@@ -33,9 +33,7 @@ def draw(session: Session, width: int) -> list[Content]:
     if not ((reply := latest(session)) and reply.setup):
         return [section("Latest reply", "none yet", width)]
     timings, room = reply.timings, width - _LABEL_WIDTH
-    rows: list[tuple[str, object]] = [
-        ("Prompt", f"{len(reply.prompt_token_ids):,} tokens, {reply.cached_tokens:,} reused")
-    ]
+    rows: list[tuple[str, object]] = [("Prompt", f"{reply.input_tokens:,} tokens, {reply.cached_tokens:,} reused")]
     if reply.finish_reason:
         rows += [
             ("First token", f"{timings.first_token_s:.2f} s"),

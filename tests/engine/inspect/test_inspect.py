@@ -17,6 +17,7 @@ from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.queries import LayerGuess, Lens
 from tpuchat.protocol.records import Turn
+from tpuchat.tui.dashboard import reply as latest_reply
 
 
 def with_many_tensors(folder, count):
@@ -121,5 +122,8 @@ async def test_the_lens_is_each_layers_prediction_and_an_alternative_goes_on_fro
         other = reply.logprobs[4].top[1]
         branch = await chat.finished(chat.tree.branch_at(chat.conversation.branch[-1], 4, other))
         assert branch.token_ids == [*reply.token_ids[:4], other.id, *tiny.greedy(model, [*before, other.id], 8)]
-        assert branch.cached_tokens == len(before)
+        assert (branch.cached_tokens, branch.input_tokens) == (len(before), len(before) + 1)
+        shown = "\n".join(line.plain for line in latest_reply.draw(chat, 60))
+        assert f"{len(before) + 1} tokens, {len(before)} reused" in shown
+        assert (reply.forced_tokens, branch.forced_tokens) == (0, 5)
         assert len(chat.conversation.siblings(chat.conversation.branch[-1])) == 2
