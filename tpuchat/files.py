@@ -1,6 +1,7 @@
 """Reads and writes the text files that users name, with errors that say what is wrong."""
 
 import os
+import re
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,6 +10,20 @@ from tpuchat.errors import BadInput
 from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
 
 MAX_MESSAGE_BYTES = 4 * MAX_MESSAGE_CHARACTERS
+_SIGNATURES = {  # How the well-known kinds of binary file begin. No UTF-8 text that a person would write begins so.
+    "an image": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.{0,32}\0|RIFF....WEBP|II\*\0|MM\0\*|\0...ftyp(avif|hei|mif)",
+    "audio or video": rb"RIFF....(WAVE|AVI )|ID3[\x02-\x04]|OggS\0|fLaC[\0\x80]|\x1aE\xdf\xa3|\0...ftyp",
+    "a PDF": rb"%PDF-\d\.\d[\r\n]",
+    "an archive": rb"PK\x03\x04|\x1f\x8b|\xfd7zXZ|\(\xb5/\xfd",
+    "a file of tensors": rb'GGUF.\0|\x93NUMPY|....\0\0\0\0\{"',
+}
+_ADVICE = {
+    "an image": "Images are not supported. Give a text file.",
+    "audio or video": "Audio and video are not supported. Give a text file.",
+    "a PDF": "PDFs are not supported. Extract its text first, for example with pdftotext.",
+    "an archive": "Archives, which include Word and Excel files, are not supported. Give a text file.",
+    "a file of tensors": "Give a text file.",
+}
 
 
 def read_text(path: Path, limit: int = MAX_MESSAGE_BYTES) -> str:
@@ -21,6 +36,9 @@ def read_text(path: Path, limit: int = MAX_MESSAGE_BYTES) -> str:
 
 def read_stream(stream: BinaryIO, name: str, limit: int = MAX_MESSAGE_BYTES) -> str:
     data = stream.read(limit + 1)
+    for kind, signature in _SIGNATURES.items():
+        if re.match(signature, data, re.DOTALL):
+            raise BadInput(f"{name} is {kind}, not text.", _ADVICE[kind])
     if len(data) > limit:
         raise BadInput(f"{name} is over the limit of {limit:,} bytes.", "Give a part of it.")
     try:
