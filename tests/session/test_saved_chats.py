@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 
-from tests.support.driving import ROOT, chatter, flags_for, tpuchat, tpuchat_json
+from tests.support.driving import ROOT, chatter, chatting, flags_for, tpuchat, tpuchat_json
 from tests.support.piloting import using
 from tpuchat import paths
 from tpuchat.protocol.records import Turn
@@ -83,3 +83,10 @@ async def test_a_chat_of_format_1_goes_on_and_from_then_on_remembers(warm):
     tpuchat("ask", "w9", "--continue", "--keep", *flags_for(warm), "--max-new-tokens=3")
     assert tpuchat_json("history", "show", before["id"])["tree"][: len(tree)] == tree
     assert continued().sampling.max_new_tokens == 3
+
+
+async def test_only_a_model_that_has_replied_is_offered_again(warm, tmp_path):
+    async with chatting(**warm, max_new_tokens=1) as session:
+        await session.say("w9")
+    await saved_chat(model=str(tmp_path / "refused"))
+    assert History().models() == [warm["model"]]

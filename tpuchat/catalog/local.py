@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuchat.catalog import bucket_folder, gcs, hub
-from tpuchat.catalog.cached_repo import MAIN, CachedRepo
+from tpuchat.catalog.cached_repo import MAIN, WEIGHT_SUFFIXES, CachedRepo
 from tpuchat.catalog.source import Source
 from tpuchat.errors import BadInput, Failure, nearest
 from tpuchat.protocol.description import LocalModel
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from huggingface_hub import CachedRepoInfo, HFCacheInfo
 
 _MARKERS = ("config.json", "adapter_config.json")
+_LIST_THEM = "`tpuchat models list` lists the local copies."
 
 
 def find(folders: Iterable[str] = ()) -> list[LocalModel]:
@@ -56,7 +57,7 @@ def _delete_from_hub_cache(model: str) -> int:
     repo = repos.get(name)
     links = _links_to_gguf(model, name, hub.cache_of(name)) if repo else []
     if not (scan and repo and (links or name == model)):
-        raise BadInput(f"{model} is not in the Hub's cache.", nearest(model, repos))
+        raise BadInput(f"{model} is not in the Hub's cache.", nearest(model, repos, _LIST_THEM))
     if links:  # The library keeps a blob to which any other file, snapshot or repo still links.
         files = (file for revision in repo.revisions for file in revision.files if file.file_path in links)
         deletion, partial_bytes = scan.delete_files(*files), 0
@@ -78,9 +79,7 @@ def _delete_copy_of_bucket(model: str) -> int:
     copy = copies.get(url)
     links = _links_to_gguf(model, url, copy) if copy else []
     if not (copy and (links or url == model)):
-        raise BadInput(
-            f"{model} has no local copy.", nearest(model, copies) or "`tpuchat models list` lists the local copies."
-        )
+        raise BadInput(f"{model} has no local copy.", nearest(model, copies, _LIST_THEM))
     before = _size(copy)
     if not links:
         shutil.rmtree(copy.path)
@@ -123,13 +122,19 @@ def _models_in(name: str, cache: CachedRepo, size: int) -> Iterator[LocalModel]:
     """Yield a repo's model and its GGUF files, each from the snapshot that would load offline."""
     snapshots = [*cache.snapshots_for(MAIN), *map(cache.snapshot, cache.refs().values())]
     with_config = [folder for folder in snapshots if any((folder / marker).is_file() for marker in _MARKERS)]
-    if with_config:
+    if with_config and _has_begun_weights(cache):
         whole = next(filter(_weight_bytes, with_config), None)
         yield LocalModel(name, str(whole or with_config[0]), size, whole is not None)
     files = {file.relative_to(folder): file for folder in reversed(snapshots) for file in folder.rglob("*.gguf")}
     for path, file in sorted(files.items()):
         if file.is_file():
             yield LocalModel(f"{name}/{path}", str(file), file.stat().st_size, True)
+
+
+def _has_begun_weights(cache: CachedRepo) -> bool:
+    """Return whether any weights were fetched. A model that was refused or inspected leaves only small files."""
+    files = cache.path.glob("snapshots/**/*")
+    return any(cache.blobs.glob("*.incomplete")) or any(file.name.endswith(WEIGHT_SUFFIXES) for file in files)
 
 
 def _size(cache: CachedRepo) -> int:

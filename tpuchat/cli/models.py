@@ -116,7 +116,7 @@ def _known_folders(settings: Settings) -> list[str]:
 
 
 def _with_fit(models: list[LocalModel], wanted: EngineOptions) -> list[LocalModel]:
-    """Run the planner for each model, and record whether it fits and on how many chips."""
+    """Run the planner for each model, and record whether it fits and on how many chips. Refused ones go last."""
     load_backend_only_for(wanted.device)
     from tpuchat.engine.backends import detect
     from tpuchat.engine.loading import load_plan
@@ -132,4 +132,4 @@ def _with_fit(models: list[LocalModel], wanted: EngineOptions) -> list[LocalMode
             return replace(model, problem=plan.obstacle.cause.replace(model.path, "It"))
         return replace(model, fits=plan.fits, tp_size=plan.tp_size if plan.fits else None)
 
-    return [plan_for(model) for model in models]
+    return sorted(map(plan_for, models), key=lambda model: bool(model.problem))

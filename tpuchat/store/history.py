@@ -138,8 +138,18 @@ class History:
         return _chat(rows[0])
 
     def models(self) -> list[str]:
-        """Return every model that a saved chat has used."""
-        return [model for (model,) in self.rows("SELECT DISTINCT model FROM chats ORDER BY model")]
+        """Return the saved chats' models, except those that never began a reply, as one that was refused has not."""
+        # A chat may name an adapter as its model, or the folder of a run whose checkpoint was loaded.
+        query = """
+            SELECT name FROM (SELECT DISTINCT model AS name FROM chats) WHERE EXISTS (
+                SELECT 1 FROM chats
+                CROSS JOIN messages ON chat_id = chats.id
+                CROSS JOIN replies ON message_id = messages.id
+                WHERE model = name AND (
+                    instr(json_extract(CAST(replies.json AS TEXT), '$.setup.model') || '/', name || '/') = 1
+                    OR instr(json_extract(CAST(replies.json AS TEXT), '$.setup.adapter') || '/', name || '/') = 1))
+            ORDER BY name"""
+        return [model for (model,) in self.rows(query)]
 
     def rename(self, chat_id: str, title: str) -> None:
         self.rows("UPDATE chats SET title = ? WHERE id = ?", title, chat_id)

@@ -140,7 +140,7 @@ def test_each_refusal_of_the_hub_is_plain(hub, folder, monkeypatch):
     hub.shutdown()
     hub.server_close()
     assert "Cannot reach the Hub" in refusal(search_hub, "tiny")
-    assert [(one.model, one.complete) for one in local.find()] == [("team/tiny", False)]
+    assert local.find() == []  # Only its config was fetched.
 
 
 def test_search_follows_the_hubs_pages(hub, folder):
@@ -151,17 +151,26 @@ def test_search_follows_the_hubs_pages(hub, folder):
 
 
 @pytest.mark.slow
-def test_a_cancelled_download_resumes_and_is_then_listed_and_deleted(hub, tmp_path):
+def test_a_cancelled_download_resumes_and_is_then_listed_and_deleted(hub, tmp_path, monkeypatch):
     hub.add("team/big", tiny.save(tmp_path / "big", "llama", intermediate_size=24_000))
     hub.stall_after = 12 * 2**20
     with subprocess.Popen([*TPUCHAT, "models", "download", "team/big"]) as downloading:
         wait_for(lambda: any(part.stat().st_size > 2**20 for part in tmp_path.rglob("*.incomplete")))
         downloading.kill()
+    assert [(one.model, one.complete) for one in local.find()] == [("team/big", False)]
     hub.stall_after = None
     path = tpuchat_json("models", "download", "team/big")["path"]
     assert Path(path, "model.safetensors").read_bytes() == hub.repos["team/big"]["model.safetensors"]
     assert hub.served[-1][1] > 2**20
-    [listed] = tpuchat_json("models", "list", "--device", "cpu")
+    (tmp_path / "a-refused").mkdir()
+    (tmp_path / "a-refused/config.json").write_text('{"model_type": "vit"}')
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path)
+        listed, *in_folders = tpuchat_json("models", "list", "--device", "cpu")
+    assert [(Path(one["model"]).name, bool(one["problem"])) for one in in_folders] == [
+        ("big", False),
+        ("a-refused", True),
+    ]
     assert [listed[name] for name in ("model", "complete", "fits", "tp_size")] == ["team/big", True, True, 1]
     tpuchat("models", "delete", "team/big", stdin=b"n\n", status=130)
     assert Path(path).exists()
