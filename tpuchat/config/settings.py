@@ -23,8 +23,8 @@ _Options = TypeVar("_Options", bound=msgspec.Struct)
 class Settings:
     """Immutable layers of settings.
 
-    From highest priority to lowest, the layers are `chosen`, `inherited`, the model's section of `by_model`, `general`
-    and `fallback`.
+    From highest priority to lowest, the layers are `chosen`, `inherited`, the model's section of `by_model`,
+    `remembered`, `general` and `fallback`.
     """
 
     chosen: Values = field(default_factory=dict)  # Set in this run, by a flag or `/set`.
@@ -32,13 +32,14 @@ class Settings:
     by_model: dict[str, Values] = field(default_factory=dict)  # The config file's section for each model.
     inherited: Values = field(default_factory=dict)  # From a running engine or a continued chat.
     fallback: Values = field(default_factory=dict)  # A front end's own defaults.
+    remembered: Values = field(default_factory=dict)  # The last model used, and a theme that was picked in the app.
 
     @classmethod
     def load(cls, chosen: Values) -> Self:
         """Read the config file, and apply `chosen` on top of it."""
-        general, by_model = _read_config(paths.config_file())
-        # The last model used, and a theme picked in the app, override the config file's top level.
-        return cls({}, general | _remembered(), by_model).changed(chosen)
+        path = paths.config_file()
+        general, by_model = parse_config(read_text(path) if path.exists() else "", path)
+        return cls(general=general, by_model=by_model, remembered=_remembered()).changed(chosen)
 
     def changed(self, values: Values) -> Self:
         """Return a copy with `values` validated and set. A value of None unsets what was set in this run."""
@@ -68,12 +69,17 @@ class Settings:
         """Return a copy in which `values` override the config file, but not what was set in this run."""
         return replace(self, inherited=self.inherited | values)
 
+    def forgetting(self, name: str) -> Self:
+        """Return a copy without the remembered model or theme."""
+        return replace(self, remembered={key: value for key, value in self.remembered.items() if key != name})
+
     @property
     def values(self) -> Values:
         """All layers merged, with the names of models and files normalized."""
-        model = (self.general | self.inherited | self.chosen).get("model")
+        below, above = self.fallback | self.general | self.remembered, self.inherited | self.chosen
+        model = (below | above).get("model")
         model = model and model_key(model)
-        values = self.fallback | self.general | self.by_model.get(model or "", {}) | self.inherited | self.chosen
+        values = below | self.by_model.get(model or "", {}) | above
         for name, normalize in (("adapter", model_key), ("tokenizer", model_key), ("chat_template", _absolute)):
             values[name] = None if values.get(name) in (None, "", "off") else normalize(values[name])
         return values | {"model": model}
@@ -122,6 +128,13 @@ def remember(**values: str) -> None:
         paths.write_atomically(paths.remembered_file(), msgspec.json.encode(_remembered() | values))
 
 
+def forget(name: str) -> None:
+    """Drop the remembered model or theme, so that the config file's top level decides the next run's."""
+    if (values := _remembered()).pop(name, None) is not None:
+        with suppress(OSError):
+            paths.write_atomically(paths.remembered_file(), msgspec.json.encode(values))
+
+
 def _remembered() -> Values:
     try:
         values = msgspec.json.decode(paths.remembered_file().read_bytes(), type=dict[str, str])
@@ -130,12 +143,10 @@ def _remembered() -> Values:
     return {name: value for name, value in values.items() if name in fields.FIELDS}
 
 
-def _read_config(path: Path) -> tuple[Values, dict[str, Values]]:
-    """Return the config file's top-level values, and its section for each model."""
-    if not path.exists():
-        return {}, {}
+def parse_config(source: str, path: Path) -> tuple[Values, dict[str, Values]]:
+    """Return the top-level values of a config file's text, and its section for each model. Errors name `path`."""
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(source)
         sections = table.pop("models", {})
         if not isinstance(sections, dict) or not all(isinstance(section, dict) for section in sections.values()):
             fix = 'Write [models."Qwen/Qwen3-8B"].'
