@@ -119,7 +119,7 @@ class LoadedModel:
             self._lora_slots = hot_swap.LoraSlots(self.module, plan.adapter, plan.lora_scales)
         self._memory.weight_bytes = sum(local(weight).nbytes for weight in self.module.parameters())
         self.vocabulary = self._vocabulary_of(self._tokenizer)
-        self._sampling, notices = generation_defaults.sampling(self.module)
+        self._sampling, self._sampling_from_model, notices = generation_defaults.sampling(self.module)
         self.warmup = Warmup(self.module, self.backend, plan.plan.context, self.group, self.compiles, emit)
         self._swapped_layers = weights.swap_in_kernels(self.module) if plan.options.kernels else None
         if self._swapped_layers is not None:
@@ -178,6 +178,7 @@ class LoadedModel:
             hardware=load_plan.hardware,
             plan=plan,
             sampling=self._sampling,
+            sampling_from_model=self._sampling_from_model,
             loop="static" if runner else "generate",
             has_chat_template=bool(self.vocabulary.tokenizer.chat_template),
             vocabulary=self.module.get_input_embeddings().weight.shape[0],

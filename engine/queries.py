@@ -1,9 +1,12 @@
 """Answering clients' questions about the loaded model."""
 
+import dataclasses
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
+
+from msgspec.structs import replace
 
 from tpuchat.engine import compile_cache
 from tpuchat.engine.failures import failing_alone, fatal_on_error
@@ -13,6 +16,7 @@ from tpuchat.engine.inspect import logit_lens, tensor_stats, tokens
 from tpuchat.engine.loaded_model import LoadedModel
 from tpuchat.engine.loading import load_plan, weights
 from tpuchat.engine.sharding.tp_plan import WrongOutput
+from tpuchat.engine.sharding.verdicts import judge_styles
 from tpuchat.errors import Failure
 from tpuchat.protocol import queries
 from tpuchat.protocol.messages import Ask, Emit, Notice, Phase, Planned, Progress, Ready, Refused
@@ -66,6 +70,8 @@ class QueryHandler:
                 return watermark.detect(query.method, query.keys, query.ids, model.module.config)
             case queries.Replan():
                 return self._replan(query)
+            case queries.JudgeStyles():
+                return self._judge_styles(query)
             case queries.Reconfigure():
                 return self._reconfigure(query.options)
             case queries.CheckCacheInPlace():
@@ -110,6 +116,12 @@ class QueryHandler:
             return queries.Replanned(
                 None, failure.problem, failure.suggested_rules if isinstance(failure, WrongOutput) else {}
             )
+
+    def _judge_styles(self, query: queries.JudgeStyles) -> list[queries.StyleVerdict]:
+        loaded = self._model.load_plan
+        # The model's spec can depend on the number of ranks.
+        wanted = dataclasses.replace(loaded, options=replace(loaded.options, tp=query.tp))
+        return judge_styles(wanted.spec, wanted.hardware, wanted.options, query)
 
     def _run_on_every_rank(self, query: GroupQuery) -> Any:
         # After an error, the other ranks of a group may be waiting in a collective.

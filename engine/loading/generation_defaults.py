@@ -31,12 +31,13 @@ def eos_ids(model: Any, tokenizer: Any) -> list[int]:
     return sorted(ids)
 
 
-def sampling(model: Any) -> tuple[Sampling, list[str]]:
+def sampling(model: Any) -> tuple[Sampling, list[str], list[str]]:
     """The sampling settings of the model's generation config, with the defaults of generate() for the rest.
 
-    The notices that come with them name the values that no reply could use, which count as missing.
+    With them come the names of those that the generation config gives, and notices. The notices name the values that
+    no reply could use, which count as missing.
     """
-    config, settings, notices = model.generation_config, dict(_DEFAULTS_OF_GENERATE), []
+    config, settings, notices = model.generation_config, {}, []
     for name in _DEFAULTS_OF_GENERATE:
         key = "stop_strings" if name == "stop" else name
         if (value := getattr(config, key, None)) is None:
@@ -45,6 +46,9 @@ def sampling(model: Any) -> tuple[Sampling, list[str]]:
             settings[name] = FIELDS[name].parse(0 if (name, value) == ("top_k", -1) else value)  # vLLM's "keep all".
         except BadInput:
             notices.append(f"The model's generation config has {key} = {value!r}, which is not valid and is ignored.")
-    if not config.do_sample:
+    if config.do_sample is None:  # generate() is then greedy, whatever temperature the config gives.
+        settings.pop("temperature", None)
+    elif not config.do_sample:
         settings["temperature"] = 0.0
-    return Sampling(**settings), notices  # type: ignore[arg-type]
+    defaults = _DEFAULTS_OF_GENERATE | ({} if config.do_sample else {"temperature": 0.0})
+    return Sampling(**defaults | settings), list(settings), notices  # type: ignore[arg-type]

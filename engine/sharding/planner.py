@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tpuchat import text
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.sharding import memory, tp_plan
+from tpuchat.engine.sharding.cuts import cuts_for
 from tpuchat.engine.sharding.model_spec import ModelSpec
 from tpuchat.engine.sharding.snippet import loading_snippet
 from tpuchat.errors import BadInput
@@ -26,16 +27,16 @@ def make_plan(spec: ModelSpec, hardware: Hardware, options: EngineOptions) -> Pl
     sizes = hardware.tp_sizes if spec.default_rules else [size for size in hardware.tp_sizes if size == 1]
     if not sizes or (options.tp != "auto" and options.tp not in sizes):
         raise _invalid_size(spec, hardware, options, sizes)
-    tp_plan.normalize(spec, options.tp_rules)
+    overrides = tp_plan.normalize(spec, options.tp_rules)
     plans = {}
     for size in sizes:
         with suppress(tp_plan.WrongOutput):
             plans[size] = _plan_for(spec, hardware, size, context, options)
     fitting = [size for size, plan in plans.items() if plan.fits]
     if options.tp != "auto":
-        size, reason = options.tp, f"--tp {options.tp} was given"
+        size, reason = options.tp, "as you chose"
     elif backend_for(hardware).ranks_share_memory:
-        size, reason = sizes[0], "ranks on a CPU share its cores and memory"
+        size, reason = sizes[0], "since ranks on a CPU share its cores and memory"
     elif fitting:
         size, reason = fitting[0], f"the fewest on which the model and {context:,} tokens fit"
     else:
@@ -45,7 +46,13 @@ def make_plan(spec: ModelSpec, hardware: Hardware, options: EngineOptions) -> Pl
         plan = _with_longest_default_context(spec, hardware, plan, options)
     advice = "" if plan.fits else _advice(spec, hardware, options, plan, fitting)
     snippet = loading_snippet(spec, plan, overrides_of(plan))
+    plan = replace(plan, overrides=overrides, cuts=cuts_for(spec, styles_of(plan.rules), plan.tp_size))
     return replace(plan, reason=reason, valid_tp_sizes=list(plans), advice=advice, snippet=snippet)
+
+
+def trial_plan(spec: ModelSpec, hardware: Hardware, options: EngineOptions, ranks: int) -> Plan:
+    """Plan for this many ranks, with the same rules and verdict as `make_plan`, and without its slower details."""
+    return _plan_for(spec, hardware, ranks, _context(spec, options.context), options)
 
 
 def require_fit(plan: Plan) -> None:

@@ -7,17 +7,16 @@ from tpuchat.engine.sharding import valid_layouts, whole_weights
 from tpuchat.engine.sharding.model_spec import ModelSpec
 from tpuchat.engine.sharding.valid_layouts import Styles
 from tpuchat.errors import BadInput, nearest
+from tpuchat.protocol.parallel_styles import MEANINGS
 from tpuchat.protocol.records import Rule
 
 Rules = dict[str, Rule]
 _ROW_SPLITS = ("embedding_rowwise", "colwise_gather_output", "colwise_rep")
-_MEANINGS = {
-    "colwise": "Each rank computes its own share of the outputs",
-    "rowwise": "Each rank takes its own share of the inputs, and the results are summed",
-    "colwise_gather_output": "Each rank computes a share of the outputs, which are then gathered",
-    "rowwise_split_input": "The full input is split among the ranks, and the results are summed",
-    "embedding_rowwise": "Each rank holds a share of the vocabulary",
-    "replicated_with_grad_allreduce": "Replicated on every rank",
+_WHY_MISPLACED = {
+    "colwise": "colwise would leave the output of {name} split in a way that the next step does not expect",
+    "rowwise": "rowwise needs an input that is already split to match, and {name} does not get one",
+    "unit_colwise": "unit_colwise is only for the keys and values of plain attention",
+    "packed_colwise": "packed_colwise is only for a gate and an up projection that are fused into one weight",
 }
 
 
@@ -27,7 +26,7 @@ class WrongOutput(BadInput):
     def __init__(self, cause: str, suggested_rules: Styles) -> None:
         flags = " ".join(f"--tp-rule '{pattern}={style}'" for pattern, style in suggested_rules.items())
         super().__init__(f"These rules would give wrong output: {cause}.", f"The nearest valid choice is {flags}")
-        self.suggested_rules = suggested_rules
+        self.why, self.suggested_rules = cause, suggested_rules
 
 
 def resolve(spec: ModelSpec, ranks: int, overrides: Styles) -> Rules:
@@ -36,7 +35,7 @@ def resolve(spec: ModelSpec, ranks: int, overrides: Styles) -> Rules:
     if ranks == 1:
         return {}
     rules = {
-        pattern: Rule(style, "default", _MEANINGS.get(style, "The model's own plan"))
+        pattern: Rule(style, "default", MEANINGS.get(style, "The model's own plan"))
         for pattern, style in spec.default_rules.items()
     }
     for pattern, why in spec.unsplittable_blocks.items():
@@ -96,16 +95,35 @@ def _resolve_block(spec: ModelSpec, block: str, ranks: int, wanted: Styles) -> R
         fix = fixes[0] if fixes else all_closed
         if not fixes and block not in block_overrides and styles.get(block) == valid_layouts.LOCAL_GROUPS:
             del fix[block]
-        why = (
-            obstacle if obstacle and not usable else f"in {block}, one weight's sharding does not match the next one's"
-        )
-        raise WrongOutput(why, {pattern: style for pattern, style in fix.items() if styles.get(pattern) != style})
+        changes = {pattern: style for pattern, style in fix.items() if styles.get(pattern) != style}
+        raise WrongOutput(_why_wrong(spec, block, layouts, block_overrides, changes), changes)
     reason = base.reason or "Required by unit_colwise"
     return {
         pattern: Rule(style, "user", "Your override") if pattern in block_overrides else Rule(style, "auto", reason)
         for pattern, style in styles.items()
         if pattern in block_overrides or style != spec.default_rules.get(pattern)
     }
+
+
+def _why_wrong(
+    spec: ModelSpec, block: str, layouts: list[valid_layouts.Layout], overrides: Styles, changes: Styles
+) -> str:
+    """Say why a block's overrides are in no usable layout. `changes` are the rules that would put that right."""
+    for pattern, style in valid_layouts.open_styles(spec, overrides, block).items():
+        having_it = [layout for layout in layouts if layout.styles.get(pattern) == style]
+        if not having_it:
+            why = _WHY_MISPLACED.get(style, "{style} is not known to be right for {name}")
+            return why.format(style=style, name=_short(pattern))
+        if all(layout.obstacle for layout in having_it):
+            return having_it[0].obstacle
+    if others := [_short(pattern) for pattern in changes if pattern not in overrides]:
+        return f"{', '.join(map(_short, overrides))} would not match the sharding of {', '.join(others)}"
+    obstacles = (layout.obstacle for layout in layouts if layout.obstacle)
+    return next(obstacles, f"in {block}, one weight's sharding does not match the next one's")
+
+
+def _short(pattern: str) -> str:
+    return pattern.rpartition(".")[2]
 
 
 def _resolve_tied_weights(spec: ModelSpec, rules: Rules, wanted: Styles) -> Rules:

@@ -25,6 +25,23 @@ class Replanned(Struct, frozen=True):
     nearest_rules: dict[str, str] = {}  # Rules that would fix the problem.
 
 
+class JudgeStyles(_Query):
+    """Try each style that suits `pattern` on top of these overrides. Answered by a list of StyleVerdict."""
+
+    tp: int
+    rules: dict[str, str]
+    pattern: str
+
+
+class StyleVerdict(Struct, frozen=True):
+    """What the planner makes of one style for one pattern."""
+
+    style: str
+    refusal: str = ""  # Why it would be refused. Empty if it would load.
+    companions: dict[str, str] = {}  # Rules for other patterns, with which a refused style would load.
+    weight_bytes_per_rank: int = 0  # All of the weights on the fullest rank, if it would load by itself.
+
+
 class Tokenize(_Query):
     """Split text into tokens. Answered by a list of Piece."""
 
@@ -113,6 +130,8 @@ class Reconfigure(_Query):
     options: EngineOptions
 
 
-Query = Replan | Tokenize | ExplainPrompt | MeasureTensor | Lens | Detect | CheckCacheInPlace | Reconfigure
+Query = (
+    Replan | JudgeStyles | Tokenize | ExplainPrompt | MeasureTensor | Lens | Detect | CheckCacheInPlace | Reconfigure
+)
 # These queries are queued with the replies, because they use the chips or briefly set torch's default dtype.
 WAIT_THEIR_TURN = (MeasureTensor, Lens, CheckCacheInPlace, Reconfigure)

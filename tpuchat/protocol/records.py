@@ -99,6 +99,22 @@ class Rule(Struct, frozen=True):
     bytes_per_rank: int = 0
 
 
+class Cut(Struct, frozen=True, kw_only=True):
+    """How a plan divides the weight of one pattern among the ranks."""
+
+    kind: str  # "linear", "embedding", "experts", "parameter" or "other".
+    shape: list[int] = []  # Of the whole weight, as it is stored. Empty for a module with no weight of its own.
+    axis: int | None = None  # The axis that is cut. None if every rank holds the whole weight.
+    # The size of each piece along that axis. With fewer pieces than ranks, neighbouring ranks hold the same piece.
+    sizes: list[int] = []
+    packed: bool = False  # Whether the weight is two halves, and each piece takes an equal part of both.
+    head_size: int = 0  # The size of an attention head, if that axis is made of them.
+    holds_kv_heads: bool = False
+    layers: int = 1  # How many layers have this weight.
+    bytes: int = 0  # Of the whole weight in all of those layers. It is zero for an output layer that is tied.
+    bytes_per_rank: int = 0  # What rank 0 holds of that.
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     """How a model is sharded across ranks, and how much memory that takes."""
 
@@ -116,6 +132,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     weight_bytes_per_rank: list[int]
     cache_bytes_per_rank: list[int]  # Of one copy.
     rules: dict[str, Rule]
+    overrides: dict[str, str] = {}  # The user's rules by their full patterns. On one rank they have no effect.
+    cuts: dict[str, Cut] = {}  # For each rule, and for each layer that could have one, in the model's order.
     cache_copies: int = 1  # It is 2 where a step cannot update the cache in place.
     advice: str = ""  # What would make it fit.
     snippet: str = ""  # Python that loads the model this way.
@@ -168,7 +186,8 @@ class Loaded(Struct, frozen=True, kw_only=True):
     setup: Setup
     hardware: Hardware
     plan: Plan  # With shapes and bytes read back from the loaded ranks.
-    sampling: Sampling  # The model's own defaults.
+    sampling: Sampling  # The model's own defaults, and those of generate() for the rest.
+    sampling_from_model: list[str] = []  # The names of those that the model's generation config gives.
     loop: Literal["static", "generate"]
     has_chat_template: bool
     vocabulary: int

@@ -11,6 +11,8 @@ from tpuchat.chips import GIB
 from tpuchat.engine.loading import hf_config, weights
 from tpuchat.engine.sharding import tp_plan
 from tpuchat.engine.sharding.model_spec import ModelSpec
+from tpuchat.engine.sharding.verdicts import judge_styles
+from tpuchat.protocol.queries import JudgeStyles
 
 GLM, MOE, QWEN = (ROOT / "tests/fixtures" / name for name in ("glm-4-9b", "qwen3-30b-a3b", "qwen3-8b"))
 GUIDE = {f"layers.*.self_attn.{name}_proj": "replicated_with_grad_allreduce" for name in "qkvo"}
@@ -99,6 +101,28 @@ def test_a_model_that_cannot_fit_is_refused_before_the_download(hub):
 )
 def test_a_bad_override_is_refused_with_the_nearest_valid_choice(options, message):
     assert message in refusal(lambda: prepare(GLM, "v6e", **{"tp": 4} | options).plan)
+
+
+def test_the_verdict_on_each_style_is_the_one_that_a_load_would_get():
+    prepared, pattern = prepare(GLM, "v5e", tp=4), f"{ATTENTION}.k_proj"
+    query = JudgeStyles(4, {}, pattern)
+    verdicts = {one.style: one for one in judge_styles(prepared.spec, prepared.hardware, prepared.options, query)}
+    assert [style for style, verdict in verdicts.items() if not verdict.refusal] == ["unit_colwise"]
+    assert verdicts["colwise"].refusal == "32 heads and 2 KV heads do not divide among 4 ranks"
+    for style, verdict in verdicts.items():
+        if verdict.refusal:
+            assert verdict.refusal in refusal(prepared.planned, tp_rules={pattern: style})
+    fixed = prepared.planned(tp_rules={pattern: "replicate"} | verdicts["replicate"].companions)
+    assert (fixed.rules[pattern].style, fixed.reason) == ("replicate", "as you chose")
+
+
+def test_a_plan_says_how_each_weight_is_cut(saved):
+    cuts = prepare(MOE, "v6e", tp=8).plan.cuts
+    keys, experts = cuts[f"{ATTENTION}.k_proj"], cuts["model.layers.*.mlp.experts.gate_up_proj"]
+    assert (keys.axis, keys.sizes, keys.head_size, keys.layers) == (0, [128] * 4, 128, 48)
+    assert (experts.shape, experts.axis, experts.sizes, experts.packed) == ([128, 1536, 2048], 1, [192] * 8, True)
+    tied = prepare(saved("qwen3"), tp=4).plan.cuts["lm_head"]
+    assert (tied.sizes, tied.bytes) == ([63, 63, 63, 61], 0)
 
 
 def is_proven(styles, heads, kv_heads, ranks):
