@@ -30,7 +30,7 @@ async def test_the_quick_screens_open_in_every_theme(warm, theme, monkeypatch):
             "f1": "Recall",
             "f2": "Latest reply",
             "f5": "Tokenizer",
-            "f6": "as loaded",
+            "f6": "Running this plan",
             "f7": "top_k",
             "f9": "The engine's log",
         }.items():

@@ -74,14 +74,14 @@ def _print(plan: Plan) -> None:
 
 
 def _print_rules(plan: Plan) -> None:
-    """Each rule that the planner chose is numbered with the footnote that gives its reason."""
+    """Each repair is numbered with the footnote that gives its reason."""
     reasons = dict.fromkeys(rule.reason for rule in plan.rules.values() if rule.source == "auto")
-    marks = {reason: f"auto {number}" for number, reason in enumerate(reasons, 1)}
+    marks = {reason: f"repair {number}" for number, reason in enumerate(reasons, 1)}
     rows = [
         (
             pattern,
             rule.style,
-            marks.get(rule.reason, rule.source),
+            marks.get(rule.reason, "override" if rule.source == "user" else "default"),
             text.shape(rule.shard_shape),
             text.size(rule.bytes_per_rank),
         )
