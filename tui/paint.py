@@ -119,7 +119,3 @@ def sparkline(values: Sequence[float], width: int) -> str:
     peaks = [max(values[cell * len(values) // cells : (cell + 1) * len(values) // cells]) for cell in range(cells)]
     top = max(peaks, default=0) or 1
     return "".join(_LEVELS[round(peak / top * (len(_LEVELS) - 1))] for peak in peaks)
-
-
-def short_model(model: str | None) -> str:
-    return (model or "").rpartition("/")[2]

@@ -1,6 +1,5 @@
 """The words, rows and memory bars of the Sharding screen."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from textual.content import Content
@@ -9,13 +8,9 @@ from tpuchat import text
 from tpuchat.protocol.parallel_styles import meaning
 from tpuchat.protocol.records import Cut, Plan
 from tpuchat.session.plan_draft import PlanDraft
+from tpuchat.tui.dashboard.overrides import SOURCES
 from tpuchat.tui.paint import MUTED, bar, chip_colour, columns, key_values, plain, stacked_bar
 
-_SOURCES = {
-    "default": ("default", MUTED),
-    "auto": ("repair", "$text-secondary"),
-    "user": ("override", "bold $text-warning"),
-}
 _ORIGINS = {"default": "This is the model's default.", "auto": "A repair by tpuchat:", "user": "This is your override."}
 _LEAST_SHARE_TO_SEE = 0.1  # Below this share of a chip's memory, the bars are magnified.
 _WIDE = 116
@@ -27,13 +22,6 @@ def short_name(pattern: str) -> str:
 
 def describe_rules(styles: dict[str, str]) -> str:
     return ", ".join(f"{pattern.rpartition('.')[2]}={style}" for pattern, style in styles.items())
-
-
-def rule_counts(plan: Plan) -> Content:
-    """Count the overrides and the repairs, as in "1 override, 3 repairs"."""
-    sources = Counter(rule.source for rule in plan.rules.values())
-    counted = [(sources[source], *_SOURCES[source]) for source in ("user", "auto") if sources[source]]
-    return plain(", ").join(plain(text.plural(count, noun), style) for count, noun, style in counted)
 
 
 def most_telling(plan: Plan) -> str:
@@ -62,7 +50,7 @@ def rows(plan: Plan, width: int) -> list[Content]:
         cells = [
             plain(name if names.count(name) == 1 else pattern.removeprefix("model.")),
             plain(rule.style) if rule else plain("whole", MUTED),
-            plain(*_SOURCES[rule.source]) if rule else plain("none", MUTED),
+            plain(*SOURCES[rule.source]) if rule else plain("none", MUTED),
         ]
         if width >= _WIDE:
             share = bar(size / largest, widths[-1] - 12) if size else plain("")
@@ -76,7 +64,7 @@ def rows(plan: Plan, width: int) -> list[Content]:
 def notes(plan: Plan, pattern: str) -> list[Content]:
     """Return paragraphs that say what a pattern's style does, and where its rule comes from."""
     if rule := plan.rules.get(pattern):
-        origin = plain(_ORIGINS[rule.source], _SOURCES[rule.source][1])
+        origin = plain(_ORIGINS[rule.source], SOURCES[rule.source][1])
         reason = rule.reason[0].lower() + rule.reason[1:] if rule.source == "auto" and rule.reason else ""
         paragraphs = [plain(meaning(rule.style)), origin + plain(f" {reason}." if reason else "")]
     elif plan.tp_size == 1:

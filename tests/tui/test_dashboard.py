@@ -163,7 +163,7 @@ def test_an_unexpected_compile_gives_its_cause_at_any_width():
 
 def test_overrides_are_listed_and_stay_in_a_narrow_status_line():
     engine = engine_after(*events_of(), m.Progress(m.Phase.LOADING, "Loading weights", 3, 9))
-    assert [line.plain.split() for line in overrides.draw(engine, 40)[1:3]] == [
+    assert [line.plain.split() for line in overrides.draw(engine.plan, 40)[1:3]] == [
         ["lm_head", "→", "replicate", "override"],
         ["k_proj", "→", "unit_colwise", "repair"],
     ]
@@ -197,5 +197,5 @@ def test_the_steps_of_a_start_are_ticked_off_in_order():
 def test_no_section_is_wider_than_its_room(hardware):
     engine = engine_after(*events_of(**hardware), compiled("decode", 1), compiled("graph", 0, unexpected=True))
     for width in range(36, 140, 7):
-        lines = [*chips.draw(engine, width), *compiles.draw(engine, width, 5, 5), *overrides.draw(engine, width)]
+        lines = [*chips.draw(engine, width), *compiles.draw(engine, width, 5, 5), *overrides.draw(engine.plan, width)]
         assert max(line.cell_length for line in lines) <= width

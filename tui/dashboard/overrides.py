@@ -1,40 +1,39 @@
 """Lists the rules of the tp_plan that differ from the model's own: the user's overrides and the planner's repairs."""
 
+from collections import Counter
+from typing import Final
+
 from textual.content import Content
 
-from tpuchat.client.engine_state import EngineState
-from tpuchat.protocol.records import Rule
+from tpuchat.protocol.records import Plan
 from tpuchat.text import plural
 from tpuchat.tui.paint import MUTED, clickable, plain, section, spread
 
-_KINDS = {"user": ("override", "$text-warning"), "auto": ("repair", "$text-secondary")}
-_OPEN_SHARDING = "app.show_page('sharding')"
+SOURCES = {  # The word and the style for each place that a rule can come from.
+    "user": ("override", "$text-warning"),
+    "auto": ("repair", "$text-secondary"),
+    "default": ("default", MUTED),
+}
+_CHANGES: Final = ("user", "auto")
+OPEN_SHARDING = "app.show_page('sharding')"
 
 
-def counts(engine: EngineState) -> Content:
+def counts(plan: Plan) -> Content:
     """Count them, as in "1 override, 2 repairs". The result is empty if there are none."""
-    sources = [rule.source for _, rule in _changed_rules(engine)]
-    parts = [
-        plain(plural(sources.count(source), noun), style)
-        for source, (noun, style) in _KINDS.items()
-        if source in sources
-    ]
-    return clickable(Content(", ").join(parts), _OPEN_SHARDING)
+    numbers = Counter(rule.source for rule in plan.rules.values())
+    found = [(numbers[source], *SOURCES[source]) for source in _CHANGES if numbers[source]]
+    return plain(", ").join(plain(plural(number, noun), style) for number, noun, style in found)
 
 
-def draw(engine: EngineState, width: int) -> list[Content]:
-    if not (plan := engine.plan):
+def draw(plan: Plan | None, width: int) -> list[Content]:
+    if not plan:
         return []
     if plan.tp_size == 1:
         return [section("tp_plan", "not sharded", width)]
-    lines = [section("tp_plan", counts(engine).plain or "the model's own", width)]
-    for pattern, rule in _changed_rules(engine):
-        name, (kind, style) = pattern.rpartition(".")[2], _KINDS[rule.source]
-        change = plain(name) + plain(" → ", MUTED) + plain(rule.style)
-        lines.append(clickable(spread(change, plain(kind, style), width), _OPEN_SHARDING))
+    lines = [section("tp_plan", counts(plan).plain or "the model's own", width)]
+    for source in _CHANGES:
+        for pattern, rule in plan.rules.items():
+            if rule.source == source:
+                change = plain(pattern.rpartition(".")[2]) + plain(" → ", MUTED) + plain(rule.style)
+                lines.append(clickable(spread(change, plain(*SOURCES[source]), width), OPEN_SHARDING))
     return lines
-
-
-def _changed_rules(engine: EngineState) -> list[tuple[str, Rule]]:
-    rules = engine.plan.rules if engine.plan else {}
-    return [(pattern, rule) for source in _KINDS for pattern, rule in rules.items() if rule.source == source]

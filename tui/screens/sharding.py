@@ -13,7 +13,7 @@ from tpuchat.protocol.records import Plan
 from tpuchat.session.plan_draft import PlanDraft
 from tpuchat.tui import plan_text
 from tpuchat.tui.paint import MUTED, plain
-from tpuchat.tui.screens.dialogs import AskText
+from tpuchat.tui.screens.dialogs import AskPath, AskText
 from tpuchat.tui.screens.editing_page import EditingPage
 from tpuchat.tui.screens.style_picker import StylePicker
 from tpuchat.tui.widgets import cut_picture
@@ -147,7 +147,7 @@ class ShardingScreen(EditingPage):
             snippet = (await self._draft.settled()).snippet
             self.chat_app.copy(snippet)
             if self.is_open and self.is_current:
-                dialog = AskText("The Python that loads this plan was copied. Also save it as", _SCRIPT)
+                dialog = AskPath("The Python that loads this plan was copied. Also save it as", _SCRIPT)
                 self.app.push_screen(dialog, lambda name: self.change(partial(write, name, snippet)) if name else None)
 
         self.change(export)

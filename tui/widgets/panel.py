@@ -26,7 +26,7 @@ class Panel(LiveLines):
         engine = self._session.engine
         return spaced(
             [*chips.draw(engine, width), *_remarks(engine, width)],
-            overrides.draw(engine, width),
+            overrides.draw(engine.plan, width),
             compiles.draw(engine, width, _SOME_ROWS, _FEW_ROWS),
             reply.draw(self._session, width),
         )
@@ -44,9 +44,9 @@ class WidePanel(Panel):
         left = width - right - _GAP
         if left < max(chips.least_width(engine), _NARROWEST_COLUMN):
             top = [*chips.draw(engine, width, detailed), *_remarks(engine, width)]
-            return spaced(top, timeline, overrides.draw(engine, width), reply.draw(self._session, width))
+            return spaced(top, timeline, overrides.draw(engine.plan, width), reply.draw(self._session, width))
         tiles = [*chips.draw(engine, left, detailed), *_remarks(engine, left)]
-        beside = spaced(reply.draw(self._session, right), overrides.draw(engine, right))
+        beside = spaced(reply.draw(self._session, right), overrides.draw(engine.plan, right))
         return spaced(side_by_side([(tiles, left), (beside, right)], _GAP), timeline)
 
 

@@ -4,7 +4,7 @@ from textual.content import Content
 
 from tpuchat.session.plan_draft import PlanDraft
 from tpuchat.session.session import Session
-from tpuchat.tui import plan_text
+from tpuchat.tui.dashboard import overrides
 from tpuchat.tui.paint import MUTED, bar, clickable, plain, spread
 from tpuchat.tui.widgets.lines import Lines
 
@@ -69,4 +69,4 @@ class PlanHeader(Lines):
             return plain("")
         model = plain(self._session.names.short(plan.model), "bold")
         line = model + plain(f" on {plan.tp_size} × {plan.hardware}") + plain(f", {plan.reason}", MUTED)
-        return spread(line, plan_text.rule_counts(plan), width)
+        return spread(line, overrides.counts(plan), width)

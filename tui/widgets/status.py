@@ -3,7 +3,7 @@
 from textual.content import Content
 
 from tpuchat.protocol.messages import Phase
-from tpuchat.protocol.records import Reply
+from tpuchat.protocol.records import Hardware, Plan, Reply
 from tpuchat.session.session import Session
 from tpuchat.tui.dashboard import overrides
 from tpuchat.tui.dashboard.reply import NEARLY_FULL, context_used, latest, speed
@@ -42,7 +42,10 @@ class StatusLine(LiveLines):
 
     def _figures(self) -> dict[str, Content]:
         engine, reply = self._session.engine, latest(self._session)
-        figures = {"thinking": self._thinking(reply), "overrides": overrides.counts(engine), "chips": self._chips()}
+        figures = {"thinking": self._thinking(reply)}
+        if engine.placed and engine.plan:
+            figures["overrides"] = clickable(overrides.counts(engine.plan), overrides.OPEN_SHARDING)
+            figures["chips"] = clickable(plain(_chips(engine.placed.hardware, engine.plan)), "app.show_page('chips')")
         if engine.loaded:
             if reply and (tokens_per_s := speed(reply)):
                 figures["speed"] = plain(f"{tokens_per_s:.0f} tok/s")
@@ -52,14 +55,6 @@ class StatusLine(LiveLines):
             elif reply:
                 figures["context"] = plain(f"context {share:.0%}")
         return {name: figure for name, figure in figures.items() if figure}
-
-    def _chips(self) -> Content:
-        engine = self._session.engine
-        if not (engine.placed and (plan := engine.plan)):
-            return Content("")
-        name = engine.placed.hardware.name.removeprefix("TPU ").removeprefix("NVIDIA ")
-        chips = name if name == "CPU" and plan.tp_size == 1 else f"{plan.tp_size} × {name}"
-        return clickable(plain(f"{chips} {plan.quantize}" if plan.quantize else chips), "app.show_page('chips')")
 
     def _thinking(self, reply: Reply | None) -> Content:
         """Show the thinking setting. Once a reply has been written with it, show what the template made of it."""
@@ -85,6 +80,12 @@ class StatusLine(LiveLines):
         ready = plain("● Ready, completion mode" if self._session.is_in_completion_mode else "● Ready", "$text-success")
         left = len(engine.warm_up.pending)
         return ready + plain(f", {left} to compile", MUTED) if left else ready
+
+
+def _chips(hardware: Hardware, plan: Plan) -> str:
+    name = hardware.name.removeprefix("TPU ").removeprefix("NVIDIA ")
+    chips = name if hardware.device == "cpu" and plan.tp_size == 1 else f"{plan.tp_size} × {name}"
+    return f"{chips} {plan.quantize}" if plan.quantize else chips
 
 
 def _joined(figures: dict[str, Content]) -> Content:
