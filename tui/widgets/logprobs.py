@@ -14,7 +14,7 @@ from tpuchat.session import detection
 from tpuchat.session.wording import describe_detection
 from tpuchat.store.history import Message
 from tpuchat.tui.paint import MUTED, bar, plain, stack, token
-from tpuchat.tui.screens.lens import LensScreen
+from tpuchat.tui.widgets.lens import LensScreen
 from tpuchat.tui.widgets.flow import TokenFlow
 
 if TYPE_CHECKING:
