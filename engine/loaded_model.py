@@ -138,6 +138,7 @@ class LoadedModel:
         self._lora_slots = None
         del self.module, self.warmup
         torch.compiler.reset()  # Dynamo's graphs would keep the old tensors alive.
+        self.compiles.expect_again()
         gc.collect()
         return base
 

@@ -30,7 +30,7 @@ def run_on_this_rank(model: LoadedModel, query: GroupQuery) -> Any:
         return tensor_stats.measure(model.module, query.name, model.group)
     context = model.description.setup.context
     with model.backend.running_the_model():
-        return logit_lens.logits_by_layer(model.module, query.ids, model.backend, context, model.compiles)
+        return logit_lens.logits_by_layer(model.module, query, model.backend, context, model.compiles)
 
 
 class QueryHandler:

@@ -12,23 +12,24 @@ from tpuchat.engine.decoder_layers import decoder_layers
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.errors import Failure
-from tpuchat.protocol.queries import LayerGuess
+from tpuchat.protocol.queries import LayerGuess, Lens
 from tpuchat.protocol.records import Alternative
 
 _LENS_ALTERNATIVES = 4
 
 
-def logits_by_layer(model: Any, ids: list[int], backend: Backend, context: int, compiles: CompileLog) -> Tensor:
-    """Return the logits [layers, vocabulary] after `ids`, from a forward pass that never touches the chat's cache.
+def logits_by_layer(model: Any, query: Lens, backend: Backend, context: int, compiles: CompileLog) -> Tensor:
+    """Return the logits [layers, vocabulary] after the ids, from a forward pass that never touches the chat's cache.
 
     Each layer's state is written over the last layer's output, so the model's own norm, head and scaling finish it.
     """
     layers = decoder_layers(model)
     if layers is None:
         raise Failure("The logit lens cannot find this model's layers.")
+    ids = query.ids
     length = max(len(ids), len(layers))
     if backend.compiles_eager_ops:  # Pad to a power of two, to compile few lengths. No earlier token sees the padding.
-        length = max(length, min(context, 2 ** math.ceil(math.log2(length))))
+        length = max(length, min(context, 2 ** math.ceil(math.log2(max(length, query.pad_to)))))
     place = torch.tensor([len(ids) - 1]).to(model.device)
     states: list[Tensor] = []
 
@@ -41,7 +42,7 @@ def logits_by_layer(model: Any, ids: list[int], backend: Backend, context: int, 
         return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
 
     with ExitStack() as stack:
-        stack.enter_context(compiles.expected("lens", f"{length} tokens", "The logit lens"))
+        stack.enter_context(compiles.expected_once("lens", f"{length} tokens", "The logit lens"))
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(collect))
         padded = torch.tensor([ids + [0] * (length - len(ids))]).to(model.device)

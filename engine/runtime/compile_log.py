@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,6 +61,7 @@ class CompileLog:
         self._finished: deque[tuple[float, Compile]] = deque(maxlen=_COMPILES_KEPT)
         self._open: list[OpenCompile] = []  # Others may begin and end while one runs in the background.
         self._reported = Counts(0, 0, 0, 0)  # What `none_expected` need not report.
+        self._done_once: set[tuple[str, str]] = set()
 
     def since(self, moment: float) -> list[Compile]:
         return [compile for finished_at, compile in self._finished if finished_at >= moment]
@@ -99,6 +100,17 @@ class CompileLog:
             yield
         finally:
             self.end(compile)
+
+    @contextmanager
+    def expected_once(self, kind: str, shape: str, reason: str) -> Iterator[None]:
+        """Report eager work as a compile only the first time that it runs in this shape."""
+        with nullcontext() if (kind, shape) in self._done_once else self.expected(kind, shape, reason):
+            yield
+        self._done_once.add((kind, shape))
+
+    def expect_again(self) -> None:
+        """Note that the model has changed, so work that has run before will compile again."""
+        self._done_once.clear()
 
     @contextmanager
     def none_expected(self, doing: str) -> Iterator[None]:

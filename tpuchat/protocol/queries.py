@@ -89,6 +89,7 @@ class Lens(_Query):
 
     ids: list[int]
     chosen_id: int
+    pad_to: int = 0  # Where each length compiles, `ids` are padded to at least this, so that queries share a program.
 
 
 class LayerGuess(Struct, frozen=True):

@@ -15,6 +15,7 @@ from tests.support.tiny import assert_greedy
 from tests.tpu_sim import HAS_LIBTPU
 from tpuchat import chips
 from tpuchat.protocol.queries import CheckCacheInPlace, LayerGuess, Lens, MeasureTensor, TensorStats
+from tpuchat.session.lens import layers_at
 
 pytestmark = pytest.mark.slow
 ON_TPU = {"device": "auto", "dtype": "float32", "compile": "always", "context": 512, "max_new_tokens": 12}
@@ -46,7 +47,7 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
 
         for length in (33, 40, 60):
             assert_greedy(await chat.say(tiny.words(length, seed=length)), saved("qwen3"))
-        chat.edit(chat.conversation.branch[2], tiny.words(150))
+        chat.edit(chat.conversation.branch[2], tiny.words(170))
         assert_greedy(await chat.finished(chat.conversation.branch[-1]), saved("qwen3"))
         assert tpu.take_counts()["compile"] == 0
 
@@ -65,10 +66,13 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
 
         stats = await chat.client.ask(MeasureTensor("model.norm.weight"), TensorStats)
         assert (stats.count, stats.mean) == (48, 1)
-        layers = await chat.client.ask(Lens(sampled.prompt_token_ids, sampled.token_ids[0]), list[LayerGuess])
-        assert layers[-1].chosen_logprob == pytest.approx(sampled.logprobs[0].logprob, abs=1e-3)
+        assert len(sampled.prompt_token_ids) < 256 < len(sampled.prompt_token_ids) + 49
+        for index in (0, 49):  # The lens compiles once for a reply, even if its tokens lie across a power of two.
+            tpu.take_counts()
+            layers = await layers_at(chat, chat.conversation.branch[-1], index)
+            assert layers[-1].chosen_logprob == pytest.approx(sampled.logprobs[index].logprob, abs=1e-3)
+        assert tpu.take_counts()["compile"] == 0
         assert [one.kind for one in chat.engine.compiles[len(warm_up) :]] == ["lens"]
-        tpu.take_counts()
         again = await chat.finished(chat.regenerate())
         assert (again.token_ids, again.cached_tokens) == (sampled.token_ids, len(again.prompt_token_ids) - 1)
         assert tpu.take_counts()["compile"] == 0
