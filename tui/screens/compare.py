@@ -1,85 +1,96 @@
 """The screen that shows the result of `/compare`."""
 
-import math
+from typing import TYPE_CHECKING, cast
 
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import Horizontal, Vertical, VerticalScroll
-from textual.content import Content
+from textual.containers import Horizontal
 from textual.screen import Screen
 from textual.widgets import Footer, Static
 
 from tpuchat.session.compare import Comparison, Side
-from tpuchat.text import plural
-from tpuchat.tui.paint import MUTED, heading, plain, stack, token
-from tpuchat.tui.widgets.flow import TokenFlow
+from tpuchat.tui.paint import heading, plain, spread
+from tpuchat.tui.probability import BANDS
+from tpuchat.tui.widgets.compare_side import SideView
+from tpuchat.tui.widgets.status import StatusLine
+from tpuchat.tui.widgets.tabs import CHAT, TabStrip
+
+if TYPE_CHECKING:
+    from tpuchat.tui.app import ChatApp
+
+_TITLE_MARGIN = 6  # The cells of a box's top edge that its title cannot use.
 
 
-class CompareScreen(Screen[Side]):
+class CompareScreen(Screen[Side | None]):
     """Shows two replies side by side, and returns the side that the user chooses to continue from."""
 
     DEFAULT_CLASSES = "page"
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (20, "-medium"), (36, "-tall")]
+    DEFAULT_CSS = """
+    CompareScreen {
+        .labels { height: auto; max-height: 30%; }
+        .labels Static { width: 1fr; padding: 0 2; }
+        Chart, StatsBox { display: none; }
+        &.-tall Chart, &.-tall StatsBox { display: block; }
+        &.-short CandidateList { display: none; }
+    }
+    """
     BINDINGS = [
-        Binding("1,escape", "keep(1)", "Keep the left", key_display="1"),
-        Binding("2", "keep(2)", "Keep the right"),
-        Binding("up", "scroll(-1)", "Scroll", key_display="↑↓"),
-        Binding("down", "scroll(1)", show=False),
-        Binding("pageup", "scroll(-10)", show=False),
-        Binding("pagedown", "scroll(10)", show=False),
+        Binding("1,escape", "keep(0)", "Keep the left", key_display="1"),
+        Binding("2", "keep(1)", "Keep the right"),
+        Binding("up", "scroll_both('up')", "Scroll", key_display="↑↓"),
+        Binding("down", "scroll_both('down')", show=False),
+        Binding("pageup", "scroll_both('page_up')", show=False),
+        Binding("pagedown", "scroll_both('page_down')", show=False),
+        Binding("home", "scroll_both('home')", show=False),
+        Binding("end", "scroll_both('end')", show=False),
     ]
 
     def __init__(self, comparison: Comparison) -> None:
         super().__init__()
         self._comparison = comparison
+        self._views = (SideView(comparison, is_first=True), SideView(comparison, is_first=False))
+        self._heading = Static(id="heading")
+        self._labels = Horizontal(*(Static(heading(view.side.label)) for view in self._views), classes="labels")
 
     def compose(self) -> ComposeResult:
-        first, second = self._comparison.first, self._comparison.second
-        first_difference = self._comparison.first_difference
-        verdict = "No difference" if first_difference is None else f"First difference: token {first_difference + 1}"
-        yield Static(plain("Compare") + plain(f"  {verdict}", "not bold"), id="heading")
-        with Horizontal():
-            for side, other in ((first, second), (second, first)):
-                with Vertical(classes="side"):
-                    yield Static(heading(side.label), classes="legend")
-                    yield VerticalScroll(self._text(side), can_focus=False)
-                    yield Static(self._statistics(side, other), classes="detail")
+        yield from (TabStrip(CHAT), self._heading, self._labels, Horizontal(*self._views))
         yield Footer(show_command_palette=False, compact=True)
+        yield StatusLine(cast("ChatApp", self.app).session)
+
+    def on_mount(self) -> None:
+        self.app.theme_changed_signal.subscribe(self, lambda _: self._show_heading())
+
+    def on_resize(self) -> None:
+        # A label that is too long for the edge of its box moves above it, where it can wrap.
+        longest = max(plain(view.side.label).cell_length for view in self._views)
+        self._labels.display = is_too_long = longest > self.size.width // 2 - _TITLE_MARGIN
+        for view in self._views:
+            view.flow.border_title = plain("" if is_too_long else view.side.label)
+        self._show_heading()
+        self.call_after_refresh(self._space_alike)
 
     def action_keep(self, number: int) -> None:
-        self.dismiss(self._comparison.first if number == 1 else self._comparison.second)
+        if self.is_active:  # Another click can arrive as the screen closes.
+            self.dismiss(self._views[number].side)
 
-    def action_scroll(self, by: int) -> None:
-        for column in self.query(VerticalScroll):
-            column.scroll_relative(y=by, animate=False)
+    def action_scroll_both(self, where: str) -> None:
+        for view in self._views:
+            getattr(view.flow, f"scroll_{where}")(animate=False)
 
-    def _text(self, side: Side) -> TokenFlow | Static:
-        """Show one reply with the shared prefix muted, and the cursor on the first token that differs."""
-        if not side.reply.logprobs:
-            return Static(plain(side.reply.text))
-        flow, first_difference = TokenFlow(), self._comparison.first_difference
-        flow.cursor = len(side.reply.logprobs) if first_difference is None else first_difference
-        flow.tokens = [
-            (logprobs.text, MUTED if index < (first_difference or 0) else "")
-            for index, logprobs in enumerate(side.reply.logprobs)
-        ]
-        return flow
+    def _show_heading(self) -> None:
+        index, width = self._comparison.first_difference, self.size.width - 2
+        verdict = "The replies are the same" if index is None else f"First difference: token {index + 1:,}"
+        line = plain("Compare  ") + plain(verdict, "not bold $text")
+        legend = self._views[0].flow.legend(BANDS).stylize_before("not bold")
+        is_shaded = any(view.side.reply.logprobs for view in self._views)
+        has_room = line.cell_length + legend.cell_length < width
+        self._heading.update(spread(line, legend, width) if is_shaded and has_room else line)
 
-    def _statistics(self, side: Side, other: Side) -> Content:
-        """Show this side's probability for both tokens at the first difference, and its length and speed."""
-        lines = []
-        own, theirs = map(self._comparison.logprobs_at_first_difference, (side, other))
-        if own:
-            lines.append(plain(f"{math.exp(own.logprob):6.1%}  {token(own.text)}", "bold"))
-        if own and theirs:
-            probability = next(
-                (math.exp(alternative.logprob) for alternative in own.top if alternative.text == theirs.text), None
-            )
-            label = f"{probability:6.1%}" if probability is not None else f"<{math.exp(own.top[-1].logprob):5.1%}"
-            lines.append(plain(f"{label}  {token(theirs.text)}") + plain("  the other side's token", MUTED))
-        speed = side.reply.timings.decode_tokens_per_s
-        return stack(
-            [
-                *lines,
-                plain(plural(len(side.reply.token_ids), "token") + (f" · {speed:.1f} tok/s" if speed else ""), MUTED),
-            ]
-        )
+    def _space_alike(self) -> None:
+        """Space out the lines of both replies or of neither, so that they are level."""
+        flows = [view.flow for view in self._views]
+        both_fit = all(flow.spaced_height <= flow.size.height for flow in flows)
+        for flow in flows:
+            flow.may_space_lines = both_fit
+            flow.redraw()
