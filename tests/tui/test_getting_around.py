@@ -37,6 +37,7 @@ def test_a_letter_or_a_control_key_means_one_thing():
     assert shared == {
         "c": {"app.command('copy')", "copy"},
         "r": {"app.command('regen')", "examine"},  # Run it again.
+        "s": {"app.command('write')", "save"},
     }
     assert {command.key for command in commands.TABLE if command.key} == {one.key for one in ChatApp.BINDINGS}
 

@@ -143,7 +143,7 @@ def _state(engine: EngineState, readings: Sequence[RankReading]) -> Content:
 def _recent_activity(engine: EngineState, rank: int | None, seconds: int) -> str:
     """Draw how many steps of the model a rank has run in each of the last seconds. Empty if it has run none."""
     counts = [reading.steps for readings in engine.recent_ranks for reading in readings if reading.rank == rank]
-    steps = [later - earlier for earlier, later in pairwise(counts)][-seconds:] if seconds > 0 else []
+    steps = [max(later - earlier, 0) for earlier, later in pairwise(counts)][-seconds:] if seconds > 0 else []
     return sparkline(steps, seconds) if any(steps) else ""
 
 

@@ -110,4 +110,4 @@ def _compiled(engine: EngineState) -> str:
 
 
 def _programs_done(engine: EngineState) -> int:
-    return sum(compile.rank == 0 and not compile.unexpected for compile in engine.compiles)
+    return sum(one.rank == 0 and not one.unexpected and one.kind != "lens" for one in engine.compiles)
