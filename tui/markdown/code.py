@@ -9,8 +9,8 @@ from functools import cache
 
 from textual.content import Content
 
-from tpuchat.tui.markdown.wrapping import wrapped
 from tpuchat.tui.paint import MUTED, plain
+from tpuchat.tui.wrapping import wrapped
 
 EDGE = plain("│ ", MUTED)
 BOTTOM = plain("╰─", MUTED)

@@ -11,8 +11,8 @@ from tpuchat.tui.markdown import code, inline, pieces
 from tpuchat.tui.markdown.blocks import QUOTE, Block, Container
 from tpuchat.tui.markdown.pieces import Piece, Place
 from tpuchat.tui.markdown.tables import Table
-from tpuchat.tui.markdown.wrapping import NARROWEST, wrapped
 from tpuchat.tui.paint import MUTED, plain
+from tpuchat.tui.wrapping import NARROWEST, wrapped
 
 _NARROWEST_DOCUMENT = code.EDGE.cell_length + NARROWEST
 _ROOM_FOR_TEXT = 12  # However deeply a block is nested, its margin leaves it this many cells.

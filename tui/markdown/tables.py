@@ -8,8 +8,8 @@ from itertools import zip_longest
 from textual.content import Content
 
 from tpuchat.tui.markdown import inline
-from tpuchat.tui.markdown.wrapping import NARROWEST, wrapped
 from tpuchat.tui.paint import MUTED, plain
+from tpuchat.tui.wrapping import NARROWEST, wrapped
 
 _PIPE = re.compile(r"(?<!\\)\|")
 _DIVIDER = plain(" │ ", MUTED)
