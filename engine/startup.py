@@ -61,7 +61,7 @@ def _choice_of_hardware(prepared: load_plan.LoadPlan) -> str:
     hardware, plan = prepared.hardware, prepared.plan
     choice = f"Using {hardware.name}: {hardware.reason}."
     if plan.tp_size > 1 or hardware.count > 1:
-        choice += f" Taking {plural(plan.tp_size, backend_for(hardware).rank_noun)}: {plan.reason}."
+        choice += f" Taking {plural(plan.tp_size, backend_for(hardware).rank_noun)}, {plan.reason}."
     return choice
 
 

@@ -21,6 +21,7 @@ from tpuchat.tui import commands
 from tpuchat.tui.paste import PasteSafeApp
 from tpuchat.tui.screens.chat import ChatScreen
 from tpuchat.tui.screens.dialogs import Dialog
+from tpuchat.tui.screens.overlay import Overlay
 from tpuchat.tui.screens.page import Page
 from tpuchat.tui.widgets.tabs import CHAT
 
@@ -87,8 +88,7 @@ class ChatApp(PasteSafeApp):
         if name == "palette":
             await self.action_palette()
         elif not page:
-            await self.action_show_page(CHAT)
-            self.action_command(name)
+            await self._run_in_the_chat(name)
         elif not isinstance(current, Page):
             await self.action_show_page(page)
         else:
@@ -99,6 +99,8 @@ class ChatApp(PasteSafeApp):
 
         It returns once that screen is mounted, so that the next key finds its widgets.
         """
+        if self._needs_an_answer():
+            return
         with self.batch_update():
             while self.screen is not self.chat:
                 self.screen.dismiss(None)
@@ -152,15 +154,27 @@ class ChatApp(PasteSafeApp):
         options["markup"] = False
         super().notify(visible(message), **options)
 
+    def _needs_an_answer(self) -> bool:
+        """Return whether a screen is open that must be answered before anything else, and if so, tell the user."""
+        for screen in self.screen_stack:
+            if isinstance(screen, Overlay) and screen.UNANSWERED:
+                self.notify(screen.UNANSWERED)
+                return True
+        return False
+
+    async def _run_in_the_chat(self, name: str) -> None:
+        """Go back to the chat, and run a command there."""
+        if name in ("exit", "detach") or not self._needs_an_answer():
+            await self.action_show_page(CHAT)
+            self.action_command(name)
+
     def _from_palette(self, line: str | None) -> None:
         """Run the chosen command, or start it in the prompt if it needs an argument."""
-        if not line:
-            return
-        self.call_next(self.action_show_page, CHAT)
-        if line.endswith(" "):
+        if line and line.endswith(" "):
             self.chat.start_prompt(line)
-        else:
-            self.call_next(self.action_command, line.removeprefix("/"))
+            self.call_next(self.action_show_page, CHAT)
+        elif line:
+            self.call_next(self._run_in_the_chat, line.removeprefix("/"))
 
     def _load_themes(self) -> list[str]:
         """Replace Textual's themes with ours, apply the preferred one, and return any warnings."""

@@ -47,8 +47,7 @@ async def compare(app: "ChatApp", argument: str) -> None:
         raise BadInput("/compare needs the settings that differ.", f"Give one or more, such as {examples}.")
     app.chat.show_note(f"Answering your last message twice: with the current settings, then with {argument}.")
     comparison = await comparing.compare(app.session, {name: value for name, _, value in pairs})
-    chosen = await app.push_screen_wait(CompareScreen(comparison))  # None if another screen took its place.
-    await comparing.keep(app.session, chosen or comparison.first)
+    await comparing.keep(app.session, await app.push_screen_wait(CompareScreen(comparison)))
 
 
 async def detect(app: "ChatApp", text: str) -> None:

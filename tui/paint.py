@@ -10,7 +10,7 @@ from tpuchat.text import visible
 
 MUTED = "$text-muted"
 CLICK_ACTION = "click_action"  # The key under which a style carries the action of a `clickable` text.
-_LEVELS = "▁▂▃▄▅▆▇█"
+LEVELS = "▁▂▃▄▅▆▇█"
 _EIGHTHS = ("", *"▏▎▍▌▋▊▉")
 _CHIP_COLOURS = 8
 
@@ -59,10 +59,6 @@ def fit(content: Content, width: int) -> Content:
 def spread(left: Content, right: Content, width: int) -> Content:
     """Put two texts at the ends of one line. If they do not fit, the left one is cut."""
     return fit(left, width - right.cell_length - 1) + plain(" ") + right if right else fit(left, width)
-
-
-def wrapped(line: Content, width: int) -> list[Content]:
-    return line.wrap(max(width, 2)) if line.cell_length > width else [line]
 
 
 def spaced(*blocks: Sequence[Content]) -> list[Content]:
@@ -118,4 +114,4 @@ def sparkline(values: Sequence[float], width: int) -> str:
     cells = min(width, len(values))
     peaks = [max(values[cell * len(values) // cells : (cell + 1) * len(values) // cells]) for cell in range(cells)]
     top = max(peaks, default=0) or 1
-    return "".join(_LEVELS[round(peak / top * (len(_LEVELS) - 1))] for peak in peaks)
+    return "".join(LEVELS[round(peak / top * (len(LEVELS) - 1))] for peak in peaks)

@@ -8,7 +8,7 @@ from tpuchat import text
 from tpuchat.protocol.parallel_styles import meaning
 from tpuchat.protocol.records import Cut, Plan
 from tpuchat.session.plan_draft import PlanDraft
-from tpuchat.tui.dashboard.overrides import SOURCES
+from tpuchat.tui.dashboard.overrides import SOURCES, short_name
 from tpuchat.tui.paint import MUTED, bar, chip_colour, columns, key_values, plain, stacked_bar
 
 _ORIGINS = {"default": "This is the model's default.", "auto": "A repair by tpuchat:", "user": "This is your override."}
@@ -16,12 +16,8 @@ _LEAST_SHARE_TO_SEE = 0.1  # Below this share of a chip's memory, the bars are m
 _WIDE = 116
 
 
-def short_name(pattern: str) -> str:
-    return pattern.rpartition(".*.")[2].removeprefix("model.")
-
-
 def describe_rules(styles: dict[str, str]) -> str:
-    return ", ".join(f"{pattern.rpartition('.')[2]}={style}" for pattern, style in styles.items())
+    return ", ".join(f"{short_name(pattern)}={style}" for pattern, style in styles.items())
 
 
 def most_telling(plan: Plan) -> str:
@@ -84,7 +80,7 @@ def facts(plan: Plan, pattern: str) -> list[Content]:
     cut, found = plan.cuts[pattern], [("Pattern", pattern)]
     if cut.bytes:
         found.append(("In all", text.size(cut.bytes) + (f", in {cut.layers} layers" if cut.layers > 1 else "")))
-        found.append(("On chip 0", f"{text.size(cut.bytes_per_rank)}, or {cut.bytes_per_rank / cut.bytes:.0%} of it"))
+        found.append(("On rank 0", f"{text.size(cut.bytes_per_rank)}, or {cut.bytes_per_rank / cut.bytes:.0%} of it"))
     elif cut.shape:
         found.append(("Memory", "none, as it is tied to the embedding"))
     return key_values(found)
@@ -105,7 +101,7 @@ def obstacle(draft: PlanDraft) -> tuple[str, str] | None:
 
 
 def memory_title(plans: Sequence[Plan]) -> Content:
-    title = plain("Memory per chip  ", "bold") + plain("█ weights + ▒ cache", f"not bold {MUTED}")
+    title = plain("Memory per chip  ", "bold") + plain("█ weights + ▓ KV cache", f"not bold {MUTED}")
     if plans and (scale := _scale(plans)) < (memory := max(plan.memory_bytes for plan in plans)):
         title += plain(f"  bars magnified {memory / scale:,.0f} times", f"not bold {MUTED}")
     return title
@@ -118,14 +114,14 @@ def memory(plans: Sequence[tuple[str, Plan]], width: int, most_rows: int) -> lis
     for label, plan in plans:
         for rank in range(plan.tp_size if each_chip else 1):  # Rank 0 is the fullest.
             weights, cache = plan.weight_bytes_per_rank[rank], plan.cache_bytes_per_rank[rank] * plan.cache_copies
-            chips = plain(f"chip {rank}", chip_colour(rank)) if each_chip else plain(text.plural(plan.tp_size, "chip"))
+            chips = plain(f"rank {rank}", chip_colour(rank)) if each_chip else plain(text.plural(plan.tp_size, "chip"))
             left = columns((plain("" if rank else label, "bold"), chips), (8, 9))
             figures = plain(f" {text.size(weights):>8} + {text.size(cache):>8}", "" if plan.fits else "$text-error")
             figures += plain(f" of {text.size(plan.memory_bytes):>8}", MUTED)
             if width >= _WIDE:
                 figures += plain(f"{'' if rank else f'{plan.context:,} tokens':>16}", MUTED)
             colour = chip_colour(rank) if plan.fits else "$text-error"
-            parts = [(weights, "█", colour), (cache, "▒", colour)]
+            parts = [(weights, "█", colour), (cache, "▓", colour)]
             room = width - left.cell_length - figures.cell_length
             lines.append(left + (stacked_bar(parts, scale, room) if room >= 4 else plain("")) + figures)
     return lines

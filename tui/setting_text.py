@@ -70,7 +70,9 @@ def about(field: Field) -> str:
     sentences = [f"{field.description}."]
     if not field.is_switch and field.expects != "text":
         sentences.append(f"Give {field.expects}.")
-    if field.owner is EngineOptions:
+    if field.name == "adapter":
+        sentences.append(f"On several chips, {_RELOADS}.")
+    elif field.owner is EngineOptions:
         sentences.append(f"{_RELOADS.capitalize()}.")
     elif field.name == "keep_warm_minutes":
         sentences.append("It applies from the next start.")

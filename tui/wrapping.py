@@ -3,7 +3,7 @@
 Textual's `Content.wrap` crops some lines that hold wide characters, and `Content.fold` takes quadratic time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.cells import cell_len, chop_cells
 from textual.content import Content
@@ -16,6 +16,10 @@ def wrapped(text: Content, width: int, at_spaces: bool = True) -> list[Content]:
     """Return at least one line. With `at_spaces`, words stay whole if they can, and spaces at a break are dropped."""
     edges = [edge for line in _line_ranges(text.plain, max(width, NARROWEST), at_spaces) for edge in line]
     return text.divide(edges)[1::2]
+
+
+def wrap_paragraphs(paragraphs: Iterable[Content], width: int) -> list[Content]:
+    return [line for paragraph in paragraphs for line in wrapped(paragraph, width)]
 
 
 def _line_ranges(text: str, width: int, at_spaces: bool) -> Iterator[tuple[int, int]]:

@@ -1,6 +1,6 @@
 """What a model's own files say about how to generate from it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpuchat.config.fields import FIELDS
 from tpuchat.errors import BadInput
@@ -17,6 +17,12 @@ _DEFAULTS_OF_GENERATE = {
 }
 
 
+class ModelSampling(NamedTuple):
+    sampling: Sampling
+    given_names: list[str]  # Of the settings that the generation config gives.
+    notices: list[str]  # About values that no reply could use, which count as missing.
+
+
 def eos_ids(model: Any, tokenizer: Any) -> list[int]:
     """Every EOS that any of the model's files declares. They often disagree, and any of them ends a reply."""
     ids: set[int] = set()
@@ -31,12 +37,8 @@ def eos_ids(model: Any, tokenizer: Any) -> list[int]:
     return sorted(ids)
 
 
-def sampling(model: Any) -> tuple[Sampling, list[str], list[str]]:
-    """The sampling settings of the model's generation config, with the defaults of generate() for the rest.
-
-    With them come the names of those that the generation config gives, and notices. The notices name the values that
-    no reply could use, which count as missing.
-    """
+def sampling(model: Any) -> ModelSampling:
+    """The sampling settings of the model's generation config, with the defaults of generate() for the rest."""
     config, settings, notices = model.generation_config, {}, []
     for name in _DEFAULTS_OF_GENERATE:
         key = "stop_strings" if name == "stop" else name
@@ -51,4 +53,4 @@ def sampling(model: Any) -> tuple[Sampling, list[str], list[str]]:
     elif not config.do_sample:
         settings["temperature"] = 0.0
     defaults = _DEFAULTS_OF_GENERATE | ({} if config.do_sample else {"temperature": 0.0})
-    return Sampling(**defaults | settings), list(settings), notices  # type: ignore[arg-type]
+    return ModelSampling(Sampling(**defaults | settings), list(settings), notices)  # type: ignore[arg-type]

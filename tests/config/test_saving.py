@@ -134,3 +134,11 @@ def test_permission_to_run_code_is_saved_for_one_model_only(name):
     assert "one model at a time" in refusal(saving.save, load(), {name: True}, None)
     saving.save(load(), {name: True}, MODEL)
     assert [getattr(load(model=model).engine, name) for model in (MODEL, "team/other")] == [True, False]
+
+
+def test_a_value_that_a_save_replaced_holds_only_until_the_model_changes():
+    paths.config_file().write_text(CONFIG)
+    saved = saving.save(Settings.load({"model": MODEL}), {"tp": 4}, MODEL)
+    assert saved.engine.tp == "auto"  # Saving loads nothing.
+    assert saved.changed({"model": "team/small"}).engine.tp == 1
+    assert saved.changed({"model": MODEL}).engine.tp == 4

@@ -126,7 +126,7 @@ def test_the_tiles_outlive_the_ranks_but_their_readings_do_not(event, state):
 def test_a_tile_shows_the_steps_that_its_rank_has_run():
     readings = [events_of(1, steps=steps)[1] for steps in (0, 0, 70, 80)]
     engine = engine_after(*events_of(1), *readings, m.Progress(m.Phase.DECODE))
-    assert chips.draw(engine, 40)[4].plain.split()[2::2] == ["writing", "▁▁█▂"]
+    assert chips.draw(engine, 40)[4].plain.split()[2::2] == ["decode", "▁▁█▂"]
 
 
 def test_64_chips_are_summed_up_by_host_and_a_frozen_rank_stands_out():
@@ -199,3 +199,9 @@ def test_no_section_is_wider_than_its_room(hardware):
     for width in range(36, 140, 7):
         lines = [*chips.draw(engine, width), *compiles.draw(engine, width, 5, 5), *overrides.draw(engine.plan, width)]
         assert max(line.cell_length for line in lines) <= width
+
+
+def test_the_compiles_of_64_ranks_do_not_crowd_out_those_of_the_first():
+    engine = engine_after(*(compiled(f"kind {kind}", 1, rank=rank) for kind in range(5) for rank in range(64)))
+    assert [one.kind for one in engine.compiles if one.rank == 0] == [f"kind {kind}" for kind in range(5)]
+    assert len(engine.compiles) == 205

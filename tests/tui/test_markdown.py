@@ -347,3 +347,15 @@ def test_code_stays_plain_if_its_lexer_never_ends_or_fails(monkeypatch, lexer):
     monkeypatch.setattr("textual.highlight.highlight", lambda text, language: text and (tries.append(text), lexer()))
     assert drawn(source).count("│ return 1") == 3
     assert len(tries) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ("2*3*4 and a**2 + b**2", "2*3*4 and a**2 + b**2"),
+        ("__init__.py", "__init__.py"),
+        ("**Bold**er, 很**好**", "Bolder, 很好"),
+    ],
+)
+def test_arithmetic_and_dunder_names_keep_their_marks(source, shown):
+    assert [line.plain for line in markdown.Document(80).lines(source)] == [shown]

@@ -13,8 +13,9 @@ from tpuchat.config.settings import Settings
 from tpuchat.engine.loading import generation_defaults
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.session.save_offers import save_offers
-from tpuchat.session.setting_sources import Source, trace
+from tpuchat.session.setting_sources import Source, Sourced, trace
 from tpuchat.tui import setting_text
+from tpuchat.tui.actions import words
 
 
 def test_every_setting_is_in_one_group():
@@ -26,7 +27,9 @@ def test_every_setting_is_in_one_group():
     [({}, []), ({"do_sample": False}, ["temperature"]), ({"do_sample": True, "top_k": 20}, ["top_k"])],
 )
 def test_only_what_the_generation_config_gives_is_the_models(config, names):
-    assert generation_defaults.sampling(SimpleNamespace(generation_config=GenerationConfig(**config)))[1] == names
+    assert (
+        generation_defaults.sampling(SimpleNamespace(generation_config=GenerationConfig(**config))).given_names == names
+    )
 
 
 def test_a_context_that_tpuchat_chose_is_a_default_and_secret_keys_are_not_shown():
@@ -68,3 +71,8 @@ async def test_a_setting_is_changed_saved_and_removed_and_a_bad_value_refused(wa
             name = user.app.screen.options.highlighted_option.prompt.plain[2:].split()[0]
             await user.sees(f"─ {name} ─")
             assert any(line[3:].startswith(f"{name} ") for line in user.screen.splitlines()[2:-7])
+
+
+def test_a_stop_string_is_shown_as_it_would_be_typed():
+    stops = ('it\'s "x"', "a b", '"')
+    assert tuple(words(Sourced(FIELDS["stop"], {}).typed(stops))) == stops

@@ -15,21 +15,21 @@ from tpuchat.tui.widgets.cut_picture import draw
 
 COLUMNS = Cut(kind="linear", shape=[250, 48], axis=0, sizes=[63, 63, 63, 61])
 CUTS = {
-    "columns": (COLUMNS, ["48 inputs → 250 outputs", "chip 0 chip 1 chip 2 chip 3", "63 columns 61 columns"]),
-    "rows": (replace(COLUMNS, axis=1, sizes=[12] * 4), ["chip 0: 12 rows chip 1: 12 rows"]),
-    "vocabulary": (replace(COLUMNS, kind="embedding"), ["250 tokens", "chip 3: 61 rows"]),
-    "replicated": (replace(COLUMNS, axis=None, sizes=[]), ["chip 3 chip 2 chip 1", "chips 0-3 each holds all of it"]),
+    "columns": (COLUMNS, ["48 inputs → 250 outputs", "rank 0 rank 1 rank 2 rank 3", "63 columns 61 columns"]),
+    "rows": (replace(COLUMNS, axis=1, sizes=[12] * 4), ["rank 0: 12 rows rank 1: 12 rows"]),
+    "vocabulary": (replace(COLUMNS, kind="embedding"), ["250 tokens", "rank 3: 61 rows"]),
+    "replicated": (replace(COLUMNS, axis=None, sizes=[]), ["rank 3 rank 2 rank 1", "ranks 0-3 each holds all of it"]),
     "repeated heads": (
         Cut(kind="linear", shape=[32, 48], axis=0, sizes=[16, 16], head_size=16, holds_kv_heads=True),
-        ["chips 0-1 chips 2-3", "KV head 0 KV head 1"],
+        ["ranks 0-1 ranks 2-3", "KV head 0 KV head 1"],
     ),
     "packed experts": (
         Cut(kind="experts", shape=[8, 96, 48], axis=1, sizes=[24] * 4, packed=True),
-        ["Each of 8 experts", "─ gate ─", "─ up ─", "chip 3 chip 0", "12 12"],
+        ["Each of 8 experts", "─ gate ─", "─ up ─", "rank 3 rank 0", "12 12"],
     ),
     "packed rows": (
         Cut(kind="experts", shape=[8, 48, 96], axis=2, sizes=[24] * 4, packed=True),
-        ["gate chip 0: 12 rows", "up chip 0: 12 rows"],
+        ["gate rank 0: 12 rows", "up rank 0: 12 rows"],
     ),
 }
 
@@ -57,7 +57,7 @@ async def test_a_draft_is_edited_with_keys_and_the_mouse_and_a_failed_apply_is_s
         await user.sees("2 × CPU", "─ self_attn.q_proj ─")
         await user.pilot.click(offset=(user.screen.splitlines()[1].index(" 4 ") + 1, 1))
         await user.sees(
-            "Predicted", "3 repairs", "k_proj unit_colwise repair", "chips 0-1", "Before 1 chip", "After 4 chips"
+            "Predicted", "3 repairs", "k_proj unit_colwise repair", "ranks 0-1", "Before 1 chip", "After 4 chips"
         )
         await user.press("enter")
         await user.sees("✗ colwise 4 heads and 2 KV heads do not divide")
@@ -79,7 +79,7 @@ async def test_a_draft_is_edited_with_keys_and_the_mouse_and_a_failed_apply_is_s
         plan = replace(user.session.engine.loaded.plan, memory_bytes=1000, cache_bytes_per_rank=[100])
         plans = [("", replace(plan, weight_bytes_per_rank=[size])) for size in (800, 200)]
         bars = [line.plain for line in plan_text.memory(plans, 98, most_rows=0)]
-        assert [(bar.count("█"), bar.count("▒"), bar.count("·")) for bar in bars] == [(40, 5, 5), (10, 5, 35)]
+        assert [(bar.count("█"), bar.count("▓"), bar.count("·")) for bar in bars] == [(40, 5, 5), (10, 5, 35)]
 
         user.session.engine.apply(m.Failed(Problem("Rank 0 was killed.")))
         await user.pilot.resize_terminal(30, 8)

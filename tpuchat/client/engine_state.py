@@ -42,7 +42,7 @@ class EngineState:
             case m.Compiling():
                 self.compiling = event
             case m.Compiled():
-                self.compiles = [*self.compiles, event.compile][-COMPILES_KEPT:]
+                self.compiles = _latest([*self.compiles, event.compile])
                 if event.compile.rank == 0:
                     finished = (event.compile.kind, event.compile.shape)
                     self.warm_up = replace(
@@ -108,6 +108,15 @@ class EngineState:
         if self.trouble:
             return self.trouble
         return self.compile_activity if self.is_held_by_a_compile else describe_progress(self.progress)
+
+
+def _latest(compiles: list[Compile]) -> list[Compile]:
+    """Keep the latest compiles of rank 0, and as many of the other ranks together, so that 63 cannot crowd out one."""
+    for is_first_rank in (True, False):
+        places = [place for place, compile in enumerate(compiles) if (compile.rank == 0) == is_first_rank]
+        if len(places) > COMPILES_KEPT:
+            del compiles[places[0]]
+    return compiles
 
 
 def describe_progress(progress: m.Progress) -> str:

@@ -11,10 +11,9 @@ from pathlib import Path
 from tpuchat import files, paths
 from tpuchat.config.chat_settings import CODE_PERMISSIONS
 from tpuchat.config.fields import FIELDS
-from tpuchat.config.settings import Settings, Values, forget, parse_config
+from tpuchat.config.settings import OF_ONE_MODEL, Settings, Values, forget, parse_config
 from tpuchat.errors import BadInput, Failure
 
-_OF_ONE_MODEL = ("revision", "tp_rules", "adapter", "tokenizer", "chat_template")
 _UNTOUCHED = "The file was left as it is."
 # The mark of UTF-32-LE begins with that of UTF-16-LE, so it comes first.
 _ENCODINGS = {
@@ -33,7 +32,7 @@ def obstacle(name: str, value: object, *, for_every_model: bool) -> str:
         return "The model needs no saving: tpuchat starts with the one that was used last."
     if for_every_model and name in CODE_PERMISSIONS and value:
         return f"{name} lets code from the Hub run, so it is saved for one model at a time."
-    if for_every_model and name in _OF_ONE_MODEL:
+    if for_every_model and name in OF_ONE_MODEL and name not in CODE_PERMISSIONS:
         return f"{name} would be wrong for other models, so it is saved for one model at a time."
     if not for_every_model and name == "theme":
         return "The theme is saved for every model, because it does not change when the model does."
@@ -64,7 +63,8 @@ def save(settings: Settings, values: Values, model: str | None) -> Settings:
     saved = saved.changed(dict.fromkeys(values))
     before, after = _in_effect(settings), _in_effect(saved)
     kept = {name: before[name] for name in values if name != "theme" and before[name] != after[name]}
-    return saved.inheriting(kept).changed({name: settings.chosen[name] for name in kept if name in settings.chosen})
+    still_chosen = {name: settings.chosen[name] for name in kept if name in settings.chosen}
+    return replace(saved, held=saved.held | kept).changed(still_chosen)
 
 
 def is_readable_by_others() -> bool:

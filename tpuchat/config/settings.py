@@ -16,6 +16,7 @@ from tpuchat.files import read_text
 from tpuchat.protocol.options import EngineOptions, Preferences, Sampling, Templating
 
 Values = dict[str, Any]
+OF_ONE_MODEL = ("revision", "tp_rules", "trust_remote_code", "adapter", "tokenizer", "chat_template")
 _Options = TypeVar("_Options", bound=msgspec.Struct)
 
 
@@ -23,14 +24,17 @@ _Options = TypeVar("_Options", bound=msgspec.Struct)
 class Settings:
     """Immutable layers of settings.
 
-    From highest priority to lowest, the layers are `chosen`, `inherited`, the model's section of `by_model`,
-    `remembered`, `general` and `fallback`.
+    From highest priority to lowest, the layers are `chosen`, `inherited`, `held`, the model's section of
+    `by_model`, `remembered`, `general` and `fallback`.
     """
 
     chosen: Values = field(default_factory=dict)  # Set in this run, by a flag or `/set`.
     general: Values = field(default_factory=dict)  # The top level of the config file.
     by_model: dict[str, Values] = field(default_factory=dict)  # The config file's section for each model.
     inherited: Values = field(default_factory=dict)  # From a running engine or a continued chat.
+    held: Values = field(
+        default_factory=dict
+    )  # What a save has replaced in the file. It holds until the model changes.
     fallback: Values = field(default_factory=dict)  # A front end's own defaults.
     remembered: Values = field(default_factory=dict)  # The last model used, and a theme that was picked in the app.
 
@@ -44,18 +48,20 @@ class Settings:
     def changed(self, values: Values) -> Self:
         """Return a copy with `values` validated and set. A value of None unsets what was set in this run."""
         chosen, inherited = dict(self.chosen), dict(self.inherited)
+        held = {} if "model" in values else dict(self.held)
         for name, value in values.items():
             setting = fields.find(name)
             inherited.pop(setting.name, None)
+            held.pop(setting.name, None)
             if value is None:
                 chosen.pop(setting.name, None)
             else:
                 chosen[setting.name] = setting.parse(value)
-        return replace(self, chosen=chosen, inherited=inherited)
+        return replace(self, chosen=chosen, inherited=inherited, held=held)
 
     def values_to_undo(self, values: Values) -> Values:
         """Return the values that restore these settings after `changed(values)`."""
-        current = self.inherited | self.chosen | {"model": self.engine.model}
+        current = self.held | self.inherited | self.chosen | {"model": self.engine.model}
         return {name: current.get(fields.find(name).name) for name in values}
 
     def adopting(self, running: EngineOptions) -> Self:
@@ -76,7 +82,7 @@ class Settings:
     @property
     def values(self) -> Values:
         """All layers merged, with the names of models and files normalized."""
-        below, above = self.fallback | self.general | self.remembered, self.inherited | self.chosen
+        below, above = self.fallback | self.general | self.remembered, self.held | self.inherited | self.chosen
         model = (below | above).get("model")
         model = model and model_key(model)
         values = below | self.by_model.get(model or "", {}) | above

@@ -243,7 +243,8 @@ class Reply(Struct, kw_only=True):
     def input_tokens(self) -> int:
         """How many tokens the model was given before it sampled one. `cached_tokens` is a share of these."""
         # A reply that was saved without `forced_tokens` had at least one token that was not in the cache.
-        return max(len(self.prompt_token_ids) + self.forced_tokens, self.cached_tokens and self.cached_tokens + 1)
+        at_least = self.cached_tokens + 1 if self.cached_tokens else 0
+        return max(len(self.prompt_token_ids) + self.forced_tokens, at_least)
 
     @property
     def is_imported(self) -> bool:

@@ -11,15 +11,13 @@ from tpuchat.catalog.locate import locate
 from tpuchat.client.connection import Unusable, connect
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.config import chat_settings
-from tpuchat.config.settings import Settings, Values, remember
+from tpuchat.config.settings import OF_ONE_MODEL, Settings, Values, remember
 from tpuchat.config.templates import read_template
 from tpuchat.errors import Failure
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.records import Loaded
 from tpuchat.session.replies import ReplyQueue
 from tpuchat.store.history import Chat
-
-_BELONG_TO_A_MODEL = ("revision", "tp_rules", "trust_remote_code", "adapter", "tokenizer", "chat_template")
 
 
 class EngineController:
@@ -108,7 +106,7 @@ class EngineController:
         """Return `values` together with the other settings that must change when they do."""
         loaded = self._client.state.loaded
         if "model" in values:
-            return dict.fromkeys(_BELONG_TO_A_MODEL) | values
+            return dict.fromkeys(OF_ONE_MODEL) | values
         if "adapter" in values and loaded and loaded.setup.adapter == loaded.options.model:
             # The current adapter was given as the model, so `model` must now name its base model.
             return {"model": loaded.setup.model, "revision": None} | values

@@ -19,6 +19,7 @@ class Source(Enum):
     CHAT = "this chat"
     RUN = "set in this run"
     INHERITED = "carried over"
+    HELD = "until the next start"
     MODEL_SECTION = "saved for this model"
     REMEMBERED = "last used"
     TOP_LEVEL = "saved for all models"
@@ -28,7 +29,7 @@ class Source(Enum):
 
 @dataclass(frozen=True)
 class Sourced:
-    """One setting as it stands."""
+    """One setting's value from each source that gives one."""
 
     field: Field
     layers: dict[Source, Any]  # Every value that is given for it, starting with the one that is in effect.
@@ -76,6 +77,7 @@ def trace(
     layers = {
         Source.RUN: settings.chosen,
         Source.INHERITED: settings.inherited,
+        Source.HELD: settings.held,
         Source.MODEL_SECTION: settings.by_model.get(settings.engine.model or "", {}),
         Source.REMEMBERED: settings.remembered,
         Source.TOP_LEVEL: settings.general,
@@ -113,5 +115,5 @@ def _outcomes(loaded: Loaded | None) -> dict[str, str]:
 
 
 def _quoted(word: str) -> str:
-    quote = "'" if '"' in word else '"'
-    return quote + word.replace("\n", "\\n") + quote
+    """Quote a word as `/set` reads it. A double quote inside it stands between single ones."""
+    return '"' + word.replace("\n", "\\n").replace('"', '"\'"\'"') + '"'

@@ -32,7 +32,7 @@ def describe_model(model: Description) -> list[tuple[str, object]]:
 def describe_fit(model: LocalModel) -> str:
     """Say whether a local model is fully downloaded, and on how many chips it fits."""
     if model.fits:
-        fit = "fits" if model.tp_size == 1 else f"fits across {model.tp_size} chips"
+        fit = "fits" if model.tp_size == 1 else f"fits on {model.tp_size} chips"
     elif model.fits is None:
         fit = model.problem
     else:

@@ -138,7 +138,7 @@ class History:
         return _chat(rows[0])
 
     def models(self) -> list[str]:
-        """Return the saved chats' models, except those that never began a reply, as one that was refused has not."""
+        """Return the models of the saved chats that have a reply. A refused model has none, so it is left out."""
         # A chat may name an adapter as its model, or the folder of a run whose checkpoint was loaded.
         query = """
             SELECT name FROM (SELECT DISTINCT model AS name FROM chats) WHERE EXISTS (

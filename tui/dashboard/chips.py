@@ -1,5 +1,6 @@
 """Draws the chips as tiles in the shape of their topology, or as a row for each host if there are many."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tpuchat.session.wording import describe_hardware
 from tpuchat.tui.paint import MUTED, bar, chip_colour, fit, plain, section, side_by_side, sparkline, spread, stacked_bar
 
 _MOST_TILES = 8
+_HOSTS_PER_COLUMN = 8
 _NARROWEST_TILE, _WIDEST_TILE = 19, 48
 _NARROWEST_HOST_ROW = 38
 _SPINNER = "◐◓◑◒"
@@ -23,8 +25,8 @@ _ACTIVITIES = {
     Phase.DOWNLOADING: "waiting",
     Phase.LOADING: "loading",
     Phase.WARMING_UP: "warming up",
-    Phase.PREFILL: "reading",
-    Phase.DECODE: "writing",
+    Phase.PREFILL: "prefill",
+    Phase.DECODE: "decode",
     Phase.INSPECTING: "inspecting",
 }
 
@@ -55,8 +57,8 @@ def least_width(engine: EngineState) -> int:
     if not (placed := engine.placed):
         return 0
     if _is_summed_up(placed):
-        return _NARROWEST_HOST_ROW * -(-placed.hardware.hosts // _MOST_TILES)
-    return _NARROWEST_TILE * -(-len(_chips(placed, [])) // 2)
+        return _NARROWEST_HOST_ROW * math.ceil(placed.hardware.hosts / _HOSTS_PER_COLUMN)
+    return _NARROWEST_TILE * math.ceil(len(_chips(placed, [])) / 2)
 
 
 def _is_summed_up(placed: Placed) -> bool:
@@ -76,7 +78,7 @@ def _chips(placed: Placed, readings: list[RankReading]) -> list[_Chip]:
 
 
 def _arrange(chips: list[_Chip], topology: str, max_columns: int) -> list[list[_Chip]]:
-    """Put the chips in rows as long as the topology's first axis. Turn that on its side if it is tall and fits so."""
+    """Arrange the chips in rows along the topology's first axis. Transpose a tall grid if there is room for that."""
     axes = [int(length) for length in topology.split("x") if length not in ("", "1")]
     across = min(axes[0] if axes else 2, max_columns)
     rows = [chips[start : start + across] for start in range(0, len(chips), across)]
@@ -150,7 +152,7 @@ def _recent_activity(engine: EngineState, rank: int | None, seconds: int) -> str
 def _host_rows(engine: EngineState, placed: Placed, width: int) -> list[Content]:
     """Draw a row for each host, with a mark for each of its ranks and the memory of its fullest chip."""
     hosts, per_host = placed.hardware.hosts, len(placed.chips) or placed.hardware.count
-    columns = max(min(width // _NARROWEST_HOST_ROW, -(-hosts // _MOST_TILES)), 1)
+    columns = max(min(width // _NARROWEST_HOST_ROW, math.ceil(hosts / _HOSTS_PER_COLUMN)), 1)
     row_width, rows = (width + 1) // columns - 1, []
     for host in range(hosts):
         readings = [reading for reading in engine.ranks if reading.rank // per_host == host]
@@ -166,7 +168,7 @@ def _host_rows(engine: EngineState, placed: Placed, width: int) -> list[Content]
         fullest = max(memories, key=lambda memory: memory.used, default=None)
         memory_bar = fullest.bar(bar_width, "$text-primary") if fullest else plain("·" * bar_width, MUTED)
         rows.append(name + memory_bar + plain(" ") + state)
-    height = -(-hosts // columns)
+    height = math.ceil(hosts / columns)
     return side_by_side([(rows[start : start + height], row_width) for start in range(0, hosts, height)], gap=1)
 
 
@@ -199,7 +201,7 @@ def _parts(reading: RankReading) -> list[tuple[str, str, int]]:
     """Return the name, the bar's character and the size of each part of a rank's memory that is known."""
     weights, cache = reading.weight_bytes, reading.cache_bytes
     other = None if reading.used_bytes is None else max(reading.used_bytes - (weights or 0) - (cache or 0), 0)
-    parts = [("weights", "█", weights), ("cache", "▓", cache), ("other", "░", other)]
+    parts = [("weights", "█", weights), ("KV cache", "▓", cache), ("other", "░", other)]
     return [(name, mark, size) for name, mark, size in parts if size]
 
 

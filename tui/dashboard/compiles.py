@@ -8,7 +8,8 @@ from textual.content import Content
 from tpuchat.client.engine_state import EngineState
 from tpuchat.protocol.records import Compile
 from tpuchat.text import plural
-from tpuchat.tui.paint import MUTED, fit, plain, section, wrapped
+from tpuchat.tui.paint import MUTED, fit, plain, section
+from tpuchat.tui.wrapping import wrapped
 
 _NAME_WIDTH = 22
 _FIGURES_WIDTH = 12  # As in " 12.3 s miss".

@@ -18,6 +18,11 @@ _CHANGES: Final = ("user", "auto")
 OPEN_SHARDING = "app.show_page('sharding')"
 
 
+def short_name(pattern: str) -> str:
+    """Name a pattern within its layer, as in `self_attn.k_proj`."""
+    return pattern.rpartition(".*.")[2].removeprefix("model.")
+
+
 def counts(plan: Plan) -> Content:
     """Count them, as in "1 override, 2 repairs". The result is empty if there are none."""
     numbers = Counter(rule.source for rule in plan.rules.values())
@@ -34,6 +39,13 @@ def draw(plan: Plan | None, width: int) -> list[Content]:
     for source in _CHANGES:
         for pattern, rule in plan.rules.items():
             if rule.source == source:
-                change = plain(pattern.rpartition(".")[2]) + plain(" → ", MUTED) + plain(rule.style)
-                lines.append(clickable(spread(change, plain(*SOURCES[source]), width), OPEN_SHARDING))
+                lines.append(clickable(_row(pattern, plan, width), OPEN_SHARDING))
     return lines
+
+
+def _row(pattern: str, plan: Plan, width: int) -> Content:
+    """Name the weight by its last part alone, unless another pattern ends in the same one."""
+    rule, name = plan.rules[pattern], pattern.rpartition(".")[2]
+    if sum(other.endswith(f".{name}") for other in plan.rules) > 1:
+        name = short_name(pattern)
+    return spread(plain(name) + plain(" → ", MUTED) + plain(rule.style), plain(*SOURCES[rule.source]), width)

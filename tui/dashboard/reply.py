@@ -4,7 +4,8 @@ from textual.content import Content
 
 from tpuchat.protocol.records import Reply
 from tpuchat.session.session import Session
-from tpuchat.tui.paint import MUTED, bar, key_values, plain, section, sparkline, wrapped
+from tpuchat.tui.paint import MUTED, bar, key_values, plain, section, sparkline
+from tpuchat.tui.wrapping import wrapped
 
 NEARLY_FULL = 0.65  # Warn at this share of the context, since old turns start to be dropped at 75%.
 _SPEED_TOKENS = 16
@@ -33,7 +34,7 @@ def draw(session: Session, width: int) -> list[Content]:
     if not ((reply := latest(session)) and reply.setup):
         return [section("Latest reply", "none yet", width)]
     timings, room = reply.timings, width - _LABEL_WIDTH
-    rows: list[tuple[str, object]] = [("Prompt", f"{reply.input_tokens:,} tokens, {reply.cached_tokens:,} reused")]
+    rows: list[tuple[str, object]] = [("Prompt", f"{reply.input_tokens:,} tokens, {reply.cached_tokens:,} cached")]
     if reply.finish_reason:
         rows += [
             ("First token", f"{timings.first_token_s:.2f} s"),

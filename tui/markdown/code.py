@@ -76,7 +76,7 @@ def _load_lexer(language: str) -> None:
 
 
 class _OutOfTime(BaseException):
-    """This is no Exception, so that a lexer's own handlers do not swallow it."""
+    """Derives from BaseException, so that a lexer's `except Exception` cannot swallow it."""
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ _STYLES = {"strong": "bold", "em": "italic", "s": "strike", "a": "underline"}  #
 def styled(source: str) -> Content:
     """Return the text with its markup turned into styles."""
     texts, spans, length = [], [], 0
-    for text, style in _runs(_parser().parseInline(source)[0].children or []):
+    for text, style in _runs(_sparing_code(_parser().parseInline(source)[0].children or [])):
         text = visible(text).expandtabs(4)  # This comes after parsing, since an HTML entity can decode to a control.
         if text and style:
             spans.append(Span(length, length + len(text), style))
@@ -47,6 +48,22 @@ def _parser() -> MarkdownIt:
 
     # With html off, <T> stays text. Links nested more deeply than this stay text too, which keeps `[[[[` quick.
     return Parser("commonmark", {"html": False, "maxNesting": 4}).enable("strikethrough")
+
+
+def _sparing_code(tokens: list[Token]) -> list[Token]:
+    """Turn emphasis back into text where it is more likely code: the stars of 2*3*4, and the name __init__."""
+    opened: list[int] = []
+    for index, token in enumerate(tokens):
+        if token.type in ("em_open", "strong_open"):
+            opened.append(index)
+        elif token.type in ("em_close", "strong_close"):
+            start = opened.pop()
+            before, inside = tokens[start - 1].content[-1:] if start else "", tokens[start + 1].content
+            is_dunder = token.markup == "__" and index == start + 2 and inside.isidentifier()
+            if is_dunder or re.fullmatch("[A-Za-z0-9]", before):
+                for marker in (tokens[start], token):
+                    marker.type, marker.tag, marker.content = "text", "", marker.markup
+    return tokens
 
 
 def _runs(tokens: Sequence[Token]) -> Iterator[tuple[str, str]]:

@@ -187,7 +187,7 @@ class ChatScreen(Screen[None]):
         elif self.prompt.text:
             self.prompt.stash()
         else:
-            self.notify("Ctrl+D quits. /detach leaves the engine running.")
+            self.notify("Ctrl+Q quits. /detach leaves the engine running.")
 
     def action_tab(self, by: int = 1) -> None:
         """Complete a command, or else move the focus between the prompt and what is above it."""
@@ -235,6 +235,7 @@ class _ScreenObserver(Observer):
         if view := screen.transcript.view_of(message):
             view.redraw()
         screen.show_hints()
+        screen.banner.update()
         if refusal and not reply.token_ids and refusal != screen.session.engine.problem:
             screen.show_error(refusal)  # Otherwise the reply's own notices say why, or the banner does.
         if refusal and not screen.prompt.text and (text := screen.session.tree.withdrawn_text(message)):

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, cast
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal
-from textual.screen import Screen
 from textual.widgets import Footer, Static
 
 from tpuchat.session.compare import Comparison, Side
 from tpuchat.tui.paint import heading, plain, spread
 from tpuchat.tui.probability import BANDS
+from tpuchat.tui.screens.overlay import Overlay
 from tpuchat.tui.widgets.compare_side import SideView
 from tpuchat.tui.widgets.status import StatusLine
 from tpuchat.tui.widgets.tabs import CHAT, TabStrip
@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 _TITLE_MARGIN = 6  # The cells of a box's top edge that its title cannot use.
 
 
-class CompareScreen(Screen[Side | None]):
+class CompareScreen(Overlay[Side]):
     """Shows two replies side by side, and returns the side that the user chooses to continue from."""
 
+    UNANSWERED = "First choose the reply and the settings to go on with: 1 keeps the left, and 2 the right."
     DEFAULT_CLASSES = "page"
     VERTICAL_BREAKPOINTS = [(0, "-short"), (20, "-medium"), (36, "-tall")]
     DEFAULT_CSS = """
@@ -71,8 +72,7 @@ class CompareScreen(Screen[Side | None]):
         self.call_after_refresh(self._space_alike)
 
     def action_keep(self, number: int) -> None:
-        if self.is_active:  # Another click can arrive as the screen closes.
-            self.dismiss(self._views[number].side)
+        self.dismiss(self._views[number].side)
 
     def action_scroll_both(self, where: str) -> None:
         for view in self._views:

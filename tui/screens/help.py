@@ -5,9 +5,10 @@ from textual.containers import VerticalScroll
 from textual.content import Content
 
 from tpuchat.tui.commands import TABLE
-from tpuchat.tui.paint import plain, section, side_by_side, spaced, wrapped
+from tpuchat.tui.paint import plain, section, side_by_side, spaced
 from tpuchat.tui.screens.page import Page
 from tpuchat.tui.widgets.lines import Lines
+from tpuchat.tui.wrapping import wrapped
 
 _COMMANDS_WIDTH, _NARROWEST_KEYS, _GAP = 76, 50, 3
 _KEYS = {

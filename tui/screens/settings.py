@@ -18,7 +18,8 @@ from tpuchat.tui.paint import MUTED
 from tpuchat.tui.screens.dialogs import AskText, Choose, Confirm
 from tpuchat.tui.screens.editing_page import EditingPage
 from tpuchat.tui.setting_text import GROUPS
-from tpuchat.tui.widgets.drawn import Drawn, wrapped
+from tpuchat.tui.widgets.drawn import Drawn
+from tpuchat.tui.wrapping import wrap_paragraphs
 
 _ROWS = [row for group, names in GROUPS.items() for row in (group, *names)]
 
@@ -47,7 +48,9 @@ class SettingsScreen(EditingPage):
     def __init__(self, argument: str = "") -> None:
         super().__init__(argument)
         self._columns = Drawn(lambda _: [setting_text.column_titles(self._width)], id="setting-columns")
-        self._detail = Drawn(lambda width: wrapped(setting_text.explanation(self._selected), width), "setting-detail")
+        self._detail = Drawn(
+            lambda width: wrap_paragraphs(setting_text.explanation(self._selected), width), "setting-detail"
+        )
         self._rows = [Content("")] * len(_ROWS)
         self.options.add_options(Option(Content(""), disabled=name in GROUPS) for name in _ROWS)
         self.options.highlighted = 1
@@ -176,7 +179,7 @@ class SettingsScreen(EditingPage):
         settings, warnings = self._settings, []
         outranked = [name for name in offer.values if Source.MODEL_SECTION in settings[name].layers]
         if outranked and not offer.model:
-            warnings.append(f"This model has its own saved {', '.join(outranked)}, which it will go on using.")
+            warnings.append(f"This model has its own saved {', '.join(outranked)}, which it uses from the next start.")
         if SECRET in offer.values and saving.is_readable_by_others():
             warnings.append("Other users may be able to read that file. Make it private with chmod 600.")
         saved = f"✓ Saved {', '.join(offer.values)} {offer.place} in {paths.config_file()}"

@@ -7,18 +7,21 @@ from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.content import Content
 
-from tpuchat import files, paths, text
+from tpuchat import files, paths
 from tpuchat.config import rules
 from tpuchat.protocol.records import Plan
 from tpuchat.session.plan_draft import PlanDraft
+from tpuchat.session.wording import describe_chips_in_use
 from tpuchat.tui import plan_text
+from tpuchat.tui.dashboard.overrides import short_name
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.screens.dialogs import AskPath, AskText
 from tpuchat.tui.screens.editing_page import EditingPage
 from tpuchat.tui.screens.style_picker import StylePicker
 from tpuchat.tui.widgets import cut_picture
-from tpuchat.tui.widgets.drawn import Drawn, wrapped
+from tpuchat.tui.widgets.drawn import Drawn
 from tpuchat.tui.widgets.plan_header import PlanHeader
+from tpuchat.tui.wrapping import wrap_paragraphs
 
 _SCRIPT = "load_sharded.py"
 _ROOMY, _SHORT, _NARROW = 32, 18, 60  # The rows and columns at which the layout changes.
@@ -86,7 +89,7 @@ class ShardingScreen(EditingPage):
         rule = draft.plan.rules.get(self._pattern) if draft.plan else None
         titles = {
             self._rules: plain("Rules"),
-            self._picture: plain(plan_text.short_name(self._pattern) or "Weight"),
+            self._picture: plain(short_name(self._pattern) or "Weight"),
             self._notes: plain("Progress" if self._steps else rule.style if rule else "Whole" if self._pattern else ""),
             self._memory: plan_text.memory_title([plan for _, plan in self._compared]),
         }
@@ -134,8 +137,9 @@ class ShardingScreen(EditingPage):
     def action_apply(self) -> None:
         async def apply() -> None:
             await self._draft.apply()
-            if (plan := self._draft.plan) and self._draft.previous:
-                self.say(f"✓ The model now runs on {text.plural(plan.tp_size, 'chip')}. Press s to save this plan.")
+            if (loaded := self.session.engine.loaded) and self._draft.previous:
+                where = describe_chips_in_use(loaded.hardware, loaded.plan.tp_size)
+                self.say(f"✓ The model now runs on {where}. Press s to save this plan.")
 
         self.change(apply)
 
@@ -209,7 +213,7 @@ class ShardingScreen(EditingPage):
     def _draw_picture(self, width: int) -> list[Content]:
         if not ((plan := self._drawn[0]) and self._pattern):
             why = "This model's weights cannot be drawn." if plan else "There is no plan yet."
-            return wrapped([plain(why, MUTED)], width)
+            return wrap_paragraphs([plain(why, MUTED)], width)
         return cut_picture.draw(plan.cuts[self._pattern], plan.tp_size, width, max(self._picture.size.height, 2))
 
     def _draw_notes(self, width: int) -> list[Content]:
@@ -221,9 +225,11 @@ class ShardingScreen(EditingPage):
             return []
         notes, facts = plan_text.notes(plan, self._pattern), plan_text.facts(plan, self._pattern)
         if self.has_class("roomy"):
-            return wrapped([*(part for note in notes for part in (note, plain(""))), *facts], width)
-        lines = wrapped([*notes, *facts[1:]], width)
-        return lines if len(lines) <= self._notes.size.height else wrapped(notes, width)  # The list has sizes too.
+            return wrap_paragraphs([*(part for note in notes for part in (note, plain(""))), *facts], width)
+        lines = wrap_paragraphs([*notes, *facts[1:]], width)
+        return (
+            lines if len(lines) <= self._notes.size.height else wrap_paragraphs(notes, width)
+        )  # The list has sizes too.
 
     def _draw_memory(self, width: int) -> list[Content]:
         most_rows = self.size.height // 4 if self.has_class("roomy") else 0
@@ -237,4 +243,4 @@ class ShardingScreen(EditingPage):
         if not (found := (problem.cause, problem.fix) if problem else plan_text.obstacle(self._draft)):
             return []
         cause, fix = found
-        return wrapped([plain(f"✗ {cause}", "$text-error"), *([plain(fix)] if fix else [])], width)
+        return wrap_paragraphs([plain(f"✗ {cause}", "$text-error"), *([plain(fix)] if fix else [])], width)

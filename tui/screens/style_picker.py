@@ -7,27 +7,27 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
 from textual.content import Content
-from textual.screen import ModalScreen
 from textual.widgets import OptionList
 
 from tpuchat import text
 from tpuchat.protocol.parallel_styles import meaning
 from tpuchat.protocol.queries import StyleVerdict
+from tpuchat.tui.dashboard.overrides import short_name
 from tpuchat.tui.paint import MUTED, plain, stack
-from tpuchat.tui.plan_text import describe_rules, short_name
-from tpuchat.tui.widgets.drawn import Drawn, wrapped
+from tpuchat.tui.plan_text import describe_rules
+from tpuchat.tui.screens.dialogs import Dialog
+from tpuchat.tui.widgets.drawn import Drawn
+from tpuchat.tui.wrapping import wrap_paragraphs
 
 _NAME_WIDTH, _DIALOG_WIDTH = 26, 124
 
 
-class StylePicker(ModalScreen[dict[str, str] | None]):
+class StylePicker(Dialog[dict[str, str]]):
     """Explains each style, and greys out those that the planner refuses. The result is the overrides to add."""
 
-    BINDINGS = [Binding("escape", "dismiss(None)"), Binding("f", "fix")]
+    BINDINGS = [Binding("f", "fix")]
     DEFAULT_CSS = """
     StylePicker {
-        align: center middle;
-
         #styles { width: 124; max-width: 100%; height: auto; max-height: 100%; padding: 0 1; background: $background;
                   border: round $primary; border-title-style: bold; border-subtitle-color: $text-muted; }
         OptionList, OptionList:focus { height: auto; padding: 0; border: none; background: $background;
@@ -63,7 +63,7 @@ class StylePicker(ModalScreen[dict[str, str] | None]):
         self._advice.redraw()
 
     def on_option_list_option_selected(self) -> None:
-        if not (verdict := self._verdict).refusal and self.is_current:
+        if not (verdict := self._verdict).refusal:
             self.dismiss(None if verdict.style == self._current else {self._pattern: verdict.style})
 
     def action_fix(self) -> None:
@@ -81,7 +81,7 @@ class StylePicker(ModalScreen[dict[str, str] | None]):
         if self.has_class("compact"):
             brief = plain(verdict.refusal, MUTED) if verdict.refusal else plain(meaning(verdict.style))
             return (name + brief).truncate(max(width, 1), ellipsis=True)
-        first, *rest = wrapped(_about(verdict, MUTED if verdict.refusal else ""), width - name.cell_length)
+        first, *rest = wrap_paragraphs(_about(verdict, MUTED if verdict.refusal else ""), width - name.cell_length)
         return stack([name + first, *(plain(" " * name.cell_length) + line for line in rest)])
 
     def _draw_advice(self, width: int) -> list[Content]:
@@ -94,7 +94,7 @@ class StylePicker(ModalScreen[dict[str, str] | None]):
         else:
             weights = text.size(verdict.weight_bytes_per_rank)
             advice = plain(f"With {verdict.style}, each chip holds {weights} of the model's weights.", "$text-success")
-        return wrapped([*(_about(verdict) if self.has_class("compact") else ()), advice], width)
+        return wrap_paragraphs([*(_about(verdict) if self.has_class("compact") else ()), advice], width)
 
 
 def _about(verdict: StyleVerdict, style: str = "") -> list[Content]:

@@ -3,8 +3,9 @@
 from textual.content import Content
 
 from tpuchat.session.session import Session
-from tpuchat.tui.paint import clickable, plain, wrapped
+from tpuchat.tui.paint import clickable, plain
 from tpuchat.tui.widgets.lines import Lines
+from tpuchat.tui.wrapping import wrapped
 
 _MOST_LINES = 9  # The log has the rest of a longer message.
 
@@ -49,10 +50,11 @@ class Banner(Lines):
             names = " and ".join(map(self._session.names.short, engine.changed_files))
             report = plain(f"! The files of {names} have changed, and your next message loads them.", "$text-warning")
             keys = "Ctrl+L loads them now"
-        lines = report.wrap(width)
+        lines = wrapped(report, width)
         if len(lines) > _MOST_LINES:  # The fix comes last, so the lines to leave out are those in the middle.
             lines[_MOST_LINES // 2 : -(_MOST_LINES // 2)] = [plain("… F9 shows all of it", "$text-error")]
-        return [*lines, *wrapped(plain(f"{keys} · ", "bold") + clickable(plain("Esc hides", "bold"), "dismiss"), width)]
+        hide = plain("✕" if self._session.replies else "Esc hides", "bold")  # Esc would cancel a waiting reply.
+        return [*lines, *wrapped(plain(f"{keys} · ", "bold") + clickable(hide, "dismiss"), width)]
 
     @property
     def _subject(self) -> object:

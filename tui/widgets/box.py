@@ -9,10 +9,11 @@ from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
-from textual.visual import Visual
 
 from tpuchat.tui.paint import MUTED, fit, plain
 from tpuchat.tui.probability import Shade
+from tpuchat.tui.widgets.lines import to_strip
+from tpuchat.tui.wrapping import wrapped
 
 BLANK = Content("")
 _NARROWEST = 8
@@ -111,13 +112,11 @@ class Box(ScrollView, can_focus=False):
         y, width = y + self.scroll_offset.y, self.row_width
         line = BLANK
         if y < self._height_at(width):
-            line = self._note.wrap(width)[y] if self._note else self.row(y, width)
-        # Pass the line's own length as the width, so that Textual does not wrap it again.
-        strips = Visual.to_strips(self, line, max(line.cell_length, 1), 1, self.visual_style, apply_selection=False)
-        return strips[0].adjust_cell_length(self.size.width, self.visual_style.rich_style)
+            line = wrapped(self._note, width)[y] if self._note else self.row(y, width)
+        return to_strip(self, line)
 
     def _height_at(self, width: int) -> int:
-        return len(self._note.wrap(width)) if self._note else self.count_rows(width)
+        return len(wrapped(self._note, width)) if self._note else self.count_rows(width)
 
 
 def marker(is_current: bool) -> Content:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from textual.content import Content
 
 from tpuchat.protocol.records import TokenLogprobs
-from tpuchat.tui.paint import MUTED, fit, plain
+from tpuchat.tui.paint import LEVELS, MUTED, fit, plain
 from tpuchat.tui.probability import band
 from tpuchat.tui.widgets.box import Box
 from tpuchat.tui.widgets.flow import label
 
-_EIGHTHS = " ▁▂▃▄▅▆▇█"
+_HEIGHTS = f" {LEVELS}"  # From none to eight eighths of a cell.
 _AXIS_CELLS = 5
 _NAMED_FROM, _WIDEST_BAR = 4, 12
 
@@ -86,7 +86,7 @@ class Chart(Box):
         parts = [(f"{tick:>4} ", MUTED)]
         for number, index in enumerate(self._bars):
             eighths = max(round(self._values[index] / self._top * height * 8), 1) - (height - 1 - y) * 8
-            block = _EIGHTHS[min(max(eighths, 0), 8)]
+            block = _HEIGHTS[min(max(eighths, 0), 8)]
             ink = "$text" if number == cursor_bar else self._measure.ink(self._tokens[index])
             parts.append((block if cells == 1 else block * (cells - 1) + " ", ink))
         return Content.assemble(*parts)

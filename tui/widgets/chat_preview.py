@@ -15,7 +15,7 @@ _MOST_LINES = 8  # Of each message.
 
 
 class ChatPreview(Lines):
-    """It begins at the message that matched the search, if one did."""
+    """Shows a chat's first messages, starting at the search match if there is one."""
 
     DEFAULT_CSS = "ChatPreview { height: 1fr; padding: 0 1; border-left: solid $border-blurred; }"
 
@@ -38,7 +38,7 @@ class ChatPreview(Lines):
         blocks = [[plain(" · ".join(filter(None, (plural(len(branch), "message"), model))), MUTED)]]
         for message in branch[first : first + _MOST_MESSAGES]:
             name = (
-                plain("Reply", "bold $text-accent")
+                plain("Assistant", "bold $text-accent")
                 if message.role == "assistant"
                 else plain("You" if message.role == "user" else "System", "bold $text-primary")
             )

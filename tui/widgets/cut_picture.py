@@ -29,7 +29,7 @@ class Piece:
     def names(self) -> list[str]:
         """Who holds it, from the fullest wording to the shortest."""
         first, last = self.ranks[0], self.ranks[-1]
-        return [f"chip {first}", str(first)] if first == last else [f"chips {first}-{last}", f"{first}-{last}"]
+        return [f"rank {first}", str(first)] if first == last else [f"ranks {first}-{last}", f"{first}-{last}"]
 
 
 def draw(cut: Cut, ranks: int, width: int, height: int) -> list[Content]:
@@ -170,7 +170,7 @@ def _block(piece: Piece, width: int, height: int, one_line: bool = False) -> lis
 
 
 def _tab(rank: int, width: int) -> str:
-    return _first_that_fits([f" chip {rank}", str(rank)], width).ljust(width)
+    return _first_that_fits([f" rank {rank}", str(rank)], width).ljust(width)
 
 
 def _first_that_fits(wordings: Sequence[str], width: int) -> str:

@@ -1,6 +1,6 @@
 """A widget whose lines come from a function, for screens that keep their state in one place."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from textual.content import Content
 
@@ -19,8 +19,3 @@ class Drawn(Lines):
 
     def on_resize(self) -> None:
         self.redraw()
-
-
-def wrapped(paragraphs: Iterable[Content], width: int) -> list[Content]:
-    """Break paragraphs into lines of at most `width` cells."""
-    return [line for paragraph in paragraphs for line in paragraph.wrap(width) or [paragraph]]

@@ -9,13 +9,12 @@ from tpuchat.protocol.queries import LayerGuess
 from tpuchat.protocol.records import Alternative, Problem, TokenLogprobs
 from tpuchat.session.lens import LensFollower
 from tpuchat.text import plural
-from tpuchat.tui.paint import MUTED, bar, fit, plain
+from tpuchat.tui.paint import LEVELS, MUTED, bar, fit, plain
 from tpuchat.tui.probability import Shade, band, percent
 from tpuchat.tui.widgets.box import Box
 from tpuchat.tui.widgets.flow import label
 
 _LAYER_CELLS, _BAR_CELLS, _FIGURE_CELLS, _GUESS_CELLS = 4, 6, 9, 18
-_LEVELS = "▁▂▃▄▅▆▇█"
 _PINNED_ROWS = 2
 _NEGLIGIBLE = math.log(0.01)
 
@@ -79,8 +78,8 @@ class LensBox(Box):
             start = cell * self._depth // cells
             layers = self._layers[start : max((cell + 1) * self._depth // cells, start + 1)]
             logprob = max(layer.chosen_logprob for layer in layers)
-            level = round(math.exp(logprob) * (len(_LEVELS) - 1))
-            marks.append((_LEVELS[level], band(logprob).ink if level else MUTED))
+            level = round(math.exp(logprob) * (len(LEVELS) - 1))
+            marks.append((LEVELS[level], band(logprob).ink if level else MUTED))
         return Content.assemble((first, MUTED), *marks, (last, MUTED))
 
     def _layer(self, layer: LayerGuess, width: int) -> Content:

@@ -13,6 +13,12 @@ from tpuchat.tui.paint import CLICK_ACTION
 _LIVE_SECONDS = 0.48  # Three of the chat screen's frames.
 
 
+def to_strip(widget: Widget, line: Content) -> Strip:
+    """Render one line for a widget. Textual is given the line's own length, so that it does not wrap it again."""
+    strips = Visual.to_strips(widget, line, max(line.cell_length, 1), 1, widget.visual_style, apply_selection=False)
+    return strips[0].adjust_cell_length(widget.size.width, widget.visual_style.rich_style)
+
+
 class Lines(Widget):
     """A widget that caches its content as lines, and paints only those on screen.
 
@@ -65,9 +71,7 @@ class Lines(Widget):
         if self.text_selection and (span := self.text_selection.get_span(y)):
             start, end = span
             line = line.stylize("reverse", start, None if end == -1 else end)
-        # Pass the line's own length as the width, so that Textual does not wrap it again.
-        strips = Visual.to_strips(self, line, max(line.cell_length, 1), 1, self.visual_style, apply_selection=False)
-        strip = strips[0].adjust_cell_length(self.size.width, self.visual_style.rich_style)
+        strip = to_strip(self, line)
         return strip.apply_offsets(0, y) if self.ALLOW_SELECT else strip
 
 

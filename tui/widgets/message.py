@@ -36,7 +36,7 @@ class Note(Lines):
     def lay_out(self, width: int) -> list[Content]:
         if self.level == "notice":
             return _marked(self.text, "·", MUTED, width)
-        close = clickable(plain("Esc ✕", MUTED), "dismiss")
+        close = clickable(plain("✕", MUTED), "dismiss")
         mark = "✗" if self.level == "error" else "!"
         first, *rest = _marked(self.text, mark, f"$text-{self.level}", width - close.cell_length - 1)
         return [spread(first, close, width), *rest]

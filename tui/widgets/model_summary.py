@@ -8,8 +8,9 @@ from textual.content import Content
 from tpuchat import text
 from tpuchat.protocol.description import Description, Module
 from tpuchat.session.wording import describe_model
-from tpuchat.tui.paint import MUTED, bar, fit, key_values, plain, section, side_by_side, spaced, wrapped
+from tpuchat.tui.paint import MUTED, bar, fit, key_values, plain, section, side_by_side, spaced
 from tpuchat.tui.widgets.lines import Lines
+from tpuchat.tui.wrapping import wrapped
 
 _WIDTH_FOR_TWO_COLUMNS = 110
 _GAP = 3

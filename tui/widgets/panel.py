@@ -6,8 +6,9 @@ from tpuchat import text
 from tpuchat.client.engine_state import EngineState
 from tpuchat.session.session import Session
 from tpuchat.tui.dashboard import chips, compiles, overrides, reply
-from tpuchat.tui.paint import plain, side_by_side, spaced, wrapped
+from tpuchat.tui.paint import plain, side_by_side, spaced
 from tpuchat.tui.widgets.lines import LiveLines
+from tpuchat.tui.wrapping import wrapped
 
 _FEW_ROWS, _SOME_ROWS, _MANY_ROWS = 2, 5, 60  # For the compiles that are finished, or for those that are left.
 _NARROWEST_COLUMN, _WIDEST_COLUMN = 36, 52

@@ -5,10 +5,12 @@ from textual.content import Content
 from tpuchat import text
 from tpuchat.client.engine_state import EngineState
 from tpuchat.protocol.messages import Phase
+from tpuchat.protocol.records import Compile
 from tpuchat.session.session import Session
 from tpuchat.session.wording import describe_chips_in_use
-from tpuchat.tui.paint import MUTED, bar, clickable, plain, wrapped
+from tpuchat.tui.paint import MUTED, bar, clickable, plain
 from tpuchat.tui.widgets.lines import LiveLines
+from tpuchat.tui.wrapping import wrapped
 
 _STEPS = ("Find the hardware", "Plan the memory", "Load the weights", "Compile")
 _FIND, _PLAN, _LOAD, _COMPILE, _READY = range(5)
@@ -81,7 +83,7 @@ def _outcome(engine: EngineState, step: int) -> str:
         if plan.tp_size == hardware.count == 1:
             return f"{memory}, with a context of {plan.context:,} tokens"
         each = "each of " if plan.tp_size > 1 else ""
-        return f"{memory} on {each}{describe_chips_in_use(hardware, plan.tp_size)}: {plan.reason}"
+        return f"{memory} on {each}{describe_chips_in_use(hardware, plan.tp_size)}, {plan.reason}"
     if step == _LOAD:
         return f"{text.size(sum(plan.weight_bytes_per_rank))} in {plan.quantize or plan.dtype}"
     return _compiled(engine) or "Nothing to compile"
@@ -91,7 +93,8 @@ def _progress(engine: EngineState) -> Content:
     """Say what the engine is doing, after a bar if it is known how much is left."""
     done, total = engine.progress.done, engine.progress.total
     if engine.progress.phase is Phase.WARMING_UP:
-        done, total = _programs_done(engine), _programs_done(engine) + len(engine.warm_up.pending)
+        done = len(_warm_up_compiles(engine))
+        total = done + len(engine.warm_up.pending)
     return bar(done / total, _BAR_WIDTH) + plain(f" {engine.activity}") if total else plain(engine.activity)
 
 
@@ -102,12 +105,13 @@ def _readiness(engine: EngineState) -> str:
 
 
 def _compiled(engine: EngineState) -> str:
-    done, left = _programs_done(engine), len(engine.warm_up.pending)
+    compiles = _warm_up_compiles(engine)
+    done, left = len(compiles), len(engine.warm_up.pending)
     if left:
         return f"{done} of {text.plural(done + left, 'program')} compiled"
-    how = "loaded from the cache" if all(compile.cached for compile in engine.compiles) else "compiled"
+    how = "loaded from the cache" if all(compile.cached for compile in compiles) else "compiled"
     return f"{text.plural(done, 'program')} {how}" if done else ""
 
 
-def _programs_done(engine: EngineState) -> int:
-    return sum(one.rank == 0 and not one.unexpected and one.kind != "lens" for one in engine.compiles)
+def _warm_up_compiles(engine: EngineState) -> list[Compile]:
+    return [one for one in engine.compiles if one.rank == 0 and not one.unexpected and one.kind != "lens"]

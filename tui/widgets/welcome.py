@@ -11,8 +11,9 @@ from tpuchat import text
 from tpuchat.session.session import Session
 from tpuchat.session.wording import describe_hardware
 from tpuchat.store.history import Chat
-from tpuchat.tui.paint import MUTED, clickable, heading, key_values, plain, spaced, spread, wrapped
+from tpuchat.tui.paint import MUTED, clickable, heading, key_values, plain, spaced, spread
 from tpuchat.tui.widgets.lines import Lines, LiveLines
+from tpuchat.tui.wrapping import wrapped
 
 _TALL = 36  # From this many rows, there is room for the logo, more chats and the tour.
 _MOST_CHATS, _MOST_CHATS_WHEN_TALL = 3, 5
@@ -101,7 +102,9 @@ class Suggestions(Lines, can_focus=True):
             if chats
             else [],
             [heading("Prompts to try"), *rows[len(chats) :]],
-            [heading("Then"), *(line.pad_left(2) for line in key_values(_TOUR))] if is_tall or not chats else [],
+            [heading("Things to explore"), *(line.pad_left(2) for line in key_values(_TOUR))]
+            if is_tall or not chats
+            else [],
         )
 
     def on_focus(self) -> None:

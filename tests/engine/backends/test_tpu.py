@@ -39,7 +39,7 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
     async with chatting(model=saved("qwen3"), logprobs=20, **ON_TPU) as chat:
         loaded = await chat.ready()
         assert (loaded.setup.device, loaded.setup.tp_size, loaded.loop) == ("tpu", 1, "static")
-        assert "Using TPU v5p: 4 TPU chips found. Taking 1 chip: the fewest" in chat.observer.notices[0]
+        assert "Using TPU v5p: 4 TPU chips found. Taking 1 chip, the fewest" in chat.observer.notices[0]
         assert (chat.engine.placed.hardware.chip_numbers, chat.engine.placed.chips) == ([0, 1, 2, 3], [0])
         warm_up = list(chat.engine.compiles)
         assert [one.kind for one in warm_up] == ["eager", "prefill", "decode", "prefill", "verify"]

@@ -124,6 +124,6 @@ async def test_the_lens_is_each_layers_prediction_and_an_alternative_goes_on_fro
         assert branch.token_ids == [*reply.token_ids[:4], other.id, *tiny.greedy(model, [*before, other.id], 8)]
         assert (branch.cached_tokens, branch.input_tokens) == (len(before), len(before) + 1)
         shown = "\n".join(line.plain for line in latest_reply.draw(chat, 60))
-        assert f"{len(before) + 1} tokens, {len(before)} reused" in shown
+        assert f"{len(before) + 1} tokens, {len(before)} cached" in shown
         assert (reply.forced_tokens, branch.forced_tokens) == (0, 5)
         assert len(chat.conversation.siblings(chat.conversation.branch[-1])) == 2
