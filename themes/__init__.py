@@ -39,18 +39,21 @@ class Palette(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     error: str
 
 
-def load_all() -> tuple[dict[str, Theme], list[str]]:
-    """Return the themes by file name, and a warning for each file that could not be loaded."""
+def load_all(can_blend: bool = True) -> tuple[dict[str, Theme], list[str]]:
+    """Return the themes by file name, and a warning for each file that could not be loaded.
+
+    `can_blend` is false for a terminal with 256 colours.
+    """
     themes, warnings = {}, []
     for path in (*sorted(Path(__file__).parent.glob("*.toml")), *sorted(paths.themes_folder().glob("*.toml"))):
         try:
-            themes[path.stem] = _load(path)
+            themes[path.stem] = _load(path, can_blend)
         except (Failure, ValueError) as error:
             warnings.append(f"Skipped the theme {path}: {error}")
     return themes, warnings
 
 
-def _load(path: Path) -> Theme:
+def _load(path: Path, can_blend: bool) -> Theme:
     table = loads(read_text(path))
     for key in table.keys() - set(Palette.__struct_fields__):
         raise ValueError(f"there is no key {key!r}. {nearest(key, Palette.__struct_fields__)}")
@@ -63,6 +66,7 @@ def _load(path: Path) -> Theme:
             raise ValueError(f"{name} is {colour!r}, which is not a colour such as #8ab4f8 or ansi_blue.") from None
     muted = colours.pop("muted")
     few_colours = palette.ansi or "NO_COLOR" in os.environ
+    cursor_row = f"{palette.primary} 25%" if can_blend else "#303030" if palette.dark else "#d7d7ff"
     on_primary = "ansi_black" if palette.ansi else palette.background
     # Use the palette's colours for text unchanged. Textual would tint them, which lowers their contrast.
     variables = {
@@ -78,7 +82,7 @@ def _load(path: Path) -> Theme:
         "block-cursor-background": palette.primary,
         "block-cursor-foreground": on_primary,
         # A translucent cursor bar keeps the row's own colours legible, but needs more than 16 colours.
-        "cursor-row-background": "transparent" if few_colours else f"{palette.primary} 25%",
+        "cursor-row-background": "transparent" if few_colours else cursor_row,
         "cursor-row-style": "bold underline" if few_colours else "bold",
         "footer-key-foreground": palette.primary,
         "footer-background": palette.surface,

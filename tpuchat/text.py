@@ -70,6 +70,11 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def percent(share: float) -> str:
+    """Format a share as a whole percentage, without calling a small one zero."""
+    return "<1%" if 0 < share < 0.01 else f"{share:.0%}"
+
+
 def ago(seconds: float) -> str:
     """Say roughly how long ago something happened, as in "3 hours ago"."""
     for unit, length in (("day", 86_400), ("hour", 3_600), ("minute", 60)):

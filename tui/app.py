@@ -12,12 +12,14 @@ from typing import Any
 
 from textual.binding import Binding
 from textual.theme import BUILTIN_THEMES
+from textual.widget import AwaitMount
 
 from tpuchat import files, logs, paths, themes
 from tpuchat.errors import Failure, nearest
 from tpuchat.session.session import Observer, Session
 from tpuchat.text import plural, visible
 from tpuchat.tui import commands
+from tpuchat.tui.paint import has_256_colours
 from tpuchat.tui.paste import PasteSafeApp
 from tpuchat.tui.screens.chat import ChatScreen
 from tpuchat.tui.screens.dialogs import Dialog
@@ -103,7 +105,8 @@ class ChatApp(PasteSafeApp):
             return
         with self.batch_update():
             while self.screen is not self.chat:
-                self.screen.dismiss(None)
+                await AwaitMount(top := self.screen, [top])  # Closing it sooner would remove widgets that it needs.
+                top.dismiss(None)
             if name != CHAT:  # A screen's module is imported on first use, which keeps the first paint quick.
                 screen = getattr(importlib.import_module(f"tpuchat.tui.screens.{name}"), f"{name.title()}Screen")
                 await self.push_screen(screen(argument))
@@ -178,7 +181,7 @@ class ChatApp(PasteSafeApp):
 
     def _load_themes(self) -> list[str]:
         """Replace Textual's themes with ours, apply the preferred one, and return any warnings."""
-        loaded, warnings = themes.load_all()
+        loaded, warnings = themes.load_all(can_blend=not has_256_colours(self))
         wanted = self.session.settings.preferences.theme or themes.DEFAULT
         if wanted not in loaded:
             warnings.append(f"There is no theme {wanted!r}. {nearest(wanted, loaded)}")

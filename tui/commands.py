@@ -53,7 +53,7 @@ TABLE = (
         aliases=("retry",),
         keywords="retry again",
     ),
-    Command("continue", actions.continue_reply, "Continue a reply that was cut short", keywords="more finish"),
+    Command("continue", actions.continue_reply, "Continue a reply that was cut short", keywords="finish"),
     Command("edit", actions.edit, "Edit your last message, as a new branch", keywords="change undo"),
     Command("set", actions.set_value, "Change a setting; no value resets it", "NAME [VALUE]"),
     _opening(
@@ -125,7 +125,7 @@ TABLE = (
         "sharding",
         "See and edit how the model is sharded",
         "f6",
-        keywords="tp_plan tensor parallel override split chips",
+        keywords="tp_plan tensor parallel override split more fewer chips",
     ),
     Command(
         "adapter",
@@ -151,7 +151,12 @@ TABLE = (
     Command("restart", actions.restart, "Restart the engine", keywords="stuck frozen"),
     Command("detach", actions.detach, "Quit, and leave the engine running", keywords="background keep"),
     Command(
-        "exit", actions.quit_app, "Quit, and free the chips", key="ctrl+q", aliases=("quit",), keywords="close release"
+        "exit",
+        actions.quit_app,
+        "Quit, and free the chips",
+        key="ctrl+q",
+        aliases=("quit",),
+        keywords="quit close release",
     ),
 )
 BY_NAME = {name: command for command in TABLE for name in (command.name, *command.aliases)}

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
+from typing import Any
 
+from textual.app import App
 from textual.content import Content
 from textual.style import Style
 
@@ -44,6 +46,11 @@ def section(title: str, summary: str, width: int) -> Content:
 def clickable(content: Content, action: str) -> Content:
     """Make a click on this text run an action of the Lines widget that shows it. Never put outside text in `action`."""
     return content.stylize(Style.from_meta({CLICK_ACTION: action}))
+
+
+def has_256_colours(app: App[Any]) -> bool:
+    """Return whether the terminal is one that would round a faint tint to grey, as is usual in tmux and over SSH."""
+    return app.console.color_system == "256"
 
 
 def chip_colour(rank: int) -> str:

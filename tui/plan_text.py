@@ -102,8 +102,10 @@ def obstacle(draft: PlanDraft) -> tuple[str, str] | None:
 
 def memory_title(plans: Sequence[Plan]) -> Content:
     title = plain("Memory per chip  ", "bold") + plain("█ weights + ▓ KV cache", f"not bold {MUTED}")
-    if plans and (scale := _scale(plans)) < (memory := max(plan.memory_bytes for plan in plans)):
-        title += plain(f"  bars magnified {memory / scale:,.0f} times", f"not bold {MUTED}")
+    if len(dtypes := dict.fromkeys(plan.dtype for plan in plans)) > 1:
+        title += plain(f"  {' → '.join(dtypes)}", "$text-warning")
+    if plans and (scale := _scale(plans)) < max(plan.memory_bytes for plan in plans):
+        title += plain(f"  a full bar is {text.size(scale)}", f"not bold {MUTED}")
     return title
 
 

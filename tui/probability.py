@@ -15,13 +15,32 @@ class Shade(NamedTuple):
     tinted: str  # The style where the terminal can blend colours.
     untinted: str  # The style with 16 colours or none. Its bold, italic or underline alone must tell the kinds apart.
     ink: str = "$text-primary"  # The colour of this kind's bars.
+    in_256: tuple[str, str] | None = None  # The style with 256 colours, on dark and on light. By default, `untinted`.
 
 
 BANDS = (
-    Shade("90%+", "on $success 11%", "", "$text-success"),
-    Shade("50–90%", "$text-secondary on $secondary 14%", "italic $text-secondary", "$text-secondary"),
-    Shade("10–50%", "$text-warning on $warning 16%", "underline $text-warning", "$text-warning"),
-    Shade("under 10%", "bold on $error 46%", "bold underline $text-error", "$text-error"),
+    Shade("90%+", "on $success 11%", "", "$text-success", ("on #005f00", "on #d7ffd7")),
+    Shade(
+        "50–90%",
+        "$text-secondary on $secondary 14%",
+        "italic $text-secondary",
+        "$text-secondary",
+        ("on #005f87", "on #afd7ff"),
+    ),
+    Shade(
+        "10–50%",
+        "$text-warning on $warning 16%",
+        "underline $text-warning",
+        "$text-warning",
+        ("#ffffff on #875f00", "on #ffff87"),
+    ),
+    Shade(
+        "under 10%",
+        "bold on $error 46%",
+        "bold underline $text-error",
+        "$text-error",
+        ("bold on #af0000", "bold on #ffafaf"),
+    ),
 )
 _BAND_FLOORS = (math.log(0.9), UNCERTAIN_BELOW, math.log(0.1))
 

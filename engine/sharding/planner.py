@@ -135,7 +135,7 @@ def _invalid_size(spec: ModelSpec, hardware: Hardware, options: EngineOptions, s
     if not spec.default_rules:
         return BadInput(f"{spec.name} has no tp_plan in transformers, so it runs on one chip only.", "Give --tp 1.")
     there = f"{text.plural(hardware.hosts, 'host')} with {hardware.count} × {hardware.name}"
-    return BadInput(f"--tp {options.tp} is not possible on {there}.", f"Give one of {', '.join(map(str, sizes))}.")
+    return BadInput(f"A tp of {options.tp} is not possible on {there}.", f"Give one of {', '.join(map(str, sizes))}.")
 
 
 def _advice(spec: ModelSpec, hardware: Hardware, options: EngineOptions, plan: Plan, fitting: list[int]) -> str:

@@ -28,7 +28,7 @@ async def test_a_message_sent_early_is_queued_and_the_chat_outlives_its_engine(s
         await user.enter("w9")
         await user.sees("waiting for the engine")
         reply = await user.reply()
-        await user.sees(reply.text, "● Ready", "CPU", "tok/s", "context 0%")
+        await user.sees(reply.text, "● Ready", "CPU", "tok/s", "context <1%")
         os.kill(process.running_pid(), signal.SIGKILL)
         await user.sees("The engine was killed (SIGKILL)", "Ctrl+R restarts", "F8 doctor", reply.text)
         await user.press("escape")
@@ -165,7 +165,8 @@ async def test_a_chat_of_a_thousand_messages_mounts_only_a_window_and_esc_still_
         await user.enter("/history question 7.")
         await user.sees("History", "question 7.")
         await user.press("enter")
-        await user.sees("question 7.", "selected")
+        await user.sees("question 7.", "◀ found")
+        assert user.chat.prompt.has_focus
         assert len(user.chat.query(MessageView)) == 20
         assert len(user.chat.query("*")) < 60
 

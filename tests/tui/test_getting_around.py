@@ -52,6 +52,8 @@ def test_a_letter_or_a_control_key_means_one_thing():
         ("logprobs", "/tokens"),
         ("tensor parallel", "/sharding"),
         ("old chats", "/history"),
+        ("quit", "/exit"),
+        ("more chips", "/sharding"),
         ("zzz", None),
     ],
 )
@@ -108,8 +110,15 @@ async def test_the_first_screen_offers_prompts_and_recent_chats(warm):
         await user.sees("✓ Find the hardware CPU: --device cpu was given")
         await user.click("In two sentences")
         assert user.chat.prompt.text == "In two sentences, what is a KV cache?"
-        await user.press("tab", "enter")
+        await user.press("tab", "t", "tab")
+        await user.sees("❯ An old question")
+        user.type_at_once("escape", "tab", "enter")
         await user.sees("w20")
+        await user.press("tab")
+        user.app.post_message(events.Paste(" Pasted."))
+        await user.until(lambda: user.chat.prompt.text.endswith("cache?t Pasted."))
+        user.type_at_once("tab", *"ttt")
+        await user.sees("Tokenizer")
 
 
 async def test_the_mouse_steps_between_siblings_unfolds_selects_and_dismisses(warm):

@@ -167,6 +167,7 @@ def test_markdown_streams_to_the_same_lines_as_when_it_is_whole():
         ("<https://a.org>", "https://a.org"),
         ("a[i](x) and List<int> <!-- note -->", "a[i](x) and List<int> <!-- note -->"),
         ("[1]: https://a.org", "[1]: https://a.org"),
+        (r"\(a\) \[b \\ c\] \*", r"\(a\) \[b \\ c\] *"),
         ("7.\n8. eight", "7."),
         ("&#x202e;\x1b[31m", "<U+202E>␛[31m"),
     ],

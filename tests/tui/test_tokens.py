@@ -193,9 +193,10 @@ def test_the_heat_map_has_enough_contrast(name):
     theme = themes.load_all()[0][name]
     variables = theme.to_color_system().generate()
     for shade in BANDS:
-        style = Style.parse("$text on $background", variables) + Style.parse(shade.tinted, variables)
-        darker, lighter = sorted(map(luminance, (style.foreground, style.background)))
-        assert (lighter + 0.05) / (darker + 0.05) >= 4.5, shade.label
+        for drawn in (shade.tinted, shade.in_256[0 if theme.dark else 1]):
+            style = Style.parse("$text on $background", variables) + Style.parse(drawn, variables)
+            darker, lighter = sorted(map(luminance, (style.foreground, style.background)))
+            assert (lighter + 0.05) / (darker + 0.05) >= 4.5, (shade.label, drawn)
 
 
 def test_the_bands_differ_with_no_colour():

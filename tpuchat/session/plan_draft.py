@@ -57,6 +57,8 @@ class PlanDraft:
         async with self._turn:
             if self.refusal and self.refusal.nearest_rules:
                 await self._replan(self.tp, self.overrides | self.refusal.nearest_rules)
+            elif self.refusal:
+                raise BadInput("The planner has no fix for this change.", "Press Delete to undo it.")
 
     async def reset(self, pattern: str) -> None:
         """Undo a refused change, or else drop the pattern's override, or else go back to the loaded plan."""

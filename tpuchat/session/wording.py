@@ -32,7 +32,7 @@ def describe_model(model: Description) -> list[tuple[str, object]]:
 def describe_fit(model: LocalModel) -> str:
     """Say whether a local model is fully downloaded, and on how many chips it fits."""
     if model.fits:
-        fit = "fits" if model.tp_size == 1 else f"fits on {model.tp_size} chips"
+        fit = f"fits on {text.plural(model.tp_size or 1, 'chip')}"
     elif model.fits is None:
         fit = model.problem
     else:

@@ -94,7 +94,7 @@ def _tile(engine: EngineState, chip: _Chip, width: int, detailed: bool) -> list[
         body = [memory.bar(inner, colour), memory.summary(inner)]
         figures = [spread(label, plain(size), inner) for label, size in _figures(chip.reading, colour)]
     else:
-        body = [plain("·" * inner, MUTED), plain(text.size(hardware.memory_bytes), MUTED)]
+        body = [plain("·" * inner, MUTED), plain(f"{text.size(hardware.memory_bytes)} in all", MUTED)]
     if detailed:  # Every tile of a row needs the same height.
         height = max((len(list(_figures(reading, colour))) for reading in engine.ranks), default=0)
         body += [*figures, *[Content("")] * (height - len(figures))]
@@ -226,6 +226,6 @@ class _Memory:
 
     def summary(self, width: int) -> Content:
         used, share = plain(text.size(self.used)), self.used / self.total
-        percent = plain("<1%" if share < 0.01 else f"{share:.0%}", MUTED)
+        percent = plain(text.percent(share), MUTED)
         in_full = used + plain(f" of {text.size(self.total)}", MUTED)
         return spread(in_full if in_full.cell_length + percent.cell_length < width else used, percent, width)

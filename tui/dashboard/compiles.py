@@ -7,7 +7,6 @@ from textual.content import Content
 
 from tpuchat.client.engine_state import EngineState
 from tpuchat.protocol.records import Compile
-from tpuchat.text import plural
 from tpuchat.tui.paint import MUTED, fit, plain, section
 from tpuchat.tui.wrapping import wrapped
 
@@ -100,7 +99,7 @@ def _summary(engine: EngineState, finished: list[_Row]) -> str:
     if not finished:
         return "" if engine.compiling else "none"
     hits = sum(row.outcome == "hit" for row in finished)
-    return f"{len(finished)} in {_duration(sum(row.seconds for row in finished))}, {plural(hits, 'hit')}"
+    return f"{len(finished)} took {_duration(sum(row.seconds for row in finished))}, {hits} cached"
 
 
 def _duration(seconds: float) -> str:

@@ -4,6 +4,7 @@ from textual.content import Content
 
 from tpuchat.protocol.records import Reply
 from tpuchat.session.session import Session
+from tpuchat.text import percent
 from tpuchat.tui.paint import MUTED, bar, key_values, plain, section, sparkline
 from tpuchat.tui.wrapping import wrapped
 
@@ -42,7 +43,7 @@ def draw(session: Session, width: int) -> list[Content]:
             ("  compile", f"{timings.compile_s:.2f} s"),
         ]
     if timings.bandwidth_share is not None:
-        rows.append(("Bandwidth", f"{timings.bandwidth_share:.0%} of the chip's peak"))
+        rows.append(("Bandwidth", f"{percent(timings.bandwidth_share)} of the chip's peak"))
     if timings.drafted_tokens:
         rows.append(("Drafts", f"{timings.accepted_tokens} of {timings.drafted_tokens} accepted"))
     if steps := [seconds for seconds in reply.token_seconds if seconds][1:]:
@@ -52,7 +53,7 @@ def draw(session: Session, width: int) -> list[Content]:
     loaded = session.engine.loaded
     share = context_used(reply) / (loaded.setup.context if loaded else reply.setup.context)
     style = "$text-warning" if share > NEARLY_FULL else "$text-success"
-    rows.append(("Context", bar(share, room - 5, style) + plain(f"{share:>5.0%}", MUTED)))
+    rows.append(("Context", bar(share, room - 5, style) + plain(f"{percent(share):>5}", MUTED)))
     tokens_per_s = speed(reply)
     lines = [section("Latest reply", f"{tokens_per_s:.0f} tok/s" if tokens_per_s else "", width)]
     lines += key_values(rows, _LABEL_WIDTH)

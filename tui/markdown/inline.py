@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from markdown_it.token import Token
 
 _STYLES = {"strong": "bold", "em": "italic", "s": "strike", "a": "underline"}  # By HTML tag.
+_LATEX = frozenset(f"\\{character}" for character in "()[]{},;\\")  # Models write these as maths, not as escapes.
 
 
 def styled(source: str) -> Content:
@@ -47,7 +48,8 @@ def _parser() -> MarkdownIt:
             return link
 
     # With html off, <T> stays text. Links nested more deeply than this stay text too, which keeps `[[[[` quick.
-    return Parser("commonmark", {"html": False, "maxNesting": 4}).enable("strikethrough")
+    parser = Parser("commonmark", {"html": False, "maxNesting": 4}).enable("strikethrough")
+    return parser.disable("text_join")  # It would merge each escape into the text, which loses its backslash.
 
 
 def _sparing_code(tokens: list[Token]) -> list[Token]:
@@ -79,6 +81,8 @@ def _runs(tokens: Sequence[Token]) -> Iterator[tuple[str, str]]:
                 yield "\n", ""
             case "code_inline":
                 yield token.content, f"{style} $text-secondary".lstrip()
+            case "text_special" if token.markup in _LATEX:
+                yield token.markup, style
             case "link_open":
                 links.append(token)
             case "link_close":

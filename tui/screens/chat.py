@@ -42,7 +42,8 @@ class ChatScreen(Screen[None]):
     BINDINGS = [
         Binding("escape", "escape", priority=True),
         Binding("ctrl+c", "interrupt", priority=True),
-        Binding("tab,shift+tab", "tab"),
+        Binding("tab", "tab(1)", priority=True),
+        Binding("shift+tab", "tab(-1)", priority=True),
         Binding("pageup", "page(-1)", priority=True),
         Binding("pagedown", "page(1)", priority=True),
         Binding("end", "end", priority=True),
@@ -53,7 +54,7 @@ class ChatScreen(Screen[None]):
         self.session = session
         self._suggestions = Suggestions(session, self._take_suggestion)
         self.transcript = Transcript(session, self._suggestions)
-        self.prompt = Prompt(session.chats.recent_prompts(), self.submit, self.action_tab)
+        self.prompt = Prompt(session.chats.recent_prompts(), self.submit)
         self.banner = Banner(session)
         self.editing: Message | None = None
         self.wants_panel = True
@@ -97,7 +98,7 @@ class ChatScreen(Screen[None]):
     def back_to_prompt(self) -> None:
         self.transcript.select(None)
         self.transcript.follow()
-        self.prompt.focus()
+        self.set_focus(self.prompt)
 
     def start_prompt(self, text: str) -> None:
         """Put text in the prompt for the user to finish. Up brings back what was there."""
@@ -130,6 +131,12 @@ class ChatScreen(Screen[None]):
         if self.prompt.has_focus and self.transcript.selected:
             self.transcript.select(None)
         self.show_hints()
+
+    def on_paste(self, event: events.Paste) -> None:
+        """A paste is for the prompt, even while a message is selected."""
+        event.stop()
+        self.back_to_prompt()
+        self.prompt.paste(event.text)
 
     def on_text_area_changed(self) -> None:
         self._completions.update(self.prompt.text)
@@ -169,7 +176,7 @@ class ChatScreen(Screen[None]):
 
     def action_escape(self) -> None:
         """Leave the selection or the edit, or else stop the reply, or else dismiss the errors."""
-        if not self.prompt.has_focus:
+        if self.focused is not self.prompt:
             self.back_to_prompt()
         elif self.editing:
             self.editing = None
@@ -189,9 +196,10 @@ class ChatScreen(Screen[None]):
         else:
             self.notify("Ctrl+Q quits. /detach leaves the engine running.")
 
-    def action_tab(self, by: int = 1) -> None:
+    async def action_tab(self, by: int) -> None:
         """Complete a command, or else move the focus between the prompt and what is above it."""
-        if not self.prompt.has_focus:
+        await self.prompt.catch_up()  # A priority binding runs ahead of the letters that were typed before its key.
+        if self.focused is not self.prompt:
             self.back_to_prompt()
         elif completion.offers(self.prompt.text, self.chat_app) or commands.is_command(self.prompt.text):
             self._completions.complete(self.prompt.text, by)

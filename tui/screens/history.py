@@ -58,8 +58,7 @@ class HistoryScreen(ListPage):
             self.session.chats.open(hit.chat, message_id=hit.message_id)
             self.return_to_chat()
             if hit.message_id and hit.message_id in self.session.conversation:
-                self.chat_app.chat.transcript.select(self.session.conversation[hit.message_id])
-                self.chat_app.chat.transcript.focus()
+                self.chat_app.chat.transcript.show_match(self.session.conversation[hit.message_id])
 
         if hit := self._current:
             self.run_in_background(lambda: open_chat(hit), group="dialog")

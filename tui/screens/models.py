@@ -15,7 +15,7 @@ from tpuchat.client import subcommand
 from tpuchat.config.settings import model_key
 from tpuchat.protocol.description import LocalModel
 from tpuchat.session.wording import describe_fit
-from tpuchat.tui.paint import MUTED, columns, plain
+from tpuchat.tui.paint import MUTED, columns, plain, stack
 from tpuchat.tui.screens.dialogs import Confirm
 from tpuchat.tui.screens.page import ListPage
 from tpuchat.tui.widgets.picker import FilterBox
@@ -55,7 +55,8 @@ class ModelsScreen(ListPage):
             FilterBox(placeholder="Search the Hub, or type an id, a path or a gs:// URL"),
             Static(classes="legend"),
         )
-        yield from (self._box, self._titles, self.options)
+        self._detail = Static(classes="detail")
+        yield from (self._box, self._titles, self.options, self._detail)
 
     def on_resize(self) -> None:
         self._draw()
@@ -68,6 +69,11 @@ class ModelsScreen(ListPage):
         self._found, self.options.highlighted = [], 0
         self._draw()
         self.run_in_background(self._search, group="search")
+
+    def on_option_list_option_highlighted(self) -> None:
+        """Show the whole of the row, since its columns may be cut."""
+        row = self._rows[self.options.highlighted or 0] if self._rows else _Row("")
+        self._detail.update(stack([plain(row.model, "bold"), " · ".join(filter(None, row[1:]))]))
 
     def on_option_list_option_selected(self) -> None:
         self.action_load()
@@ -144,7 +150,7 @@ class ModelsScreen(ListPage):
         typed, progress = self._typed, self.session.downloads.progress
         rows = {
             local_model.model: _Row(
-                local_model.model, text.size(local_model.bytes), "this host", describe_fit(local_model)
+                local_model.model, text.size(local_model.bytes), "this host", describe_fit(local_model) or "checking…"
             )
             for local_model in self._local
         }
@@ -184,6 +190,7 @@ class ModelsScreen(ListPage):
             for row in self._rows
         )
         self.options.highlighted = next((index for index, row in enumerate(self._rows) if row.model == chosen), 0)
+        self.on_option_list_option_highlighted()
 
 
 def _truncate_left(name: str, width: int) -> str:

@@ -30,19 +30,20 @@ class CandidateList(Box):
         self.picked: int | None = None
         self._candidates: Sequence[Candidate] = ()
         self._remark_cells = remark_cells
+        self._reveals = True
 
     def show(self, candidates: Sequence[Candidate]) -> None:
         self._candidates = candidates
         self.redraw()
 
     def pick(self, index: int | None, reveal: bool = True) -> None:
-        self.picked = index
+        self.picked, self._reveals = index, reveal
         self.refresh()
         if reveal and index is not None:
             self.call_after_refresh(self.reveal, index)
 
     def on_resize(self) -> None:
-        self.pick(self.picked)
+        self.pick(self.picked, self._reveals)
 
     def count_rows(self, width: int) -> int:
         return len(self._candidates)

@@ -10,7 +10,7 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from tpuchat.tui.paint import MUTED, fit, plain
+from tpuchat.tui.paint import MUTED, fit, has_256_colours, plain
 from tpuchat.tui.probability import Shade
 from tpuchat.tui.widgets.lines import to_strip
 from tpuchat.tui.wrapping import wrapped
@@ -71,7 +71,10 @@ class Box(ScrollView, can_focus=False):
     def style_of(self, shade: Shade) -> str:
         if self.app.no_color:  # Textual would turn each colour into a grey, and red into the faintest.
             return " ".join(word for word in shade.untinted.split() if word == MUTED or not word.startswith("$"))
-        return shade.untinted if self.app.current_theme.ansi else shade.tinted
+        theme = self.app.current_theme
+        if has_256_colours(self.app) and shade.in_256 and not theme.ansi:
+            return shade.in_256[0 if theme.dark else 1]
+        return shade.untinted if theme.ansi or has_256_colours(self.app) else shade.tinted
 
     def legend(self, shades: Sequence[Shade]) -> Content:
         """Return the label of each shade, drawn in that shade."""

@@ -37,10 +37,10 @@ class ModuleTree(Vertical):
         self._rows: list[Module] = []
         self._folded: set[str] = set()
         self._filter, self._list = FilterBox(placeholder="Filter by name", compact=True), Picker()
-        self._detail = Static(classes="detail")
+        self._titles, self._detail = Static(classes="legend"), Static(classes="detail")
 
     def compose(self) -> ComposeResult:
-        yield from (self._filter, self._list, self._detail)
+        yield from (self._filter, self._titles, self._list, self._detail)
 
     def show(self, model: Description) -> None:
         self._model, self._total = model, model.stored_elements
@@ -100,6 +100,10 @@ class ModuleTree(Vertical):
         else:
             shown = (module for module in modules if not module.path.startswith(closed))
         self._rows = list(islice(shown, MAX_ROWS))
+        on_chips = f"On {text.plural(self._model.tp_size, 'chip')}"
+        self._titles.update(
+            columns(("Module", "Shape", "Type", "Share", on_chips, "Per chip"), self._widths).stylize(MUTED)
+        )
         self._list.set_options(self._row(module, flat=bool(wanted)) for module in self._rows)
         self._list.highlighted = index
         self.on_option_list_option_highlighted()
@@ -107,15 +111,19 @@ class ModuleTree(Vertical):
             f"Showing the first {MAX_ROWS} rows. Type to find others." if len(self._rows) == MAX_ROWS else ""
         )
 
-    def _row(self, module: Module, flat: bool) -> Content:
+    @property
+    def _widths(self) -> tuple[int, ...]:
         wide = self.app.size.width >= 110
-        widths = (
+        return (
             min(max(self.app.size.width - (68 if wide else 47), 16), 56),
             12,
             5,
             13,
             *((23, 12) if wide else (14,)),
         )
+
+    def _row(self, module: Module, flat: bool) -> Content:
+        widths = self._widths
         fold_mark = "▸ " if module.path in self._folded else "▾ "
         mark = fold_mark if module.shape is None else "  "
         name = (

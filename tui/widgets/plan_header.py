@@ -68,5 +68,9 @@ class PlanHeader(Lines):
         if not plan:
             return plain("")
         model = plain(self._session.names.short(plan.model), "bold")
-        line = model + plain(f" on {plan.tp_size} × {plan.hardware}") + plain(f", {plan.reason}", MUTED)
+        line = (
+            model
+            + plain(f" on {plan.tp_size} × {plan.hardware} in {plan.quantize or plan.dtype}")
+            + plain(f", {plan.reason}", MUTED)
+        )
         return spread(line, overrides.counts(plan), width)

@@ -1,5 +1,6 @@
 """The text box in which the user types messages and commands."""
 
+import asyncio
 import re
 from collections.abc import Callable
 
@@ -27,12 +28,12 @@ class Prompt(TextArea):
         Binding("alt+d", "delete_word_right"),
     ]
 
-    def __init__(self, history: list[str], on_submit: Callable[[], None], on_tab: Callable[[int], None]) -> None:
-        """The callbacks are called directly, so that they see no later key. `on_tab` gets -1 for Shift+Tab, or 1."""
+    def __init__(self, history: list[str], on_submit: Callable[[], None]) -> None:
+        """`on_submit` is called directly, not through a message, so that it sees no key typed after Enter."""
         super().__init__(placeholder="Ask anything, or type / for commands", highlight_cursor_line=False)
         self.cursor_blink = False  # Each blink would be a repaint over SSH.
         self._history = history
-        self._on_submit, self._on_tab = on_submit, on_tab
+        self._on_submit = on_submit
         self._recalled: int | None = None  # The index in the history of the prompt that is shown.
         self._draft = ""  # What was being typed before a prompt was recalled.
         self._folded: dict[str, str] = {}  # The full text for each label.
@@ -73,19 +74,23 @@ class Prompt(TextArea):
         self._recalled = None
         self.clear()
 
+    async def catch_up(self) -> None:
+        """Return once the keys that have been sent to the prompt so far are in its text."""
+        reached = asyncio.Event()
+        if self.call_later(reached.set):
+            await reached.wait()
+
     def on_paste(self, event: events.Paste) -> None:
         event.prevent_default()
         event.stop()
         self.paste(event.text)
 
     def on_key(self, event: events.Key) -> None:
-        """Handle Enter, Tab and the newline keys here, since a binding can run out of order with nearby letters."""
-        if event.key in ("enter", "ctrl+j", "shift+enter", "tab", "shift+tab"):
+        """Handle Enter and the newline keys here, since a binding can run out of order with nearby letters."""
+        if event.key in ("enter", "ctrl+j", "shift+enter"):
             event.prevent_default()
             event.stop()
-            if event.key.endswith("tab"):
-                self._on_tab(1 if event.key == "tab" else -1)
-            elif event.key != "enter":
+            if event.key != "enter":
                 self.paste("\n")
             elif self.text.strip():
                 self._on_submit()

@@ -5,6 +5,7 @@ from textual.content import Content
 from tpuchat.protocol.messages import Phase
 from tpuchat.protocol.records import Hardware, Plan, Reply
 from tpuchat.session.session import Session
+from tpuchat.text import percent
 from tpuchat.tui.dashboard import overrides
 from tpuchat.tui.dashboard.reply import NEARLY_FULL, context_used, latest, speed
 from tpuchat.tui.paint import MUTED, clickable, plain, spread
@@ -53,7 +54,7 @@ class StatusLine(LiveLines):
             if share > NEARLY_FULL:
                 figures["full context"] = plain(f"! context {share:.0%}", "$text-warning")
             elif reply:
-                figures["context"] = plain(f"context {share:.0%}")
+                figures["context"] = plain(f"context {percent(share)}")
         return {name: figure for name, figure in figures.items() if figure}
 
     def _thinking(self, reply: Reply | None) -> Content:

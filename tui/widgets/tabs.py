@@ -9,19 +9,6 @@ from tpuchat.tui.widgets.lines import Lines
 CHAT = "chat"
 _KEYS = {command.page: command.key_label for command in commands.TABLE if command.page}
 _ORDER = (CHAT, "chips", "models", "inspect", "tokens", "sharding", "settings", "doctor", "log", "history", "help")
-# As the terminal narrows, tabs are left out in this order. Their keys still work.
-_LEAST_NEEDED_FIRST = (
-    "log",
-    "doctor",
-    "history",
-    "help",
-    "inspect",
-    "settings",
-    "models",
-    "sharding",
-    "tokens",
-    "chips",
-)
 
 
 class TabStrip(Lines):
@@ -34,8 +21,9 @@ class TabStrip(Lines):
         self._current = current
 
     def lay_out(self, width: int) -> list[Content]:
+        """Tabs that do not fit are left out from the right, so that the others keep their places."""
         tabs = {name: self._tab(name) for name in _ORDER}
-        for name in _LEAST_NEEDED_FIRST:
+        for name in reversed(_ORDER):
             if name != self._current and sum(tab.cell_length for tab in tabs.values()) > width:
                 del tabs[name]
         return [Content.assemble(*tabs.values())]

@@ -138,6 +138,12 @@ class Transcript(VerticalScroll):
         self.release_anchor()
         self.call_after_refresh(lambda: self.scroll_to_region(view.cursor_region(), animate=False))
 
+    def show_match(self, message: Message) -> None:
+        """Scroll to a message that a search found, and mark it. It is not selected, so typing goes to the prompt."""
+        self.select(message)
+        self.selected = None
+        self._views[message.id].set_cursor("found", None)
+
     def on_focus(self) -> None:
         if self.selected is None and (branch := self._session.conversation.branch):
             self.select(branch[-1])

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from textual import events
 from textual.binding import Binding
 from textual.content import Content
 
@@ -110,6 +111,12 @@ class Suggestions(Lines, can_focus=True):
     def on_focus(self) -> None:
         self.redraw()
 
+    def on_key(self, event: events.Key) -> None:
+        """Pass typing on to the prompt, as a paste is. Otherwise the transcript would take the letters as its keys."""
+        if event.is_printable and event.character:
+            event.stop()
+            self.post_message(events.Paste(event.character))
+
     def on_blur(self) -> None:
         self.redraw()
 
@@ -121,7 +128,7 @@ class Suggestions(Lines, can_focus=True):
         self._on_choice(self._choices[self._cursor if index is None else index].value)
 
     def _row(self, index: int, width: int) -> Content:
-        choice, is_selected = self._choices[index], self.has_focus and index == self._cursor
+        choice, is_selected = self._choices[index], self.screen.focused is self and index == self._cursor
         label = plain(
             f"{'❯' if is_selected else ' '} {text.one_line(choice.label, width)}", "bold" if is_selected else ""
         )
