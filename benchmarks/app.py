@@ -1,6 +1,7 @@
 """python -m benchmarks.app: what the app costs, in a real tmux, and searching a large history."""
 
 import json
+import os
 import random
 import shlex
 import statistics
@@ -122,6 +123,9 @@ def searching(history: History) -> None:
 
 
 if __name__ == "__main__":
+    os.environ.pop(
+        "PYTHONDONTWRITEBYTECODE", None
+    )  # Otherwise our code is compiled at each start, and Textual's is not.
     with fresh_home() as folder, closing(History()) as saved:
         tmux = Terminal(folder)
         try:

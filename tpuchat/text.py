@@ -75,6 +75,11 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else f"{share:.0%}"
 
 
+def format_speed(tokens_per_s: float) -> str:
+    """Format a decoding speed, with two significant digits if it is under 10 tokens a second."""
+    return f"{tokens_per_s:.2g} tok/s" if tokens_per_s < 10 else f"{tokens_per_s:.0f} tok/s"
+
+
 def ago(seconds: float) -> str:
     """Say roughly how long ago something happened, as in "3 hours ago"."""
     for unit, length in (("day", 86_400), ("hour", 3_600), ("minute", 60)):

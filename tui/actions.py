@@ -12,7 +12,6 @@ from tpuchat.session import archive
 from tpuchat.store.history import Message
 from tpuchat.text import plural
 from tpuchat.tui import markdown
-from tpuchat.tui.editor import edit_prompt
 from tpuchat.tui.screens.dialogs import AskPath, AskText, Choose
 from tpuchat.tui.widgets.message import MessageView
 from tpuchat.tui.widgets.startup import Startup
@@ -142,6 +141,8 @@ async def read(app: "ChatApp", name: str) -> None:
 
 
 async def open_editor(app: "ChatApp", _: str) -> None:
+    from tpuchat.tui.editor import edit_prompt
+
     edit_prompt(app, app.chat.prompt, on_hangup=app.hang_up)
 
 

@@ -24,7 +24,6 @@ from tpuchat.tui.paste import PasteSafeApp
 from tpuchat.tui.screens.chat import ChatScreen
 from tpuchat.tui.screens.dialogs import Dialog
 from tpuchat.tui.screens.overlay import Overlay
-from tpuchat.tui.screens.page import Page
 from tpuchat.tui.widgets.tabs import CHAT
 
 
@@ -86,6 +85,8 @@ class ChatApp(PasteSafeApp):
 
     async def action_press(self, name: str) -> None:
         """Handle a command's key, on any screen. The key of the screen that is open goes back to the chat."""
+        from tpuchat.tui.screens.page import Page  # Its widgets are not needed for the first paint.
+
         page, current = commands.BY_NAME[name].page, self.screen
         if name == "palette":
             await self.action_palette()

@@ -7,7 +7,6 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tpuchat.catalog.locate import locate
 from tpuchat.client.connection import Unusable, connect
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.config import chat_settings
@@ -144,6 +143,8 @@ class EngineController:
 
 async def _check_names(wanted: EngineOptions, current: EngineOptions) -> None:
     """Raise Failure if a newly named model or adapter cannot be found, so that a typo does not end the engine."""
+    from tpuchat.catalog.locate import locate  # Importing it here keeps it from delaying the app's first paint.
+
     if wanted.model and (wanted.model, wanted.revision) != (current.model, current.revision):
         await asyncio.to_thread(locate, wanted.model, wanted.revision)
     if wanted.adapter and wanted.adapter != current.adapter:

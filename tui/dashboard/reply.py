@@ -4,7 +4,7 @@ from textual.content import Content
 
 from tpuchat.protocol.records import Reply
 from tpuchat.session.session import Session
-from tpuchat.text import percent
+from tpuchat.text import format_speed, percent
 from tpuchat.tui.paint import MUTED, bar, key_values, plain, section, sparkline
 from tpuchat.tui.wrapping import wrapped
 
@@ -55,7 +55,7 @@ def draw(session: Session, width: int) -> list[Content]:
     style = "$text-warning" if share > NEARLY_FULL else "$text-success"
     rows.append(("Context", bar(share, room - 5, style) + plain(f"{percent(share):>5}", MUTED)))
     tokens_per_s = speed(reply)
-    lines = [section("Latest reply", f"{tokens_per_s:.0f} tok/s" if tokens_per_s else "", width)]
+    lines = [section("Latest reply", format_speed(tokens_per_s) if tokens_per_s else "", width)]
     lines += key_values(rows, _LABEL_WIDTH)
     if share > NEARLY_FULL:
         when = "are being" if reply.dropped_messages else "will soon be"

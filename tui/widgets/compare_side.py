@@ -5,7 +5,7 @@ from textual.containers import Vertical
 
 from tpuchat.protocol.records import TokenLogprobs
 from tpuchat.session.compare import Comparison
-from tpuchat.text import plural
+from tpuchat.text import format_speed, plural
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.probability import Shade, band, candidates
 from tpuchat.tui.widgets.alternatives import Candidate, CandidateList
@@ -44,7 +44,7 @@ class SideView(Vertical):
         reply, index = self.side.reply, self._comparison.first_difference
         speed = reply.timings.decode_tokens_per_s
         length = plural(len(reply.token_ids), "token")
-        self.flow.border_subtitle = plain(f"{length} · {speed:.1f} tok/s" if speed else length)
+        self.flow.border_subtitle = plain(f"{length} · {format_speed(speed)}" if speed else length)
         if not (tokens := reply.logprobs):  # Beam search records none.
             self.flow.show_note(reply.text, "")
             self._chart.display = self._candidates.display = self._summary.display = False

@@ -10,7 +10,7 @@ from textual.message import Message as Event
 from tpuchat.protocol.records import Reply
 from tpuchat.session.session import Session
 from tpuchat.store.history import Message
-from tpuchat.text import plural
+from tpuchat.text import format_speed, plural
 from tpuchat.tui import markdown
 from tpuchat.tui.paint import MUTED, clickable, plain, spread
 from tpuchat.tui.widgets.lines import Lines
@@ -165,7 +165,7 @@ class MessageView(Lines):
         if reply.sampling.watermark != "off":
             parts.append(f"{reply.sampling.watermark} watermark")
         if speed := reply.timings.decode_tokens_per_s:
-            parts.append(f"{speed:.0f} tok/s")
+            parts.append(format_speed(speed))
         return [plain(" · ".join(filter(None, parts)), MUTED)]
 
 

@@ -5,7 +5,7 @@ from textual.content import Content
 from tpuchat.protocol.messages import Phase
 from tpuchat.protocol.records import Hardware, Plan, Reply
 from tpuchat.session.session import Session
-from tpuchat.text import percent
+from tpuchat.text import format_speed, percent
 from tpuchat.tui.dashboard import overrides
 from tpuchat.tui.dashboard.reply import NEARLY_FULL, context_used, latest, speed
 from tpuchat.tui.paint import MUTED, clickable, plain, spread
@@ -49,7 +49,7 @@ class StatusLine(LiveLines):
             figures["chips"] = clickable(plain(_chips(engine.placed.hardware, engine.plan)), "app.show_page('chips')")
         if engine.loaded:
             if reply and (tokens_per_s := speed(reply)):
-                figures["speed"] = plain(f"{tokens_per_s:.0f} tok/s")
+                figures["speed"] = plain(format_speed(tokens_per_s))
             share = context_used(reply) / engine.loaded.setup.context
             if share > NEARLY_FULL:
                 figures["full context"] = plain(f"! context {share:.0%}", "$text-warning")
