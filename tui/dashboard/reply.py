@@ -43,7 +43,8 @@ def draw(session: Session, width: int) -> list[Content]:
             ("  compile", f"{timings.compile_s:.2f} s"),
         ]
     if timings.bandwidth_share is not None:
-        rows.append(("Bandwidth", f"{percent(timings.bandwidth_share)} of the chip's peak"))
+        of_peak = percent(timings.bandwidth_share) if timings.bandwidth_share else "<1%"  # It arrives rounded.
+        rows.append(("Bandwidth", f"{of_peak} of the chip's peak"))
     if timings.drafted_tokens:
         rows.append(("Drafts", f"{timings.accepted_tokens} of {timings.drafted_tokens} accepted"))
     if steps := [seconds for seconds in reply.token_seconds if seconds][1:]:

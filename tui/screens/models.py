@@ -38,7 +38,6 @@ class _Row(NamedTuple):
 
 class ModelsScreen(ListPage):
     HEADING = "Models"
-    DEFAULT_CSS = "ModelsScreen .legend { text-wrap: nowrap; }"
     BINDINGS = [
         Binding("enter", "load", "Load"),
         Binding("f4", "app.press('inspect')", "Inspect", priority=True),
@@ -53,7 +52,7 @@ class ModelsScreen(ListPage):
         self._downloading: set[str] = set()
         self._box, self._titles = (
             FilterBox(placeholder="Search the Hub, or type an id, a path or a gs:// URL"),
-            Static(classes="legend"),
+            Static(classes="column-titles"),
         )
         self._detail = Static(classes="detail")
         yield from (self._box, self._titles, self.options, self._detail)
@@ -117,7 +116,9 @@ class ModelsScreen(ListPage):
 
     async def _list_local(self) -> None:
         """List the local models immediately, then add how each fits, which needs torch and a subprocess."""
-        folders = [name for name in self.session.history.models() if Path(name).is_absolute()]
+        loaded = self.session.engine.loaded
+        used = [*self.session.history.models(), *([loaded.options.model or ""] if loaded else [])]
+        folders = [name for name in dict.fromkeys(used) if Path(name).is_absolute()]
         self._local = await asyncio.to_thread(local.find, folders)
         self._draw()
         options = self.session.settings.engine

@@ -37,7 +37,7 @@ class ModuleTree(Vertical):
         self._rows: list[Module] = []
         self._folded: set[str] = set()
         self._filter, self._list = FilterBox(placeholder="Filter by name", compact=True), Picker()
-        self._titles, self._detail = Static(classes="legend"), Static(classes="detail")
+        self._titles, self._detail = Static(classes="column-titles"), Static(classes="detail")
 
     def compose(self) -> ComposeResult:
         yield from (self._filter, self._titles, self._list, self._detail)
@@ -45,6 +45,9 @@ class ModuleTree(Vertical):
     def show(self, model: Description) -> None:
         self._model, self._total = model, model.stored_elements
         self._draw(0)
+
+    def on_resize(self) -> None:
+        self._draw(self._list.highlighted or 0)
 
     def on_input_changed(self) -> None:
         self._draw(0)

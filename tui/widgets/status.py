@@ -48,7 +48,7 @@ class StatusLine(LiveLines):
             figures["overrides"] = clickable(overrides.counts(engine.plan), overrides.OPEN_SHARDING)
             figures["chips"] = clickable(plain(_chips(engine.placed.hardware, engine.plan)), "app.show_page('chips')")
         if engine.loaded:
-            if reply and (tokens_per_s := speed(reply)):
+            if reply and reply.setup == engine.loaded.setup and (tokens_per_s := speed(reply)):
                 figures["speed"] = plain(format_speed(tokens_per_s))
             share = context_used(reply) / engine.loaded.setup.context
             if share > NEARLY_FULL:
