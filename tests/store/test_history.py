@@ -79,7 +79,7 @@ def test_two_apps_write_at_once_and_a_kill_loses_no_saved_prompt():
     other_id = other.communicate()[0].split()[0]
     said = killed.stdout.readline()
     killed.kill()
-    killed_id, last = (said + killed.stdout.read()).splitlines()[-1].split()
+    killed_id, last = (said + killed.stdout.read()).split("\n")[-2].split()  # The kill may cut the last line short.
     killed.wait()
     history = History()
     assert history.rows("PRAGMA integrity_check") == [("ok",)]
