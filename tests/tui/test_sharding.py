@@ -103,7 +103,7 @@ async def test_a_plan_is_edited_predicted_applied_exported_and_saved(saved, tmp_
         await user.sees("Applying the plan", "Progress")
         assert "Predicted" not in user.screen
         await user.sees(
-            "2 × CPU, as you chose", "Running this plan", "override 125×48", "Before 1 chip", "After 2 chips"
+            "2 × CPU in float32, as you chose", "Running this plan", "override 125×48", "Before 1 chip", "After 2 chips"
         )
         await user.press("x", "enter")
         await user.sees("Saved")

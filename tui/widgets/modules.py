@@ -36,6 +36,7 @@ class ModuleTree(Vertical):
         self._total = 1
         self._rows: list[Module] = []
         self._folded: set[str] = set()
+        self._drawn_widths: tuple[int, ...] = ()
         self._filter, self._list = FilterBox(placeholder="Filter by name", compact=True), Picker()
         self._titles, self._detail = Static(classes="column-titles"), Static(classes="detail")
 
@@ -47,7 +48,10 @@ class ModuleTree(Vertical):
         self._draw(0)
 
     def on_resize(self) -> None:
-        self._draw(self._list.highlighted or 0)
+        if (
+            self._widths != self._drawn_widths
+        ):  # The height changes when a tensor's values are shown, and they must stay.
+            self._draw(self._list.highlighted or 0)
 
     def on_input_changed(self) -> None:
         self._draw(0)
@@ -102,7 +106,7 @@ class ModuleTree(Vertical):
             shown = (module for module in modules if module.shape is not None and wanted in module.path.lower())
         else:
             shown = (module for module in modules if not module.path.startswith(closed))
-        self._rows = list(islice(shown, MAX_ROWS))
+        self._rows, self._drawn_widths = list(islice(shown, MAX_ROWS)), self._widths
         on_chips = f"On {text.plural(self._model.tp_size, 'chip')}"
         self._titles.update(
             columns(("Module", "Shape", "Type", "Share", on_chips, "Per chip"), self._widths).stylize(MUTED)

@@ -70,7 +70,7 @@ async def test_the_app_says_that_the_files_have_changed_and_one_key_loads_them(t
     async with using(model=folder) as user:
         await user.say("w9")
         tiny.save(folder, "llama", seed=1)
-        await user.sees("The files of model have changed.", "Ctrl+L")
+        await user.sees("The files of model have changed", "Ctrl+L")
         await user.press("ctrl+l")
         await user.sees("being loaded again")
         await user.until(lambda: user.session.engine.loaded and "Ctrl+L" not in user.screen)
