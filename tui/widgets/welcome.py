@@ -121,11 +121,14 @@ class Suggestions(Lines, can_focus=True):
         self.redraw()
 
     def action_move(self, by: int) -> None:
-        self._cursor = (self._cursor + by) % len(self._choices)
-        self.redraw()
+        if self._choices:  # A key can come before the list is first drawn.
+            self._cursor = (self._cursor + by) % len(self._choices)
+            self.redraw()
 
     def action_choose(self, index: int | None = None) -> None:
-        self._on_choice(self._choices[self._cursor if index is None else index].value)
+        index = self._cursor if index is None else index
+        if index < len(self._choices):
+            self._on_choice(self._choices[index].value)
 
     def _row(self, index: int, width: int) -> Content:
         choice, is_selected = self._choices[index], self.screen.focused is self and index == self._cursor
