@@ -58,5 +58,6 @@ async def test_no_order_of_keys_clicks_and_sizes_crashes_the_app(warm, contained
                 user.chat.start_prompt(chance.choice(LINES))
                 user.type_at_once("enter", chance.choice(keys))
             assert user.app.crash is None
+        await user.press("escape")  # Ctrl+N would overtake an Enter that is still on its way.
         await user.press("ctrl+n")  # The app still answers.
         await user.until(lambda: user.app.screen is user.chat and not user.session.conversation.branch)
