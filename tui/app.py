@@ -53,9 +53,11 @@ class ChatApp(PasteSafeApp):
 
     def get_key_display(self, binding: Binding) -> str:
         """Write keys in the footer as the help does: Ctrl+O, and not ^o."""
-        return binding.key_display or (
-            "Esc" if binding.key == "escape" else binding.key if len(binding.key) == 1 else binding.key.title()
-        )
+        if binding.key_display:
+            return binding.key_display
+        if binding.key == "escape":
+            return "Esc"
+        return binding.key if len(binding.key) == 1 else binding.key.title()
 
     def get_default_screen(self) -> ChatScreen:
         self.chat = ChatScreen(self.session)
@@ -161,8 +163,8 @@ class ChatApp(PasteSafeApp):
     def _needs_an_answer(self) -> bool:
         """Return whether a screen is open that must be answered before anything else, and if so, tell the user."""
         for screen in self.screen_stack:
-            if isinstance(screen, Overlay) and screen.UNANSWERED:
-                self.notify(screen.UNANSWERED)
+            if isinstance(screen, Overlay) and screen.ANSWER_FIRST:
+                self.notify(screen.ANSWER_FIRST)
                 return True
         return False
 

@@ -104,7 +104,9 @@ def _tile(engine: EngineState, chip: _Chip, width: int, detailed: bool) -> list[
     else:
         state = _state(engine, [chip.reading] if chip.reading else [])
     activity = plain(_recent_activity(engine, chip.rank, inner - state.cell_length - 3), colour)
-    rank = plain(f"rank {chip.rank}", MUTED) if chip.rank is not None and _has_own_number(engine.placed) else plain("")
+    rank = (
+        plain(f"rank {chip.rank}", MUTED) if chip.rank is not None and _ranks_are_offset(engine.placed) else plain("")
+    )
     edge = plain("│", colour)
     return [
         _border("╭╮", plain(chip.name, f"bold {colour}"), rank, width, colour),
@@ -113,7 +115,7 @@ def _tile(engine: EngineState, chip: _Chip, width: int, detailed: bool) -> list[
     ]
 
 
-def _has_own_number(placed: Placed) -> bool:
+def _ranks_are_offset(placed: Placed) -> bool:
     """Return whether the ranks are numbered differently from the chips that they run on."""
     return placed.chips != list(range(len(placed.chips)))
 

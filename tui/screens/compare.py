@@ -24,7 +24,7 @@ _TITLE_MARGIN = 6  # The cells of a box's top edge that its title cannot use.
 class CompareScreen(Overlay[Side]):
     """Shows two replies side by side, and returns the side that the user chooses to continue from."""
 
-    UNANSWERED = "First choose the reply and the settings to go on with: 1 keeps the left, and 2 the right."
+    ANSWER_FIRST = "First choose the reply and the settings to go on with: 1 keeps the left, and 2 the right."
     DEFAULT_CLASSES = "page"
     VERTICAL_BREAKPOINTS = [(0, "-short"), (20, "-medium"), (36, "-tall")]
     DEFAULT_CSS = """

@@ -9,7 +9,7 @@ _Result = TypeVar("_Result")
 
 
 class Overlay(Screen[_Result]):
-    UNANSWERED = ""  # If set, no other screen may take this one's place, and this tells the user what to do first.
+    ANSWER_FIRST = ""  # If set, no other screen may take this one's place, and this tells the user what to do first.
 
     def dismiss(self, result: _Result | None = None) -> AwaitComplete:
         """Close this screen, unless it is already closing.

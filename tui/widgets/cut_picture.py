@@ -13,6 +13,7 @@ from textual.content import Content
 from tpuchat.protocol.records import Cut
 from tpuchat.text import plural
 from tpuchat.tui.paint import MUTED, chip_colour, plain
+from tpuchat.tui.wrapping import wrapped
 
 _OFFSET = 2  # How many columns of a copy show from behind the one in front of it.
 _LEAST_PIECE_WIDTH = 3
@@ -35,7 +36,8 @@ class Piece:
 def draw(cut: Cut, ranks: int, width: int, height: int) -> list[Content]:
     """Return at most `height` lines of at most `width` cells: a caption, and the matrix."""
     if not cut.shape:
-        return plain("This module has no weight of its own. Its rule changes how it runs.", MUTED).wrap(width)[:height]
+        note = plain("This module has no weight of its own. Its rule changes how it runs.", MUTED)
+        return wrapped(note, width)[:height]
     is_a_stack = len(cut.shape) == 3 and cut.kind == "experts"
     captions = [plain(caption, MUTED) for caption in _captions(cut, is_a_stack, width)]
     depth = 1 if is_a_stack else 0

@@ -8,6 +8,7 @@ from textual.content import Content
 from tpuchat import text
 from tpuchat.protocol.description import Description, Module
 from tpuchat.session.wording import describe_model
+from tpuchat.tui.dashboard.overrides import short_name
 from tpuchat.tui.paint import MUTED, bar, fit, key_values, plain, section, side_by_side, spaced
 from tpuchat.tui.widgets.lines import Lines
 from tpuchat.tui.wrapping import wrapped
@@ -56,7 +57,7 @@ def _chart(title: str, model: Description, group_of: Callable[[Module], str], wi
 
 def _tensor(module: Module) -> str:
     """Name a tensor within its layer, as in `mlp.up_proj`."""
-    return module.path.rpartition("*.")[2].removeprefix("model.").removesuffix(".weight")
+    return short_name(module.path).removesuffix(".weight")
 
 
 def _part(module: Module) -> str:
