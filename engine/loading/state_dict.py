@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -74,19 +75,28 @@ def _from_pickle(source: Source, name: str) -> StateDict:
 
     @cache
     def file() -> dict[str, Tensor]:
-        return _unpickle(source, name, "cpu")
+        return unpickle(source, name, "cpu")
 
     def lazy(key: str, meta: Tensor) -> LazyTensor:
         return LazyTensor(tuple(meta.shape), dtype_names.get(meta.dtype, ""), lambda index: copy_of(file()[key][index]))
 
-    return {key: lazy(key, meta) for key, meta in _unpickle(source, name, "meta").items()}
+    return {key: lazy(key, meta) for key, meta in unpickle(source, name, "meta").items()}
 
 
-def _unpickle(source: Source, name: str, device: str) -> dict[str, Tensor]:
+def is_plain_zip(path: Path) -> bool:
+    """Whether a file is an uncompressed zip, as torch.save writes. Mapping a compressed one gives wrong values."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+
+
+def unpickle(source: Source, name: str, device: str) -> dict[str, Tensor]:
+    """Return the state dict in a file of torch.save. Raise BadInput if there is none, or if it could run code."""
     path, where = source.folder / name, f"{name} of {source.name}"
     save_again = "Load it where you trained it, and save the model with save_pretrained."
     try:
-        saved = torch.load(path, map_location=device, weights_only=True, mmap=zipfile.is_zipfile(path))
+        saved = torch.load(path, map_location=device, weights_only=True, mmap=is_plain_zip(path))
     except Exception as error:  # A damaged pickle can raise nearly anything.
         if isinstance(error, pickle.UnpicklingError):  # torch's own message advises turning weights_only off.
             if "GLOBAL" in str(error):
