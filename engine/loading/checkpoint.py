@@ -35,33 +35,36 @@ class Checkpoint:
         self._skeleton = hf_config.skeleton(
             copy.deepcopy(config), source.name, torch.float32, trust_remote_code, with_vision_tower
         )
-        self._notices: list[str] = []
+        self.notices: list[str] = []
         settings = quantization.settings_of(config)
         self._dequantizes = expands and settings.get("quant_method") in dequantize.METHODS
         self._stays_packed = bool(settings) and not self._dequantizes
         # Only transformers can put the tensors of a GGUF file, or those of several ranks, together.
         is_opaque = source.gguf or weight_files.are_by_rank(source.weight_files())
         self._stored = {} if is_opaque else state_dict.read(source)
-        self._state = self._without_wrappers(self._stored)
+        self.state = self._without_wrappers(self._stored)  # By the names that transformers is given.
         if self._dequantizes:
-            self._state = dequantize.expanded(self._state, settings)
+            self.state = dequantize.expanded(self.state, settings)
 
     def check(self) -> list[str]:
         """Load on the meta device, to find out what `load` would refuse or report without reading any weights."""
-        if not self._state or self._stays_packed or self._config.extra_files:
-            return self._notices
-        on_meta = {key: tensor.on_meta() for key, tensor in self._state.items()}
+        if not self.state or self._stays_packed or self._config.extra_files:
+            return self.notices
         try:
-            _, report = self._from_state_dict(on_meta, dtype=torch.float32, device_map="meta", use_kernels=False)
+            report = self.load_on_meta({key: tensor.on_meta() for key, tensor in self.state.items()})
         except Exception:  # A conversion may need real values. The real load then decides.
             log.info("The weights of %s cannot be checked on the meta device", self._source.name, exc_info=True)
-            return self._notices
+            return self.notices
         return self._review(report)
+
+    def load_on_meta(self, state: dict[str, torch.Tensor]) -> load_report.Report:
+        """Return transformers' report on loading these meta tensors into the unquantized model."""
+        return self._from_state_dict(state, packed=False, dtype=torch.float32, device_map="meta", use_kernels=False)[1]
 
     def load(self, **options: Any) -> tuple[Any, list[str]]:
         """Return the model, and the notices about its weights. `options` go to from_pretrained."""
-        if self._state and not self._folder_reads_correctly():
-            model, report = self._from_state_dict(self._state, **options)
+        if self.state and not self._folder_reads_correctly():
+            model, report = self._from_state_dict(self.state, self._stays_packed, **options)
             model.config.name_or_path = model.name_or_path = str(self._source.folder)
             model.generation_config = self._generation_config()
         else:
@@ -71,7 +74,7 @@ class Checkpoint:
     def _without_wrappers(self, stored: StateDict) -> StateDict:
         source, own_names = self._source, wrappers.module_names(self._skeleton)
         unwrapped = wrappers.unwrap(stored, source.name, own_names)
-        self._notices += unwrapped.notices(source.name)
+        self.notices += unwrapped.notices(source.name)
         if not peft_keys.is_raw(unwrapped.state) or "lora_A" in own_names:
             return unwrapped.state
         if not source.has(ADAPTER_CONFIG):
@@ -82,7 +85,7 @@ class Checkpoint:
 
     def _folder_reads_correctly(self) -> bool:
         source = self._source
-        is_mended = self._dequantizes or self._state.keys() != self._stored.keys()
+        is_mended = self._dequantizes or self.state.keys() != self._stored.keys()
         # transformers misses a state dict that is nested in a pickle, but a quantizer or remote code may need the file.
         is_ours_to_read = not (source.has_headers or self._stays_packed or self._skeleton.is_remote_code())
         has_other_files = source.weight_files() != weight_files.found_by_transformers(source)
@@ -104,12 +107,12 @@ class Checkpoint:
                 **options,
             )
 
-    def _from_state_dict(self, state: dict[str, Any], **options: Any) -> tuple[Any, load_report.Report]:
+    def _from_state_dict(self, state: dict[str, Any], packed: bool, **options: Any) -> tuple[Any, load_report.Report]:
         # The skeleton's config is the one for its class, which may be only the text part of config.json.
         config = copy.deepcopy(self._skeleton.config)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
-        if self._stays_packed:
+        if packed:
             config.quantization_config = quantization.settings_of(self._config)
         return _from_pretrained(type(self._skeleton), None, config=config, state_dict=state, **options)
 
@@ -121,7 +124,7 @@ class Checkpoint:
 
     def _review(self, report: load_report.Report) -> list[str]:
         suspect_code = not self._trusted and hf_config.has_own_code(self._config)
-        return [*self._notices, *load_report.review(report, self._source.name, self._state, suspect_code)]
+        return [*self.notices, *load_report.review(report, self._source.name, self.state, suspect_code)]
 
 
 def _from_pretrained(model_class: Any, folder: Any, **options: Any) -> tuple[Any, load_report.Report]:

@@ -12,11 +12,9 @@ from tpuchat.text import plural, shape
 Report = dict[str, Any]  # What from_pretrained returns with output_loading_info.
 
 # Buffers that older versions saved, and the parts of a model that writing text never uses.
-_HARMLESS = re.compile(
-    r"\.(attn|attention)\.(masked_)?bias$|inv_freq|_extra_state$|\.[kv]_scale$"
-    r"|(^|[._])(vision|visual|audio|multi_modal|mtp)[._]"
-)
-_VALUE_HEAD = re.compile(r"(v_head|value_head|value_model)\.")
+OLD_BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq|_extra_state$|\.[kv]_scale$")
+NOT_FOR_TEXT = re.compile(r"(^|[._])(vision|visual|audio|multi_modal|mtp)[._]")
+VALUE_HEAD = re.compile(r"(v_head|value_head|value_model)\.")
 _BELONG_TOGETHER = "Check that config.json and the weights belong together."
 
 
@@ -25,19 +23,40 @@ def review(report: Report, model: str, state: StateDict, suspect_code: bool) -> 
 
     `suspect_code` says that the model comes with code of its own, which was not run.
     """
-    fix = f"It may need its own code. {hf_config.TRUST_IT}" if suspect_code else _BELONG_TOGETHER
-    unused = sorted(key for key in report["unexpected_keys"] if not _HARMLESS.search(key))
+    fix, unused = advice(report, suspect_code), unused_keys(report)
     _require_filled(report, model, unused, fix)
-    if any(map(dequantize.is_packed, state.values())) and (scales := [key for key in unused if "scale" in key]):
-        cause = f"{model} has quantized weights whose scales would be ignored, such as {scales[0]}."
-        raise BadInput(cause, "Check that config.json has the quantization_config that they were saved with.")
+    require_no_ignored_scales(report, model, state)
     notices = []
-    if others := [key for key in unused if not _VALUE_HEAD.match(key)]:
+    if others := [key for key in unused if not VALUE_HEAD.match(key)]:
         found = f"{model} has {plural(len(others), 'weight')} that its config has no place for, such as {others[0]}."
         notices.append(f"{found} Without them, the replies may not be those of the model that was trained. {fix}")
     if others != unused:
         notices.append(f"{model} has a value head from reinforcement learning, which writing text does not use.")
     return notices
+
+
+def unused_keys(report: Report) -> list[str]:
+    """Return the stored weights that the model has no place for, apart from those that do no harm."""
+    return sorted(key for key in report["unexpected_keys"] if not (OLD_BUFFER.search(key) or NOT_FOR_TEXT.search(key)))
+
+
+def require_no_ignored_scales(report: Report, model: str, state: StateDict) -> None:
+    scales = [key for key in unused_keys(report) if "scale" in key]
+    if scales and any(map(dequantize.is_packed, state.values())):
+        cause = f"{model} has quantized weights whose scales would be ignored, such as {scales[0]}."
+        raise BadInput(cause, "Check that config.json has the quantization_config that they were saved with.")
+
+
+def advice(report: Report, suspect_code: bool) -> str:
+    """Return the likeliest fix for the weights that did not match."""
+    shapes = [(saved, wanted) for _, saved, wanted in report["mismatched_keys"]]
+    is_flat = any(math.prod(saved) == 0 or len(saved) == 1 < len(wanted) for saved, wanted in shapes)
+    if is_flat or any(key.endswith("flat_param") for key in report["unexpected_keys"]):
+        return (
+            "They were saved by one rank of a sharded run. Gather them first: with FULL_STATE_DICT in FSDP, or with"
+            " stage3_gather_16bit_weights_on_model_save or zero_to_fp32.py in DeepSpeed."
+        )
+    return f"It may need its own code. {hf_config.TRUST_IT}" if suspect_code else _BELONG_TOGETHER
 
 
 def _require_filled(report: Report, model: str, unused: list[str], fix: str) -> None:
@@ -52,10 +71,4 @@ def _require_filled(report: Report, model: str, unused: list[str], fix: str) -> 
         cause += f" {name} is {shape(saved)} in the files, and {shape(wanted)} in the config."
     elif unused:
         cause += f" The files have other names, such as {unused[0]}."
-    is_flat = any(math.prod(saved) == 0 or len(saved) == 1 < len(wanted) for saved, wanted in mismatched.values())
-    if is_flat or any(key.endswith("flat_param") for key in unused):
-        fix = (
-            "They were saved by one rank of a sharded run. Gather them first: with FULL_STATE_DICT in FSDP, or with"
-            " stage3_gather_16bit_weights_on_model_save or zero_to_fp32.py in DeepSpeed."
-        )
     raise BadInput(cause, fix)

@@ -10,11 +10,11 @@ from tpuchat.catalog import fingerprints
 from tpuchat.catalog.source import Source
 from tpuchat.engine.loading import tokenizer_files
 from tpuchat.engine.loading.hf_config import TRUST_IT
-from tpuchat.engine.loading.load_plan import LoadPlan
+from tpuchat.engine.loading.tokenizer_files import LocatedModel
 from tpuchat.errors import BadInput, pip, summarize
 from tpuchat.protocol.records import Fingerprints
 
-_PADDING_SHARE = 0.1  # Models round their embedding up, by at most about this much.
+PADDING_SHARE = 0.1  # Models round their embedding up, by at most about this much.
 _MODULES = {  # Of the packages that read a tokenizer which has no tokenizer.json.
     "sentencepiece": "sentencepiece",
     "protobuf": "google.protobuf",
@@ -31,55 +31,55 @@ class LoadedTokenizer:
     notices: list[str]
 
 
-def require_tokenizer(load_plan: LoadPlan) -> None:
+def require_tokenizer(located: LocatedModel) -> None:
     """Refuse, before the weights are downloaded, a tokenizer that is missing or that needs something which is."""
-    source = tokenizer_files.find(load_plan).source
-    if load_plan.options.tokenizer or not (source.gguf or source.has("tokenizer.json")):
-        _read(source, load_plan)
+    source = tokenizer_files.find(located).source
+    if located.options.tokenizer or not (source.gguf or source.has("tokenizer.json")):
+        _read(source, located)
 
 
-def load_tokenizer(load_plan: LoadPlan) -> LoadedTokenizer:
-    source, notice = tokenizer_files.find(load_plan)
-    is_own = source in (load_plan.source, load_plan.adapter)
+def load_tokenizer(located: LocatedModel) -> LoadedTokenizer:
+    source, notice = tokenizer_files.find(located)
+    is_own = source in (located.source, located.adapter)
     files = {} if is_own or source.commit else fingerprints.take([source.name])
-    tokenizer = _read(source, load_plan)
+    tokenizer = _read(source, located)
     notices = list(filter(None, (notice, "" if is_own else source.cached_notice)))
     if not tokenizer.chat_template:
         tokenizer.chat_template = _processors_template(source)
     if not tokenizer.chat_template and source.has("tekken.json") and not _is_installed("mistral-common"):
         notices.append(f"The chat template of {source.name} comes from mistral-common. {_install('mistral-common')}")
-    if _has_untrusted_code(source, load_plan):
+    if _has_untrusted_code(source, located):
         notices.append(
             f"{source.name} has a tokenizer class of its own, which runs only with --trust-remote-code. "
             f"transformers' {type(tokenizer).__name__} is used instead, and may give other tokens."
         )
-    size = getattr(load_plan.config.get_text_config(), "vocab_size", None)
-    if size and not is_own and not (1 - _PADDING_SHARE) * size <= len(tokenizer) <= size:
+    size = getattr(located.config.get_text_config(), "vocab_size", None)
+    if size and not is_own and not (1 - PADDING_SHARE) * size <= len(tokenizer) <= size:
         notices.append(f"The tokenizer has {len(tokenizer):,} tokens and the model {size:,}, so they may not match.")
     return LoadedTokenizer(tokenizer, None if is_own else source.name, files, notices)
 
 
-def _read(source: Source, load_plan: LoadPlan) -> Any:
+def _read(source: Source, located: LocatedModel) -> Any:
     for name in ("tokenizer_config.json", "generation_config.json"):
         source.table(name)  # Refuses a damaged file with a clearer message than transformers gives.
     try:
-        tokenizer = _from_files(source, load_plan)
+        tokenizer = _from_files(source, located)
     except Exception as error:
-        raise _explain(source, load_plan, error) from error
+        raise _explain(source, located, error) from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1 and not source.has("tokenizer.json"):
-        raise _explain(source, load_plan, ValueError("it has no vocabulary."))  # transformers made an empty one.
+        raise _explain(source, located, ValueError("it has no vocabulary."))  # transformers made an empty one.
     return tokenizer
 
 
-def _from_files(source: Source, load_plan: LoadPlan) -> Any:
+def _from_files(source: Source, located: LocatedModel) -> Any:
     if source.has("tekken.json") and not (source.gguf or source.has("tokenizer.json")):
         from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
         return convert_tekken_tokenizer(str(source.folder / "tekken.json"))
-    options: dict[str, Any] = {"gguf_file": source.gguf, "config": load_plan.config} if source.gguf else {}
+    options: dict[str, Any] = {"gguf_file": source.gguf, "config": located.config} if source.gguf else {}
     if not (source.has("config.json") or source.has("tokenizer_config.json")):
-        options["config"] = load_plan.config  # Nothing else tells the tokenizer's class.
-    trusted = load_plan.options.trust_remote_code
+        options["config"] = located.config  # Nothing else tells the tokenizer's class.
+    trusted = located.options.trust_remote_code
     # Without `mistral_format`, transformers prefers mistral-common's class, which cannot render a template.
     return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trusted, mistral_format=False, **options)
 
@@ -93,9 +93,9 @@ def _processors_template(source: Source) -> str | None:
     return template
 
 
-def _explain(source: Source, load_plan: LoadPlan, error: Exception) -> BadInput:
+def _explain(source: Source, located: LocatedModel, error: Exception) -> BadInput:
     subject = f"The tokenizer of {source.name}"
-    if _has_untrusted_code(source, load_plan):
+    if _has_untrusted_code(source, located):
         return BadInput(f"{subject} needs Python code from its own repository.", TRUST_IT)
     if missing := [package for package in _packages_for(source, error) if not _is_installed(package)]:
         return BadInput(f"{subject} needs {' and '.join(missing)}.", _install(*missing))
@@ -116,10 +116,10 @@ def _packages_for(source: Source, error: Exception) -> list[str]:
     return []
 
 
-def _has_untrusted_code(source: Source, load_plan: LoadPlan) -> bool:
+def _has_untrusted_code(source: Source, located: LocatedModel) -> bool:
     classes = source.table("tokenizer_config.json").get("auto_map") or {}
     has_code = isinstance(classes, list) or "AutoTokenizer" in classes  # A list is the older form.
-    return has_code and not load_plan.options.trust_remote_code
+    return has_code and not located.options.trust_remote_code
 
 
 def _is_installed(package: str) -> bool:

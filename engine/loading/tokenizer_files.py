@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from huggingface_hub import metadata_load
 
@@ -12,11 +12,24 @@ from tpuchat.catalog import gcs
 from tpuchat.catalog.locate import locate_files
 from tpuchat.catalog.source import Source
 from tpuchat.config.settings import model_key
-from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.errors import BadInput, Failure
+from tpuchat.protocol.options import EngineOptions
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 _CHECKPOINT_NAME = re.compile(r"checkpoint-\d+")
+
+
+class LocatedModel(Protocol):
+    """The part of a LoadPlan that decides the tokenizer. It is known even of a model that cannot be loaded."""
+
+    @property
+    def options(self) -> EngineOptions: ...
+    @property
+    def source(self) -> Source: ...
+    @property
+    def adapter(self) -> Source | None: ...
+    @property
+    def config(self) -> Any: ...
 
 
 class Found(NamedTuple):
@@ -24,9 +37,9 @@ class Found(NamedTuple):
     notice: str = ""  # Set if the choice is a guess of ours.
 
 
-def find(load_plan: LoadPlan) -> Found:
+def find(located: LocatedModel) -> Found:
     """Find the tokenizer's files. An adapter's come before the base's, since fine-tuning often changes them."""
-    model, adapter, options = load_plan.source, load_plan.adapter, load_plan.options
+    model, adapter, options = located.source, located.adapter, located.options
     if options.tokenizer:
         return Found(_named(options.tokenizer, options.trust_remote_code))
     if adapter and _has_vocabulary(adapter):

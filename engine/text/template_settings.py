@@ -24,7 +24,7 @@ def configure(request: Generate, tokenizer: Any) -> Configured:
         return Configured(None, None, notices + _ignored_in_completion_mode(settings))
 
     name = f"The chat template {settings.chat_template}" if request.template_source else "The model's chat template"
-    template = ChatTemplate(tokenizer, request.template_source or _own(tokenizer), name, settings.template_args)
+    template = ChatTemplate(tokenizer, request.template_source or own_template(tokenizer), name, settings.template_args)
     notices = [_no_such_variable(key, template) for key in settings.template_args if key not in template.variables]
     if settings.thinking is None:
         return Configured(template, None, notices)
@@ -37,7 +37,8 @@ def configure(request: Generate, tokenizer: Any) -> Configured:
     return Configured(template, None if outranking else choice.applied, notices)
 
 
-def _own(tokenizer: Any) -> str:
+def own_template(tokenizer: Any) -> str:
+    """Return the source of the tokenizer's template, or of its default one if it has several."""
     try:
         return str(tokenizer.get_chat_template())
     except ValueError as error:

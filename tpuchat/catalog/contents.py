@@ -52,6 +52,11 @@ def refusal_without_weights(source: "Source") -> BadInput:
     return BadInput(f"{source.name} has no weights.", fix)
 
 
+def checkpoints_in(source: "Source") -> list[str]:
+    """Return the subfolders that hold a checkpoint, in the order of their steps."""
+    return _subfolders_with(source, _CHECKPOINT_MARKERS)
+
+
 def has_other_weights(source: "Source") -> bool:
     """Whether a folder with nothing to load has weights in some other form, rather than just a config."""
     return bool(_misnamed_weights(source) or _refusal_of_other_contents(source))
@@ -63,7 +68,7 @@ def _misnamed_weights(source: "Source") -> list[str]:
 
 def _refusal_of_other_contents(source: "Source") -> BadInput | None:
     """Return an error if the folder holds a format that needs converting, or checkpoints in its subfolders."""
-    inside = _subfolders_with(source, _CHECKPOINT_MARKERS)
+    inside = checkpoints_in(source)
     own_files = (name for name in source.files(depth=2) if name.partition("/")[0] not in inside)
     has_config = source.has("config.json") or source.has(ADAPTER_CONFIG)
     if refusal := foreign_formats.refusal(source.name, own_files, has_config):

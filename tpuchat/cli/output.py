@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import click
@@ -52,8 +52,12 @@ def note(text: str) -> None:
 def progress(text: str) -> None:
     """Show a line of progress that the next output replaces. It is shown only on a terminal, and "" clears it."""
     if sys.stderr.isatty():
-        sys.stderr.write(f"\r\x1b[K{visible(text)[: shutil.get_terminal_size().columns - 1]}")
+        sys.stderr.write(_progress_line(text))
         sys.stderr.flush()
+
+
+def _progress_line(text: str) -> str:
+    return f"\r\x1b[K{visible(text)[: shutil.get_terminal_size().columns - 1]}"
 
 
 def print_error(problem: Problem) -> None:
@@ -65,14 +69,24 @@ def print_error(problem: Problem) -> None:
 
 
 @contextmanager
-def library_noise_logged() -> Iterator[None]:
-    """Send what torch and libtpu print, from Python or from C++, to the log."""
+def library_noise_logged() -> Iterator[Callable[[str], None]]:
+    """Send what torch and libtpu print, from Python or from C++, to the log.
+
+    It yields a function like `progress`, which still reaches the terminal, or the app if that runs this command.
+    """
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     with logs.open_to_append(paths.client_log_file()) as log:
         for descriptor in originals:
             os.dup2(log.fileno(), descriptor)
+
+    def show_progress(text: str) -> None:
+        if os.isatty(originals[2]):
+            os.write(originals[2], _progress_line(text).encode())
+        elif text and JSON_ERRORS_VARIABLE in os.environ:
+            os.write(originals[2], f"{visible(text)}\n".encode())
+
     try:
-        yield
+        yield show_progress
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
