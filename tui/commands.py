@@ -142,6 +142,13 @@ TABLE = (
         keywords="diff two models",
     ),
     Command(
+        "diff",
+        actions.page("diff"),
+        "See what changed between two checkpoints",
+        "[BEFORE] AFTER",
+        keywords="weights finetune lora update changes",
+    ),
+    Command(
         "detect", experiments.detect, "Look for a watermark in the reply, or in TEXT", "[TEXT]", keywords="synthid"
     ),
     _opening("doctor", "Check why the chips can or cannot be used", "f8", keywords="diagnose troubleshoot broken busy"),

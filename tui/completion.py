@@ -37,6 +37,9 @@ def _arguments(command: commands.Command, typed: str, app: "ChatApp") -> Iterabl
     match command.name:
         case "model" | "inspect":
             return _values("model", typed, app)
+        case "diff":
+            earlier, space, last = typed.rpartition(" ")
+            return _after(earlier + space, _values("model", last, app))
         case "adapter" | "theme":
             return _values(command.name, typed, app)
         case "think":

@@ -14,6 +14,7 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 from tpuchat.catalog import tensors
 from tpuchat.catalog.source import Source
 from tpuchat.catalog.tensors import Tensor
+from tpuchat.engine.inspect import adapter_summary
 from tpuchat.engine.loading import adapters, hf_config, preflight, quantization, wrappers
 from tpuchat.engine.sharding import memory, tp_plan
 from tpuchat.engine.sharding.model_spec import ModelSpec, Weight, wildcard
@@ -65,6 +66,7 @@ def describe(options: EngineOptions) -> tuple[Description, list[Tensor]]:
         generation_config=source.table("generation_config.json"),
         chat_template=_chat_template(source),
         model_card=card,
+        adapter=adapter_summary.describe(adapter) if adapter else None,
     )
     return description, stored
 
@@ -73,7 +75,7 @@ def _notices(source: Source, adapter: Source | None, config: Any, trusted: bool)
     """Yield what loading the model would report, and what would stop it."""
     notices, obstacle = preflight.survey(source, adapter, config, trusted, expands=True)
     if adapter:
-        yield f"{adapter.name} {'also holds' if adapter.name == source.name else 'is'} an adapter. This is its base."
+        yield f"{adapter.name} {'also holds' if adapter.name == source.name else 'is'} an adapter, so its base is described too."
         try:
             with_vision_tower = adapters.needs_vision_tower(adapter)
             skeleton = hf_config.skeleton(copy.deepcopy(config), source.name, torch.float32, trusted, with_vision_tower)

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from safetensors.torch import save_file
 
@@ -21,6 +21,8 @@ _TOKEN_AXES = {"weight": 0, "base_layer.weight": 0, "token_adapter.base_layer.we
 _OUTPUT_TOKEN_AXES = _TOKEN_AXES | {"lora_B.weight": 0}
 _INPUT_TOKEN_AXES = _TOKEN_AXES | {"lora_embedding_A": 1}
 
+_Tensor = TypeVar("_Tensor")
+
 
 def stored(adapter: Source) -> StateDict:
     """Return the weights as they are named in the files. A pickle has no header to read, so it is downloaded first."""
@@ -30,7 +32,11 @@ def stored(adapter: Source) -> StateDict:
 
 
 def read(adapter: Source) -> StateDict:
-    state = wrappers.unwrap(stored(adapter), adapter.name).state
+    return renamed(adapter, stored(adapter))
+
+
+def renamed(adapter: Source, as_stored: dict[str, _Tensor]) -> dict[str, _Tensor]:
+    state = wrappers.unwrap(as_stored, adapter.name).state
     is_also_the_model = adapter.has("config.json") and adapter.weight_files()[0] not in ADAPTER_WEIGHTS
     return peft_keys.as_saved_by_peft(state, with_base=not is_also_the_model)
 

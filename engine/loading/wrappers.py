@@ -1,11 +1,10 @@
 """Removes the names that training wrappers, such as torch.compile and DDP, add to the keys of a state dict."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import nn
 
-from tpuchat.engine.loading.state_dict import StateDict
 from tpuchat.errors import BadInput
 
 # These wrap a whole model. Deeper in a key, such a word is a layer's own name.
@@ -19,9 +18,11 @@ _AROUND_ANY_LAYER = {
     "_forward_module": "Lightning",
 }
 
+_Tensor = TypeVar("_Tensor")
 
-class Unwrapped(NamedTuple):
-    state: StateDict
+
+class Unwrapped(NamedTuple, Generic[_Tensor]):
+    state: dict[str, _Tensor]
     removed: list[str]  # The wrappers' names.
 
     def notices(self, model: str) -> list[str]:
@@ -40,9 +41,9 @@ def bare_name(key: str, own_names: Collection[str] = ()) -> str:
     return ".".join(kept)
 
 
-def unwrap(state: StateDict, model: str, own_names: Collection[str] = ()) -> Unwrapped:
+def unwrap(state: dict[str, _Tensor], model: str, own_names: Collection[str] = ()) -> Unwrapped[_Tensor]:
     """Rename the weights as the bare model has them."""
-    renamed: StateDict = {}
+    renamed: dict[str, _Tensor] = {}
     removed: set[str] = set()
     for key, tensor in state.items():
         name = bare_name(key, own_names)

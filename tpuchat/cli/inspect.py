@@ -8,14 +8,14 @@ from msgspec.structs import asdict
 from tpuchat.cli import flags, output
 from tpuchat.engine.backends.autoload import load_backend_only_for
 from tpuchat.protocol.description import Description
-from tpuchat.session.wording import describe_model
+from tpuchat.session.wording import adapter_tensors, describe_adapter, describe_model
 from tpuchat.text import shape
 
 
 @click.command("inspect")
 @click.argument("model")
 @output.json_flag
-@flags.for_settings("revision", "trust_remote_code", "tp", "tp_rules")
+@flags.for_settings("revision", "trust_remote_code", "adapter", "tp", "tp_rules")
 def command(as_json: bool, **options: Any) -> None:
     """Show architecture, tensors and tokenizer. Needs no weights."""
     engine_options = flags.to_settings(options).engine
@@ -33,6 +33,11 @@ def command(as_json: bool, **options: Any) -> None:
 
 
 def _print(description: Description) -> None:
+    if adapter := description.adapter:
+        output.print_table(describe_adapter(adapter, description.parameters))
+        output.report()
+        output.print_table([("TENSOR", "SHAPE", "DTYPE", "COUNT"), *adapter_tensors(adapter)])
+        output.report()
     output.print_table(describe_model(description))
     output.report()
     total = description.stored_elements

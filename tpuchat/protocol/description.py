@@ -20,6 +20,26 @@ class Module(Struct, frozen=True, gc=False):
     first: str = ""  # The name of the first of the tensors in this row.
 
 
+class AdapterTensor(Struct, frozen=True, gc=False):
+    name: str
+    shape: list[int]
+    dtype: str
+
+
+class AdapterDescription(Struct, frozen=True, kw_only=True):
+    """What is known about a PEFT adapter from its config and tensor headers."""
+
+    name: str
+    kind: str  # peft's name for it, such as LORA.
+    rank: int | None  # The default, from which the config's `rank_pattern` may set some modules apart.
+    alpha: float | None
+    targets: list[str]  # The modules that it has weights for, by their names within a layer.
+    parameters: int
+    tensors: list[AdapterTensor]
+    modules: list[Module]  # Its tensors, with those that repeat across layers in one row.
+    config: dict[str, Any]
+
+
 class Description(Struct, frozen=True, kw_only=True):
     """What is known about a model from its config, tokenizer files and tensor headers."""
 
@@ -47,6 +67,7 @@ class Description(Struct, frozen=True, kw_only=True):
     generation_config: dict[str, Any]
     chat_template: str
     model_card: str
+    adapter: AdapterDescription | None = None  # If there is one, the other fields describe its base.
 
     @property
     def stored_elements(self) -> int:

@@ -1,7 +1,7 @@
 """Describes models, hardware, compiles and watermark results in words, for both the app and the CLI."""
 
 from tpuchat import text
-from tpuchat.protocol.description import Description, LocalModel
+from tpuchat.protocol.description import AdapterDescription, Description, LocalModel
 from tpuchat.protocol.queries import Detection
 from tpuchat.protocol.records import Compile, Hardware
 
@@ -27,6 +27,32 @@ def describe_model(model: Description) -> list[tuple[str, object]]:
         ("Quantization", model.quantization or "none"),
         ("Licence", model.license or "not stated"),
     ]
+
+
+def describe_adapter(adapter: AdapterDescription, base_parameters: int) -> list[tuple[str, object]]:
+    """Return an adapter's summary as pairs of label and value. What its kind does not have is left out."""
+    config = adapter.config
+
+    def with_exceptions(default: float | None, pattern: object) -> str:
+        exceptions = [f"{value} for {name}" for name, value in pattern.items()] if isinstance(pattern, dict) else []
+        return "" if default is None else "; ".join([f"{default:g}", *exceptions])
+
+    variants = [name for name, key in (("DoRA", "use_dora"), ("rsLoRA", "use_rslora")) if config.get(key)]
+    share = adapter.parameters / max(base_parameters, 1)
+    rows: list[tuple[str, object]] = [
+        ("Adapter", adapter.name),
+        ("Kind", ", ".join(variants) or {"LORA": "LoRA"}.get(adapter.kind, adapter.kind)),
+        ("Rank", with_exceptions(adapter.rank, config.get("rank_pattern"))),
+        ("Alpha", with_exceptions(adapter.alpha, config.get("alpha_pattern"))),
+        ("Targets", ", ".join(adapter.targets)),
+        ("Tensors", f"{len(adapter.tensors):,}, with {text.count(adapter.parameters)} values: {share:.2%} of the base"),
+    ]
+    return [(label, value) for label, value in rows if value]
+
+
+def adapter_tensors(adapter: AdapterDescription) -> list[tuple[str, str, str, str]]:
+    """Return the name, shape, dtype and count of each of an adapter's tensors, with all layers in one row."""
+    return [(row.label, text.shape(row.shape or []), row.dtype, f"×{row.repeats}") for row in adapter.modules]
 
 
 def describe_fit(model: LocalModel) -> str:

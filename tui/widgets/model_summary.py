@@ -6,17 +6,18 @@ from collections.abc import Callable
 from textual.content import Content
 
 from tpuchat import text
-from tpuchat.protocol.description import Description, Module
-from tpuchat.session.wording import describe_model
+from tpuchat.protocol.description import AdapterDescription, Description, Module
+from tpuchat.session.wording import adapter_tensors, describe_adapter, describe_model
 from tpuchat.tui.dashboard.overrides import short_name
-from tpuchat.tui.paint import MUTED, bar, fit, key_values, plain, section, side_by_side, spaced
+from tpuchat.tui.paint import MUTED, bar, columns, fit, key_values, plain, section, side_by_side, spaced
 from tpuchat.tui.widgets.lines import Lines
-from tpuchat.tui.wrapping import wrapped
+from tpuchat.tui.wrapping import wrap_paragraphs, wrapped
 
 _WIDTH_FOR_TWO_COLUMNS = 110
 _GAP = 3
 _MOST_BARS = 10
 _LABEL_WIDTH = 26
+_TENSOR_WIDTHS = (13, 6, 6)  # Of an adapter's shapes, dtypes and counts.
 
 
 class ModelSummary(Lines):
@@ -38,9 +39,20 @@ class ModelSummary(Lines):
             _chart("Largest tensors, over all layers", model, _tensor, column),
             _chart("Values by dtype", model, lambda module: module.dtype, column),
         )
+        adapter = _adapter(model.adapter, model.parameters, width) if model.adapter else []
+        if adapter or column < width:
+            facts.insert(0, section("Its base" if adapter else "Facts", "", column))
         if column == width:
-            return spaced(facts, charts)
-        return side_by_side([([section("Facts", "", column), *facts], column), (charts, column)], _GAP)
+            return spaced(adapter, facts, charts)
+        return spaced(adapter, side_by_side([(facts, column), (charts, column)], _GAP))
+
+
+def _adapter(adapter: AdapterDescription, base_parameters: int, width: int) -> list[Content]:
+    rows = adapter_tensors(adapter)
+    longest_name = max((len(name) for name, *_ in rows), default=0)
+    widths = (min(longest_name + 2, width - sum(_TENSOR_WIDTHS)), *_TENSOR_WIDTHS)
+    facts = wrap_paragraphs(key_values(describe_adapter(adapter, base_parameters)), width)
+    return spaced(facts, [section("Its tensors", "", width), *(columns(row, widths) for row in rows)])
 
 
 def _chart(title: str, model: Description, group_of: Callable[[Module], str], width: int) -> list[Content]:

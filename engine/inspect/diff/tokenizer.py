@@ -1,0 +1,95 @@
+"""Finds what changed in the tokenizer and the chat template.
+
+Each tokenizer is compared as transformers loads it, since saving one again rewrites its files in another form.
+"""
+
+import difflib
+import hashlib
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+from transformers import PreTrainedConfig
+
+from tpuchat.catalog.source import Source
+from tpuchat.engine.inspect.diff import settings
+from tpuchat.engine.inspect.diff.side import Side
+from tpuchat.engine.loading.tokenizer import load_tokenizer
+from tpuchat.errors import BadInput
+from tpuchat.protocol.diff import Changes, TokenChanges
+from tpuchat.protocol.options import EngineOptions
+
+_MOST_LISTED = 20
+_LONG_LINE = 200
+_STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_ATTRIBUTES = ("padding_side", "truncation_side", "model_max_length", "clean_up_tokenization_spaces")
+
+
+class TokenizerDiff(NamedTuple):
+    settings: Changes | None
+    tokens: dict[str, TokenChanges]
+    chat_template: list[str]
+    notices: list[str]
+
+
+class _Located(NamedTuple):
+    options: EngineOptions
+    source: Source
+    adapter: Source | None
+    config: Any
+
+
+class _Summary(NamedTuple):
+    """What is compared of a tokenizer. It takes far less memory than the tokenizer, so only one is loaded at a time."""
+
+    ids: dict[str, int]
+    settings: dict[str, Any]
+    chat_template: str
+    notices: list[str]
+
+
+def compare(before: Side, after: Side) -> TokenizerDiff:
+    try:
+        old, new = _summarize(before), _summarize(after)
+    except BadInput as failure:
+        return TokenizerDiff(None, {}, [], [f"{failure.problem.cause} The tokenizers and templates are not compared."])
+    shared = old.ids.keys() & new.ids.keys()
+    kinds = {
+        "added": sorted(new.ids.keys() - shared, key=new.ids.__getitem__),
+        "removed": sorted(old.ids.keys() - shared, key=old.ids.__getitem__),
+        "renumbered": sorted((token for token in shared if old.ids[token] != new.ids[token]), key=old.ids.__getitem__),
+    }
+    tokens = {kind: TokenChanges(len(found), found[:_MOST_LISTED]) for kind, found in kinds.items() if found}
+    notices = old.notices + new.notices
+    if reused := len(set(old.ids.values()) & {new.ids[token] for token in (*kinds["added"], *kinds["renumbered"])}):
+        notices.append(
+            f"The tokenizers differ: {reused:,} of the ids stand for other tokens in {after.name}."
+            " The embeddings are still compared row by row."
+        )
+    template = difflib.unified_diff(_lines(old.chat_template), _lines(new.chat_template), n=2, lineterm="")
+    without_file_names = list(template)[2:]
+    return TokenizerDiff(settings.between(old.settings, new.settings), tokens, without_file_names, notices)
+
+
+def _summarize(side: Side) -> _Summary:
+    options = EngineOptions(trust_remote_code=side.trust_remote_code)
+    loaded = load_tokenizer(_Located(options, side.model, side.adapter, side.config or PreTrainedConfig()))
+    tokenizer = loaded.tokenizer
+    found = {"tokens": len(tokenizer), **tokenizer.special_tokens_map}
+    found |= {name: getattr(tokenizer, name, None) for name in _ATTRIBUTES}
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        parts = msgspec.json.decode(backend.to_str(), type=dict[str, msgspec.Raw])
+        found |= {step: msgspec.json.decode(parts[step]) for step in _STEPS}
+        if merges := msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw]).get("merges"):
+            found["merges_sha256"] = hashlib.sha256(merges).hexdigest()[:12]
+    template = tokenizer.chat_template or ""
+    if isinstance(template, dict):  # It has several, by name.
+        template = "\n".join(f"{{# {name} #}}\n{source}" for name, source in sorted(template.items()))
+    notices = [f"{side.name} has no tokenizer, so that of {loaded.origin} stands for it."] if loaded.origin else []
+    return _Summary(tokenizer.get_vocab(), found, template, notices)
+
+
+def _lines(template: str) -> list[str]:
+    """Split a template into lines. Many are written as one long line, so such a line is split after each tag."""
+    lines = template.split("\n") if template else []
+    return [part for line in lines for part in (re.split(r"(?<=%})(?=.)", line) if len(line) > _LONG_LINE else [line])]

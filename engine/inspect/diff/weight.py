@@ -1,0 +1,44 @@
+"""A weight that is read in blocks of rows, whether it lies in a file or is worked out from an adapter."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tpuchat.engine.inspect.stored_tensors import StoredTensor, row_ranges
+
+ReadRows = Callable[[int, int], Tensor]  # Returns a new float64 tensor of the rows from `start` to `stop`.
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Its rows run along the last axis, so that a stack of experts has short ones. A vector has one value in each."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    open: Callable[[], ReadRows]  # What reading needs, such as a LoRA's factors, stays in memory only with the result.
+
+    @staticmethod
+    def of(stored: StoredTensor) -> "Weight":
+        _, columns = _as_matrix(stored.shape)
+
+        def read_rows(start: int, stop: int) -> Tensor:
+            return stored.read_range(start * columns, stop * columns).double().view(stop - start, columns)
+
+        return Weight(stored.shape, stored.dtype, lambda: read_rows)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def blocks(self) -> Iterator[Tensor]:
+        """Yield all the values in float64. Two weights with rows of the same length are split at the same places."""
+        read_rows = self.open()
+        for start, stop in row_ranges(_as_matrix(self.shape)):
+            yield read_rows(start, stop)
+
+
+def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)
