@@ -40,9 +40,10 @@ class DiffScreen(TabbedPage):
     def body(self) -> ComposeResult:
         with TabbedContent():
             with TabPane("Weights"):
-                summary, under = Drawn(self._summary, id="summary"), Drawn(self._under_the_map, id="largest")
-                yield VerticalScroll(summary, self._view, under, can_focus=False)
-                yield Static(id="cell", classes="detail hidden")
+                summary, largest = Drawn(self._summary, id="summary"), Drawn(self._largest_changes, id="largest")
+                yield VerticalScroll(summary, self._view, largest, can_focus=False)
+                yield Drawn(self._legend_as_a_rule, id="legend")
+                yield Static(id="cell")
             for title, draw in (("Config", self._config), ("Tokenizer", self._tokenizer), ("Template", self._template)):
                 with TabPane(title, id=title.lower()):
                     yield VerticalScroll(Drawn(draw, id=f"{title.lower()}-changes"))
@@ -67,7 +68,6 @@ class DiffScreen(TabbedPage):
         change_map = ChangeMap(diff)
         self._legend, self._largest = change_map.legend(), change_map.ranked()[:_MOST_LISTED]
         self._view.show(change_map)
-        self.query_one("#cell").remove_class("hidden")
         for drawn in self.query(Drawn):
             drawn.redraw()
         configs = diff.config or diff.generation_config or diff.adapter_config
@@ -100,14 +100,20 @@ class DiffScreen(TabbedPage):
     def _summary(self, width: int) -> list[Content]:
         return wrapped(plain(diff_wording.summary(self._diff)), width) if self._diff else []
 
-    def _under_the_map(self, width: int) -> list[Content]:
+    def _legend_as_a_rule(self, width: int) -> list[Content]:
+        if not self._legend:
+            return []
         keys = (coloured(symbols) + plain(f" {meaning}", MUTED) for symbols, meaning in self._legend)
-        legend, width = wrapped(Content("   ").join(keys), width), min(width, _WIDEST_LIST)
+        *lines, last = wrapped(Content("   ").join(keys), width)
+        return [*lines, last + plain(f" {'─' * width}"[: width - last.cell_length], MUTED)]
+
+    def _largest_changes(self, width: int) -> list[Content]:
+        width = min(width, _WIDEST_LIST)
         largest = [
             clickable(spread(plain(cell.name), plain(diff_wording.headline(cell)), width), f"screen.pick({index})")
             for index, cell in enumerate(self._largest)
         ]
-        return spaced(legend, [section("Largest changes", "", width), *largest] if largest else [])
+        return [Content(""), section("Largest changes", "", width), *largest] if largest else []
 
     def _config(self, width: int) -> list[Content]:
         sections = diff_wording.config_sections(self._diff) if self._diff else []

@@ -10,11 +10,11 @@ from tpuchat.session.change_map import LEVELS, Block, Cell, ChangeMap, Row
 from tpuchat.tui.paint import MUTED, clickable, plain
 from tpuchat.tui.widgets.lines import Lines
 
-_CURSOR = "◆"
+_CURSOR = "◆"  # In place of a bar, which in reverse would read as another height.
 _HEAT = (*["$text-primary"] * 2, *["$text-secondary"] * 2, *["$text-warning"] * 2, "$text-error")
 _STYLES = dict(zip(LEVELS, _HEAT, strict=True)) | {
     change_map.UNCHANGED: MUTED,
-    change_map.NON_FINITE: "bold reverse $text-error",
+    change_map.NON_FINITE: "bold $text-error on $error 30%",
     change_map.ADDED: "bold $text-success",
     change_map.REMOVED: "bold $text-error",
     change_map.RESHAPED: "bold $text-accent",
@@ -103,7 +103,7 @@ class ChangeMapView(Lines, can_focus=True):
             drawn = block.fill(symbol)
             style = _STYLES.get(symbol, "")
             if cell is self.cursor:
-                drawn, style = _CURSOR.center(len(drawn.rstrip())).ljust(len(drawn)), "bold reverse"
+                drawn, style = block.fill(_CURSOR if symbol in LEVELS else symbol), "bold reverse"
             content = plain(drawn).stylize(style, 0, max(block.cell_width - 1, 1))
             cells.append(clickable(content, f"pick({index}, {column})") if cell else content)
         label = plain(block.label(row.label), "bold $text-primary" if self.cursor in row.cells else "")
