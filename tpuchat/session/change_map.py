@@ -128,7 +128,7 @@ class ChangeMap:
 
     def blocks(self, width: int) -> list[Block]:
         """Lay the map out. A stack with more layers than fit in the width goes on in further blocks."""
-        labels = [label for stack in (self._stacks, *self._stacks.values(), self._outside) for label in stack]
+        labels = [*self._stacks, *self._outside, *(label for stack in self._stacks.values() for label in stack)]
         label_width = min(max(map(len, labels), default=0), _WIDEST_LABEL, max(width // 3, 8)) + 1
         room = max(width - label_width - _TOTAL_WIDTH, 1)
         blocks = [block for title in self._stacks for block in self._blocks_of(title, label_width, room)]

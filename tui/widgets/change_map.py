@@ -1,6 +1,7 @@
 """The heat map of a diff, with a cursor."""
 
 from textual.binding import Binding
+from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.geometry import Region
 from textual.message import Message
@@ -120,4 +121,4 @@ class ChangeMapView(Lines, can_focus=True):
     def _scroll_to_cursor(self) -> None:
         if self.is_attached and (place := self._place()):
             with_line_above = Region(0, self.virtual_region.y + self._rows[place[0]][0] - 1, 1, 2)
-            self.query_ancestor("VerticalScroll").scroll_to_region(with_line_above, animate=False)
+            self.query_ancestor(VerticalScroll).scroll_to_region(with_line_above, animate=False)

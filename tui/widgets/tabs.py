@@ -22,7 +22,7 @@ class TabStrip(Lines):
 
     def lay_out(self, width: int) -> list[Content]:
         """Tabs that do not fit are left out from the right, so that the others keep their places."""
-        tabs = {name: self._tab(name) for name in _ORDER}
+        tabs = {name: self._tab(name) for name in (*_ORDER, self._current)}  # Not every screen has a tab.
         for name in reversed(_ORDER):
             if name != self._current and sum(tab.cell_length for tab in tabs.values()) > width:
                 del tabs[name]
