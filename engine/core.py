@@ -19,10 +19,11 @@ from tpuchat.engine.generation.request import PreparedRequest
 from tpuchat.engine.generation.sequence import Record, Sequence
 from tpuchat.engine.loaded_model import LoadedModel
 from tpuchat.engine.non_finite import NonFiniteOutput, first_non_finite_weight
-from tpuchat.engine.queries import GroupQuery, QueryHandler, run_on_this_rank
+from tpuchat.engine.queries import QueryHandler, run_on_this_rank
 from tpuchat.engine.runtime import static_decoder
 from tpuchat.errors import Failure
 from tpuchat.protocol.messages import Ask, Emit, Generate, Phase, Progress, Ready, Refused, Snapshot, Token
+from tpuchat.protocol.queries import GroupQuery
 
 _IDLE_SECONDS = 0.3  # A script's next request comes sooner than this, and should not find a trace in its way.
 

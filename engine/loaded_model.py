@@ -13,6 +13,7 @@ import tpuchat
 from tpuchat.engine.backends.base import Backend
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import failing_alone, fatal_on_error
+from tpuchat.engine.inspect.scorer import Scorer
 from tpuchat.engine.loading import generation_defaults, hot_swap, weights
 from tpuchat.engine.loading.load_plan import LoadPlan
 from tpuchat.engine.loading.tokenizer import LoadedTokenizer, load_tokenizer
@@ -42,6 +43,7 @@ class LoadedModel:
     module: Any
     vocabulary: Vocabulary
     warmup: Warmup
+    scorer: Scorer
     description: Loaded  # What clients are told. `warm_up` sets this and `pids`.
     pids: list[int]  # Of every rank, in order.
 
@@ -121,6 +123,7 @@ class LoadedModel:
         self.vocabulary = self._vocabulary_of(self._tokenizer)
         self._sampling, self._sampling_from_model, notices = generation_defaults.sampling(self.module)
         self.warmup = Warmup(self.module, self.backend, plan.plan.context, self.group, self.compiles, emit)
+        self.scorer = Scorer(self.module, self.backend, self.group, self.warmup, self.compiles, emit)
         self._swapped_layers = weights.swap_in_kernels(self.module) if plan.options.kernels else None
         if self._swapped_layers is not None:
             notices.append(f"Layers swapped for Hub kernels: {tally(self._swapped_layers)}.")
@@ -136,7 +139,7 @@ class LoadedModel:
         if self._lora_slots:
             self._lora_slots.remove_from(self.module)
         self._lora_slots = None
-        del self.module, self.warmup
+        del self.module, self.warmup, self.scorer
         torch.compiler.reset()  # Dynamo's graphs would keep the old tensors alive.
         self.compiles.expect_again()
         gc.collect()

@@ -6,16 +6,17 @@ from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.shards import local
 from tpuchat.errors import Failure
 
+_WHERE = "/activations in the app, or `tpuchat activations`, finds the first module that gives a NaN."
+
 
 class NonFiniteOutput(Failure):
     def __init__(self, weight: str | None = None) -> None:
         if weight:
             cause = f"The model's output is not a number, because its weight {weight} holds NaN or infinity."
-            super().__init__(
-                cause, "The app's Inspect screen counts them. Load a checkpoint from before training diverged."
-            )
+            fix = f"Load a checkpoint from before training diverged. `tpuchat check` lists such weights. {_WHERE}"
+            super().__init__(cause, fix)
         else:
-            fix = "Try --dtype float32, or look for NaNs on the Inspect screen. /restart empties the cache."
+            fix = f"{_WHERE} If it is an overflow, try --dtype float32. /restart empties the cache."
             super().__init__("The model's output is not a number (NaN or infinity).", fix)
 
 
@@ -23,8 +24,8 @@ def first_non_finite_weight(model: Any, group: ControlGroup) -> str | None:
     """The name of the first weight that holds NaN or infinity on any rank. Every rank of `group` must call this."""
     # A weight in int8 passes its NaNs on to its scales.
     scales = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("_scales")]
-    names, weights = zip(*model.named_parameters(), *scales, strict=True)
-    is_finite = (local(weight).cpu().float().isfinite().all() for weight in weights)  # The host compiles nothing.
-    own_first = next((index for index, finite in enumerate(is_finite) if not finite), len(names))
+    weights = [*model.named_parameters(), *scales]
+    is_finite = (local(weight).cpu().float().isfinite().all() for _, weight in weights)  # The host compiles nothing.
+    own_first = next((index for index, finite in enumerate(is_finite) if not finite), len(weights))
     first = int(min(index for (index,) in group.gather([own_first])))
-    return names[first].removesuffix("_scales") if first < len(names) else None
+    return weights[first][0].removesuffix("_scales") if first < len(weights) else None

@@ -12,7 +12,9 @@ from tpuchat.engine import compile_cache
 from tpuchat.engine.failures import failing_alone, fatal_on_error
 from tpuchat.engine.front_link import FrontLink
 from tpuchat.engine.generation import watermark
-from tpuchat.engine.inspect import logit_lens, tensor_stats, tokens
+from tpuchat.engine.inspect import activations, attention, logit_lens, tensor_stats, tokens
+from tpuchat.engine.inspect.documents import Encoder
+from tpuchat.engine.inspect.padding import padded_length
 from tpuchat.engine.loaded_model import LoadedModel
 from tpuchat.engine.loading import load_plan, weights
 from tpuchat.engine.sharding.tp_plan import WrongOutput
@@ -21,16 +23,25 @@ from tpuchat.errors import Failure
 from tpuchat.protocol import queries
 from tpuchat.protocol.messages import Ask, Emit, Notice, Phase, Planned, Progress, Ready, Refused
 from tpuchat.protocol.options import EngineOptions
-
-GroupQuery = queries.MeasureTensor | queries.Lens  # These use the sharded weights, so every rank takes part.
+from tpuchat.protocol.queries import GroupQuery
 
 
 def run_on_this_rank(model: LoadedModel, query: GroupQuery) -> Any:
+    module, backend, compiles, context = model.module, model.backend, model.compiles, model.description.setup.context
     if isinstance(query, queries.MeasureTensor):
-        return tensor_stats.measure(model.module, query.name, model.group)
-    context = model.description.setup.context
-    with model.backend.running_the_model():
-        return logit_lens.logits_by_layer(model.module, query, model.backend, context, model.compiles)
+        return tensor_stats.measure(module, query.name, model.group)
+    with backend.running_the_model():
+        match query:
+            case queries.Lens():
+                return logit_lens.logits_by_layer(module, query, backend, context, compiles)
+            case queries.ScoreWindows():
+                return model.scorer.run(query)
+            case queries.MeasureActivations():
+                length = padded_length(backend, len(query.ids), context)
+                with compiles.expected_once("activations", f"{length} tokens", "The activations view"):
+                    return activations.measure(module, query.ids, length, model.group)
+            case queries.MeasureAttention():
+                return attention.weights_of_last_token(module, query.ids, model.warmup.runner, model.group, compiles)
 
 
 class QueryHandler:
@@ -40,6 +51,7 @@ class QueryHandler:
         self, model: LoadedModel, front: FrontLink, emit: Emit, announce: Callable[[GroupQuery], None]
     ) -> None:
         self._model, self._front, self._emit, self._announce = model, front, emit, announce
+        self._last_attention: tuple[list[int], attention.Weights] | None = None  # The ids, and what was found.
 
     def answer_in_background(self) -> None:
         """Start a thread for the questions that need no device, so that they never wait for a reply."""
@@ -64,6 +76,8 @@ class QueryHandler:
                 return tokens.tokenize(model.vocabulary, query.text)
             case queries.ExplainPrompt():
                 return tokens.explain(model.vocabulary, query.ids, query.turns)
+            case queries.Encode():
+                return list(map(Encoder(query, model.vocabulary, loaded.setup.context).encode, query.documents))
             case queries.Detect():
                 if max(query.ids, default=0) >= loaded.vocabulary:
                     raise Failure("These tokens are not the loaded model's.", "Load the model that wrote them.")
@@ -85,12 +99,39 @@ class QueryHandler:
                 self._emit(Progress(Phase.INSPECTING, "Measuring a tensor"))
                 return self._run_on_every_rank(queries.MeasureTensor(name))
             case queries.Lens():
-                fits_context = 0 < len(query.ids) <= loaded.setup.context
-                if not fits_context or max(*query.ids, query.chosen_id) >= loaded.vocabulary:
-                    fix = "Load the model and context that wrote them."
-                    raise Failure("These tokens do not fit the loaded model.", fix)
+                self._require_fit(query.ids)
+                self._require_fit([query.chosen_id])
                 self._emit(Progress(Phase.INSPECTING, "Running the logit lens"))
                 return logit_lens.guesses(self._run_on_every_rank(query), query.chosen_id, model.vocabulary)
+            case queries.ScoreWindows():
+                for window in query.windows:
+                    self._require_fit(window.ids)
+                self._emit(Progress(Phase.INSPECTING, "Scoring"))
+                return model.scorer.answers(query, self._run_on_every_rank(query), model.vocabulary)
+            case queries.MeasureActivations():
+                self._require_fit(query.ids)
+                self._emit(Progress(Phase.INSPECTING, "Measuring the activations"))
+                return self._run_on_every_rank(query)
+            case queries.MeasureAttention():
+                return attention.select(self._attention_weights(query), query.layer, query.head)
+
+    def _require_fit(self, ids: list[int]) -> None:
+        loaded = self._model.description
+        if not 0 < len(ids) <= loaded.setup.context:
+            raise Failure("These tokens do not fit the loaded model.", "Load the model and context that wrote them.")
+        if (highest := max(ids)) >= loaded.vocabulary:
+            cause = f"These tokens do not fit the loaded model, whose embedding has no row for the id {highest:,}."
+            raise Failure(cause, "Load the model that wrote them. `tpuchat check` tells if its tokenizer is another's.")
+
+    def _attention_weights(self, query: queries.MeasureAttention) -> attention.Weights:
+        self._require_fit(query.ids)
+        if not self._model.warmup.runner and len(query.ids) > (limit := attention.MOST_TOKENS_WITHOUT_A_CACHE):
+            cause = f"This model runs through generate(), so its attention is shown only for the first {limit} tokens."
+            raise Failure(cause, "Choose an earlier token.")
+        if not self._last_attention or self._last_attention[0] != query.ids:
+            self._emit(Progress(Phase.INSPECTING, "Measuring the attention"))
+            self._last_attention = (query.ids, self._run_on_every_rank(query))
+        return self._last_attention[1]
 
     def _reconfigure(self, options: EngineOptions) -> bool:
         model = self._model
@@ -101,6 +142,7 @@ class QueryHandler:
         if not wanted.differs_only_in_adapter(model.load_plan):
             return False
         model.change_adapter(wanted)
+        self._last_attention = None
         compile_cache.record_contents()
         self._front.send(Planned(options.model or wanted.source.name, wanted.hardware.device, wanted.files))
         for notice in wanted.adapter_notices():

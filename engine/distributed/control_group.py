@@ -68,6 +68,14 @@ class ControlGroup:
 
         return wait
 
+    def concatenate(self, own: torch.Tensor) -> torch.Tensor:
+        """Join every rank's tensor along the first axis, on every rank. They are on the host, and of one shape."""
+        if self.size == 1:
+            return own
+        everyone = own.new_empty(self.size, *own.shape)
+        dist.all_gather(list(everyone), own.contiguous(), self._control)
+        return everyone.flatten(0, 1)
+
     def all_true(self, vote: bool) -> bool:
         return all(its_vote for (its_vote,) in self.gather([vote]))
 

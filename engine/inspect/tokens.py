@@ -1,12 +1,25 @@
 """Showing a text or a prompt token by token."""
 
-from functools import cache
+import codecs
+from functools import cache, partial
 from itertools import accumulate
 
 from tpuchat.engine.text.detokenize import Detokenizer
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.protocol.queries import Piece
 from tpuchat.protocol.records import Turn
+
+
+class Speller:
+    """Gives the bytes and the text of each token of long texts, by looking up each id only once."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.bytes_of = cache(partial(_bytes_of, vocabulary))
+
+    def texts_of(self, ids: list[int]) -> list[str]:
+        """A character that is split over several tokens goes to the last of them."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return [decoder.decode(self.bytes_of(id)) for id in ids]
 
 
 def tokenize(vocabulary: Vocabulary, text: str) -> list[Piece]:

@@ -38,15 +38,21 @@ class SelfCheck:
         is_exact = model.dtype == torch.float32 and backend.has_exact_float32
         self._tolerance, self._min_spread = (0.01, 0.0) if is_exact else (0.1, MIN_SPREAD_IN_16_BITS)
         self.reference_tokens = self._prompt_tokens + _CHECKED_TOKENS
+        self.reference_ids = self._ids(self.reference_tokens)
+        self.checked_positions = range(self._prompt_tokens, self.reference_tokens)
         self.reference_logits = torch.empty(0)  # [checked tokens, vocabulary]
         self._expected: dict[int, Tensor] = {}  # The same, by the length of the prompt.
 
     def run_reference(self) -> ExampleCache:
         """Compute the logits to compare with. Returns the dynamic cache that the model filled on the way."""
-        cache, logits = fill_example_cache(self._model, self._ids(self.reference_tokens))
+        cache, logits = fill_example_cache(self._model, self.reference_ids)
         self.reference_logits = logits.cpu()[0, -_CHECKED_TOKENS:].float()
         self._expected = {self._prompt_tokens: self.reference_logits}
         return cache
+
+    def is_near_reference(self, logits: Tensor) -> bool:
+        """Whether these are, but for rounding, the logits at the `checked_positions` of the `reference_ids`."""
+        return self._typical_error(logits, self.reference_logits) <= self._tolerance
 
     def positions_written(self, shapes: list[Shape]) -> int:
         """How many positions at the start of the cache a check of these shapes writes over."""

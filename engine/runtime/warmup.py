@@ -42,9 +42,13 @@ class Warmup:
         self.pending: list[Shape] = []
         self._model, self._backend, self._context = model, backend, context
         self._group, self._compiles, self._emit = group, compiles, emit
-        self._check = SelfCheck(model, backend, context)
+        self.check = SelfCheck(model, backend, context)
         self._path: _Path = "eager"
         self._job: CompileJob | None = None  # The compile of the first pending shape, once it has begun.
+
+    @property
+    def is_on_fast_path(self) -> bool:
+        return self.runner is not None and self._path == "fast"
 
     def start(self, mode: str, fast_path: bool, plain_obstacle: Problem | None = None) -> None:
         """Do what must come before the first reply.
@@ -79,9 +83,9 @@ class Warmup:
                 self.compile_next()
             return
         with self._surviving_failure_of(shape := self.pending[0]):
-            with self.runner.scratch_cache(self._check.positions_written([shape])):
+            with self.runner.scratch_cache(self.check.positions_written([shape])):
                 self._job = self._start_job(self.runner, shape)
-                self._check.expected_logits(self.runner, [shape])  # A part of the check, to keep the last piece short.
+                self.check.expected_logits(self.runner, [shape])  # A part of the check, to keep the last piece short.
             if self._job.runs_in_background:
                 self._job.announce_background()
             else:
@@ -117,8 +121,8 @@ class Warmup:
         if runner := self.runner:
             runner.cache.reset()
             with self._compiles.none_expected("self-check"):
-                self._check.run_reference()
-                with runner.scratch_cache(self._check.positions_written([])):
+                self.check.run_reference()
+                with runner.scratch_cache(self.check.positions_written([])):
                     self._require_no_fault(runner, {})
 
     def _rehearse(self) -> Verdict:
@@ -136,23 +140,23 @@ class Warmup:
     def _build_runner(self, reads_chunks: bool) -> ModelRunner:
         layers = empty_layers(self._model.config, self._context)
         reason = "One plain forward pass, to size the cache and to check the programs against"
-        with self._compiles.expected("eager", f"{self._check.reference_tokens} tokens", reason):
-            example = self._check.run_reference()
+        with self._compiles.expected("eager", f"{self.check.reference_tokens} tokens", reason):
+            example = self.check.run_reference()
             self._require_finite_reference()
             cache = KVCache(layers, example, self._backend, self._context)
             cache.warm_up_copies()
         freeze_rope(self._model)
         self._backend.prepare_model(self._model, cache.for_model)
-        vocabulary = self._check.reference_logits.shape[-1]
+        vocabulary = self.check.reference_logits.shape[-1]
         runner = ModelRunner(self._model, cache, self._backend, self._context, vocabulary, reads_chunks)
         if not self._backend.compiles_eager_ops:  # Replies run eagerly until their shapes are compiled.
-            with runner.scratch_cache(self._check.positions_written([])):
+            with runner.scratch_cache(self.check.positions_written([])):
                 self._require_no_fault(runner, {})
         return runner
 
     def _require_finite_reference(self) -> None:
         """A model that gives NaN stays loaded, so that its weights can be inspected."""
-        if not self._group.all_true(bool(self._check.reference_logits.isfinite().all())):
+        if not self._group.all_true(bool(self.check.reference_logits.isfinite().all())):
             raise NonFiniteOutput(first_non_finite_weight(self._model, self._group))
 
     def _first_path(self, mode: str, fast_path: bool) -> _Path:
@@ -212,7 +216,7 @@ class Warmup:
     def _add_programs(self, runner: ModelRunner, shapes: list[Shape]) -> None:
         """Compile `shapes`, which head the pending list, and give them to the runner if they pass the check."""
         new = {}
-        with runner.scratch_cache(self._check.positions_written(shapes)):
+        with runner.scratch_cache(self.check.positions_written(shapes)):
             for shape in shapes:
                 job, self._job = self._job or self._start_job(runner, shape), None
                 new[shape] = job.finish()
@@ -242,7 +246,7 @@ class Warmup:
         return "eager" if self._path == "eager" else shape.kind
 
     def _require_no_fault(self, runner: ModelRunner, new: dict[Shape, Program]) -> None:
-        fault = self._check.find_fault(runner, new)
+        fault = self.check.find_fault(runner, new)
         if not self._group.all_true(fault is None):
             raise ProgramRejected(fault or "a step failed its check on another rank")
 

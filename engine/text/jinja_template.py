@@ -41,9 +41,9 @@ class ChatTemplate:
         """Return the text of the turns. With `for_reply`, it ends where the model is to go on writing."""
         return str(self._apply(self._messages(turns), tokenize=False, **_ending(turns, for_reply)))
 
-    def sanitized_ids(self, turns: list[Turn]) -> list[int]:
+    def sanitized_ids(self, turns: list[Turn], for_reply: bool = True) -> list[int]:
         """Return the prompt's ids, for a tokenizer that encodes the special tokens in messages as plain text."""
-        return list(self._apply(self._messages(turns), return_dict=False, **_ending(turns, for_reply=True)))
+        return list(self._apply(self._messages(turns), return_dict=False, **_ending(turns, for_reply)))
 
     def probe(self, turns: list[Turn], for_reply: bool = True, **arguments: Any) -> str:
         """Like `render`, but with more `arguments`, and returning "" if the template refuses."""

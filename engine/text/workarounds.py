@@ -11,7 +11,7 @@ from tpuchat.protocol.records import Role, Turn
 _START_MARK, _END_MARK = "70415", "70416"  # Digits come through a template that escapes text or changes its case.
 
 
-def acceptable(template: ChatTemplate, turns: list[Turn]) -> tuple[list[Turn], str, list[str]]:
+def acceptable(template: ChatTemplate, turns: list[Turn], for_reply: bool = True) -> tuple[list[Turn], str, list[str]]:
     """Return turns that the template renders in full, their text, and notices of what had to change."""
     refusals = []
     for workarounds in ((), (_alternate,), (_fold_system,), (_fold_system, _alternate)):
@@ -19,7 +19,7 @@ def acceptable(template: ChatTemplate, turns: list[Turn]) -> tuple[list[Turn], s
         for workaround in workarounds:
             changed = workaround(changed)
         try:
-            text, left_out = template.render(changed), _roles_left_out(template, changed)
+            text, left_out = template.render(changed, for_reply), _roles_left_out(template, changed, for_reply)
         except Exception as error:  # A template is a program, and can raise anything.
             refusals.append(f"refuses this conversation: {summarize(error, 200)}")
             continue
@@ -31,7 +31,7 @@ def acceptable(template: ChatTemplate, turns: list[Turn]) -> tuple[list[Turn], s
     raise BadInput(f"{template.name} {refusals[0]}", "Try a new chat, another template with --chat-template, or --raw.")
 
 
-def _roles_left_out(template: ChatTemplate, turns: list[Turn]) -> set[Role]:
+def _roles_left_out(template: ChatTemplate, turns: list[Turn], for_reply: bool) -> set[Role]:
     """Render the turns with a number at each end of each, and return the roles of those that lose one.
 
     Looking for the words themselves would not do: a template may escape them, and short ones occur by chance.
@@ -44,7 +44,7 @@ def _roles_left_out(template: ChatTemplate, turns: list[Turn]) -> set[Role]:
             marks[start, end] = turn.role
             turn = replace(turn, content=f"{start}{turn.content}{end}")
         marked.append(turn)
-    text = template.render(marked)
+    text = template.render(marked, for_reply)
     return {role for (start, end), role in marks.items() if start not in text or end not in text}
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.options import EngineOptions, Templating
 from tpuchat.protocol.records import Alternative, Plan, Problem, Turn
 
 
@@ -100,6 +100,106 @@ class LayerGuess(Struct, frozen=True):
     chosen_logprob: float
 
 
+class Encode(_Query):
+    """Tokenize texts, and chats through the template. Answered by a list of Encoded."""
+
+    documents: list["Document"]
+    templating: Templating = Templating()
+    template_source: str | None = None  # The text of `templating.chat_template`.
+    raw: bool = False  # Join a chat's messages with no template.
+    as_prompts: bool = False  # Whether each chat is to end where the model would begin its reply.
+
+
+class Document(Struct, frozen=True):
+    """A text or a chat."""
+
+    content: str | list[Turn]
+    where: str  # Its place, for messages, such as "line 58 of chats.jsonl".
+
+
+class Encoded(Struct, frozen=True):
+    ids: list[int]
+    texts: list[str]  # Each token's text. A character that is split over tokens is in the last of them.
+    scored: list[int]  # The positions whose loss counts: all but the first in a text, and the assistant's in a chat.
+    scored_bytes: int  # The size of those tokens' text in UTF-8.
+    starts_with_bos: bool
+    notices: list[str]
+
+
+class ScoreWindows(_Query):
+    """Run the model over each window by itself. Answered by a list of WindowScore."""
+
+    windows: list["Window"]
+    pad_to: int  # Where each length compiles, no window is padded past this.
+    keep_top: int = 0  # How many of the likeliest tokens to report at each target.
+
+
+class Window(Struct, frozen=True):
+    ids: list[int]
+    targets: list[int]  # The positions in `ids` of the tokens to predict, from 1 up.
+    reference: "TopTokens | None" = None  # Another model's predictions, to compare with.
+
+
+class TopTokens(Struct, frozen=True):
+    """The likeliest tokens at each target of a window, as the bytes of two arrays [targets, tokens]."""
+
+    ids: bytes  # int32
+    logprobs: bytes  # float32
+
+
+class WindowScore(Struct, frozen=True):
+    """One entry in each list for each target."""
+
+    losses: list[float]  # In nats.
+    guess_ids: list[int]  # The token that the model found likeliest.
+    guesses: list[str]  # Its text.
+    kl: list[float]  # From the reference's distribution to the model's. Empty without a reference.
+    top: TopTokens | None
+
+
+class MeasureActivations(_Query):
+    """Measure each layer's output for a prompt, and find where it stops being finite. Answered by Activations."""
+
+    ids: list[int]
+
+
+class LayerActivation(Struct, frozen=True):
+    """One layer's output. The norm and the largest value are None if any of it is NaN or infinite."""
+
+    layer: int
+    name: str
+    norm: float | None  # The L2 norm of a token's hidden state, averaged over the tokens.
+    max: float | None  # The largest absolute value.
+    max_at: int | None  # The position of the token that has it.
+
+
+class NonFinite(Struct, frozen=True):
+    """The first module that gave NaN or infinity."""
+
+    module: str
+    kind: Literal["NaN", "infinity"]
+    weight: str | None  # A weight of that module that is not finite itself, if it has one.
+
+
+class Activations(Struct, frozen=True):
+    layers: list[LayerActivation]
+    first_non_finite: NonFinite | None
+
+
+class MeasureAttention(_Query):
+    """Find what the last of `ids` attends to. Answered by Attention. Another layer or head of it needs no new pass."""
+
+    ids: list[int]
+    layer: int | None = None  # None averages the layers.
+    head: int | None = None  # None averages the heads.
+
+
+class Attention(Struct, frozen=True):
+    weights: list[float]  # One for each of the ids. They add up to less than 1 if the model has attention sinks.
+    layers: list[int]  # The layers that have attention.
+    heads: int  # How many the chosen layer has, or the fewest of any layer.
+
+
 class Detect(_Query):
     """Test tokens for a watermark. Answered by Detection."""
 
@@ -131,8 +231,7 @@ class Reconfigure(_Query):
     options: EngineOptions
 
 
-Query = (
-    Replan | JudgeStyles | Tokenize | ExplainPrompt | MeasureTensor | Lens | Detect | CheckCacheInPlace | Reconfigure
-)
+GroupQuery = MeasureTensor | Lens | ScoreWindows | MeasureActivations | MeasureAttention  # Every rank takes part.
+Query = Replan | JudgeStyles | Tokenize | ExplainPrompt | Encode | Detect | GroupQuery | CheckCacheInPlace | Reconfigure
 # These queries are queued with the replies, because they use the chips or briefly set torch's default dtype.
-WAIT_THEIR_TURN = (MeasureTensor, Lens, CheckCacheInPlace, Reconfigure)
+WAIT_THEIR_TURN = GroupQuery | CheckCacheInPlace | Reconfigure

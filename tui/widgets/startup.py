@@ -14,6 +14,7 @@ from tpuchat.tui.wrapping import wrapped
 
 _STEPS = ("Find the hardware", "Plan the memory", "Load the weights", "Compile")
 _FIND, _PLAN, _LOAD, _COMPILE, _READY = range(5)
+_VIEWS = ("lens", "score", "activations", "attention")  # Their compiles are no part of the start.
 _TITLE_WIDTH = 21
 _BAR_WIDTH = 16
 
@@ -114,4 +115,4 @@ def _compiled(engine: EngineState) -> str:
 
 
 def _warm_up_compiles(engine: EngineState) -> list[Compile]:
-    return [one for one in engine.compiles if one.rank == 0 and not one.unexpected and one.kind != "lens"]
+    return [one for one in engine.compiles if one.rank == 0 and not one.unexpected and one.kind not in _VIEWS]

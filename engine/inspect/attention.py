@@ -1,0 +1,118 @@
+"""What one token attends to, in memory that grows only linearly with the text.
+
+The tokens before it go in chunks into a cache of their own. Only the token itself then runs with eager attention, so
+the weights that transformers returns are a single row for each head.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.inspect.padding import padded_length
+from tpuchat.engine.runtime.compile_log import CompileLog
+from tpuchat.engine.runtime.model_runner import ModelRunner
+from tpuchat.engine.runtime.span_cache import SpanCache, empty_layers
+from tpuchat.engine.runtime.support import position_arguments
+from tpuchat.errors import BadInput, Failure
+from tpuchat.protocol.queries import Attention
+
+MOST_TOKENS_WITHOUT_A_CACHE = 512
+_CHUNKS = (256, 16, 1)  # Where each size compiles, a text is cut into these. Padding would enter a recurrent state.
+_REASON = "The attention view"
+
+Weights = dict[int, Tensor]  # [heads, tokens] for each layer that has attention.
+
+
+def weights_of_last_token(
+    model: Any, ids: list[int], runner: ModelRunner | None, group: ControlGroup, compiles: CompileLog
+) -> Weights:
+    """Every rank calls this. The chat's `runner` is only asked how the model can be fed."""
+    if runner:
+        span = padded_length(runner.backend, len(ids), runner.context)
+        cache = SpanCache(layers=empty_layers(model.config, span, slack=span))  # That much slack leaves no rings.
+        cache.set_span(span)
+        start = 0
+        for size in _chunk_sizes(len(ids) - 1, runner):
+            with compiles.expected_once("attention", f"{size} × {span}", _REASON):
+                _feed(model, ids[: start + size], start, cache=cache, use_cache=True).logits.cpu()
+            start += size
+        options, shape = {"cache": cache, "use_cache": True}, f"weights of {span}"
+    else:
+        start, options, shape = 0, {"use_cache": False}, f"weights of {len(ids)} × {len(ids)}"
+    with compiles.expected_once("attention", shape, _REASON), _eager_attention(model):
+        output = _feed(model, ids, start, output_attentions=True, **options)
+        found = [one.cpu() for one in getattr(output, "attentions", None) or () if isinstance(one, Tensor)]
+    rows = [one[0, :, -1, : len(ids)].float() for one in found if one.ndim == 4 and one.shape[-1] >= len(ids)]
+    config = model.config.get_text_config()
+    return dict(zip(_layer_numbers(config, len(rows)), (_all_heads(row, config, group) for row in rows), strict=True))
+
+
+def select(weights: Weights, layer: int | None, head: int | None) -> Attention:
+    """Pick one layer and one head. None takes the mean of them all."""
+    if not weights:
+        raise Failure("This model gives no attention weights.", "It may have no attention, or not return its weights.")
+    if layer is not None and layer not in weights:
+        raise BadInput(f"There is no attention in layer {layer}.", f"Choose from {', '.join(map(str, weights))}.")
+    chosen = list(weights.values()) if layer is None else [weights[layer]]
+    heads = min(map(len, chosen))
+    if head is not None and not 0 <= head < heads:
+        raise BadInput(f"There is no head {head}.", f"Choose from 0 to {heads - 1}.")
+    mean = torch.stack([rows.mean(0) if head is None else rows[head] for rows in chosen]).mean(0)
+    if not mean.isfinite().all():
+        raise Failure("These attention weights are not numbers.", "The activations show where the first NaN arises.")
+    return Attention(mean.tolist(), list(weights), heads)
+
+
+def _chunk_sizes(tokens: int, runner: ModelRunner) -> Iterator[int]:
+    while tokens:
+        if not runner.reads_chunks:
+            size = 1
+        elif runner.backend.compiles_eager_ops:
+            size = next(size for size in _CHUNKS if size <= tokens)
+        else:
+            size = min(tokens, _CHUNKS[0])
+        yield size
+        tokens -= size
+
+
+def _feed(model: Any, ids: list[int], start: int, **options: Any) -> Any:
+    """Run the model on the ids from `start` on."""
+    positions = position_arguments(model)(torch.arange(start, len(ids)).to(model.device))
+    return model(input_ids=torch.tensor([ids[start:]]).to(model.device), logits_to_keep=1, **positions, **options)
+
+
+@contextmanager
+def _eager_attention(model: Any) -> Iterator[None]:
+    """Let the model return attention weights, and afterwards leave it exactly as its compiled programs know it.
+
+    transformers collects the weights through hooks, which it installs when they are first needed and never removes.
+    """
+    config = model.config.get_text_config()
+    implementation = config._attn_implementation_internal
+    modules = [(module, set(module._forward_hooks), set(vars(module))) for module in model.modules()]
+    config._attn_implementation_internal = "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = implementation
+        for module, hooks, attributes in modules:
+            for hook in module._forward_hooks.keys() - hooks:
+                del module._forward_hooks[hook]
+            if "_output_capturing_hooks_installed" not in attributes:
+                vars(module).pop("_output_capturing_hooks_installed", None)
+
+
+def _layer_numbers(config: Any, count: int) -> list[int]:
+    """A hybrid model returns weights only for its layers that have attention."""
+    kinds = getattr(config, "layer_types", None) or ()
+    attending = [index for index, kind in enumerate(kinds) if "attention" in kind and "linear" not in kind]
+    return attending if len(attending) == count else list(range(count))
+
+
+def _all_heads(own: Tensor, config: Any, group: ControlGroup) -> Tensor:
+    """Each rank has a share of the heads, in order, unless the plan leaves attention whole."""
+    return own if len(own) >= config.num_attention_heads else group.concatenate(own)
