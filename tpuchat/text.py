@@ -31,6 +31,11 @@ def one_line(text: str, limit: int) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
+def quoted_token(text: str) -> str:
+    """Show a token on one line, in quotes that make its spaces visible."""
+    return '"' + text.replace("\n", "\\n").replace("\t", "\\t") + '"'
+
+
 def unix_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

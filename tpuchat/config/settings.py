@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from tpuchat import paths
-from tpuchat.config import fields
+from tpuchat.config import fields, templates
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
 from tpuchat.protocol.options import EngineOptions, Preferences, Sampling, Templating
@@ -105,6 +105,10 @@ class Settings:
     @property
     def preferences(self) -> Preferences:
         return self._gather(Preferences)
+
+    def read_template(self) -> str | None:
+        """Read the user's chat template. That is done for each request, so that a change to the file always counts."""
+        return None if self.preferences.raw else templates.read_template(self.templating.chat_template)
 
     def _gather(self, owner: type[_Options]) -> _Options:
         return owner(**{name: value for name, value in self.values.items() if fields.FIELDS[name].owner is owner})

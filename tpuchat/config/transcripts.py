@@ -40,7 +40,7 @@ class Record(NamedTuple):
 
 def read_chats(path: Path) -> list[Record]:
     """Return a record for each chat in a file. Its first value tells whether the file holds chats or bare messages."""
-    records = list(_read_values(path))
+    records = list(json_values(read_text(path, MAX_FILE_BYTES), str(path)))
     if not records:
         raise BadInput(f"{path} is empty.", _SHAPE)
     first = records[0].value
@@ -74,6 +74,16 @@ def turns_of(chat: Record) -> list[Turn]:
     return [Turn("system", _joined(list(dict.fromkeys(prompts)))), *turns]
 
 
+def is_chat(record: Record) -> bool:
+    return _messages_of(record.value) is not None
+
+
+def text_field(record: Record, name: str) -> str | None:
+    """Return the text in one field of an object, or None if it has no such field."""
+    value = _fields(record.value).get(name)
+    return None if value is None else _text(value, f"The record on {record.where}")
+
+
 def model_of(chat: Record) -> str:
     """Return the model named in a file that `transformers chat` saved, or an empty string."""
     model = _fields(_fields(chat.value).get("settings")).get("model_id")
@@ -94,9 +104,9 @@ def no_messages(path: Path) -> BadInput:
     return BadInput(f"{path} holds no messages.", _SHAPE)
 
 
-def _read_values(path: Path) -> Iterator[Record]:
-    """Yield every JSON value in a file: one for JSON, or one per line for JSON Lines."""
-    source, decoder = read_text(path, MAX_FILE_BYTES), json.JSONDecoder()
+def json_values(source: str, path: str, fix: str = _SHAPE) -> Iterator[Record]:
+    """Yield every JSON value in a file's text: one for JSON, or one per line for JSON Lines."""
+    decoder = json.JSONDecoder()
     line, start, end = 1, 0, 0
     while found := _NOT_SPACE.search(source, end):
         line, start = line + source.count("\n", start, found.start()), found.start()
@@ -106,9 +116,9 @@ def _read_values(path: Path) -> Iterator[Record]:
         except json.JSONDecodeError as error:
             within = f", in the value that begins on line {line}" if error.lineno != line else ""
             cause = f"{path} is not JSON at line {error.lineno}, column {error.colno}{within}: {error.msg}."
-            raise BadInput(cause, _SHAPE) from error
+            raise BadInput(cause, fix) from error
         except RecursionError as error:
-            raise BadInput(f"The value on {where} is nested too deeply to be a chat.", _SHAPE) from error
+            raise BadInput(f"The value on {where} is nested too deeply to be a chat.", fix) from error
         except ValueError as error:
             raise BadInput(f"The value on {where} has a number with too many digits.", "Shorten it.") from error
         yield Record(value, where)

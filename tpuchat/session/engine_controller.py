@@ -101,6 +101,21 @@ class EngineController:
             await self._load(self.settings.engine)
             raise Failure(f"{problem.cause}\nThe previous settings are being loaded again.", problem.fix)
 
+    async def use(self, settings: Settings) -> None:
+        """Run with these settings for a while, and wait until the model has loaded. The chat does not record them."""
+        async with self._changing_engine:
+            before, self.settings, client, wanted = self.settings, settings, self._client, settings.engine
+            try:
+                if not client.is_attached:
+                    await client.start(wanted, self._keep_warm_s, check=partial(_check_names, wanted))
+                elif wanted != before.engine or client.state.problem:
+                    await client.load(wanted)
+            except Failure:
+                self.settings = before
+                raise
+        if problem := (await client.wait_until_ready()).problem:
+            raise Failure.of(problem)
+
     def with_implied(self, values: Values) -> Values:
         """Return `values` together with the other settings that must change when they do."""
         loaded = self._client.state.loaded

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.config.settings import Settings, Values
-from tpuchat.config.templates import read_template
 from tpuchat.errors import BadInput
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
@@ -60,7 +59,7 @@ class TreeEditor:
     def send(self, text: str) -> Message:
         """Append a message from the user, and ask for a reply to it."""
         _check_message(text)
-        _template_source(self._get_settings())  # If the file has gone, refuse before the chat changes.
+        self._get_settings().read_template()  # If the file has gone, refuse before the chat changes.
         prompt = self._conversation.add("user", text, self._conversation.chat.leaf_id)
         return self.request_reply(prompt.id)
 
@@ -73,7 +72,7 @@ class TreeEditor:
     def edit(self, message: Message, text: str) -> None:
         """Add a sibling of `message` with new text. If the message is the user's, also ask for a reply."""
         _check_message(text)
-        _template_source(self._get_settings())
+        self._get_settings().read_template()
         self._replies.cancel()
         edited = self._conversation.add(message.role, text, message.parent_id)
         if message.role == "user":
@@ -123,7 +122,7 @@ class TreeEditor:
         if parent_id is None:
             raise BadInput("There is no message to reply to.", "Send one first.")
         conversation, settings = self._conversation, self._get_settings().changed(overrides or {})
-        preferences, template_source = settings.preferences, _template_source(settings)
+        preferences, template_source = settings.preferences, settings.read_template()
         message = conversation.add("assistant", "", parent_id)
         self._chats.record_settings()
         # A reply has logprobs for every token or for none, including the tokens that it starts with.
@@ -183,11 +182,6 @@ class TreeEditor:
         if not (branch := self._conversation.branch):
             raise BadInput("This chat has no message yet.", "Send one first.")
         return branch[-1]
-
-
-def _template_source(settings: Settings) -> str | None:
-    """Read the user's chat template. That is done for each reply, so that a change to the file always counts."""
-    return None if settings.preferences.raw else read_template(settings.templating.chat_template)
 
 
 def _check_message(text: str) -> None:

@@ -1,0 +1,58 @@
+"""A plot of a few dozen points as plain text, for the commands and the app."""
+
+import math
+from collections.abc import Sequence
+
+POINT, MISSING = "●", "×"
+_LINE = "·"
+_LOG_SCALE_FROM = 30  # Values that differ by more than this factor are plotted by their logarithm.
+
+
+def plot(xs: Sequence[int], ys: Sequence[float | None], width: int, height: int) -> list[str]:
+    """Return `height` lines of `width` cells, the last two of which are the x axis. A y of None is marked on top."""
+    known = [y for y in ys if y is not None]
+    low, high = min(known, default=0.0), max(known, default=0.0)
+    is_log = is_logarithmic(ys)
+    scale = math.log if is_log else float
+    rows = max(height - 2, 2)
+    middle = math.sqrt(low * high) if is_log else (low + high) / 2
+    labels = {0: number(high), rows - 1: number(low)} | ({rows // 2: number(middle)} if rows % 2 else {})
+    margin = max(map(len, labels.values()))
+    columns = max(width - margin - 2, 2)
+    grid = [[" "] * columns for _ in range(rows)]
+
+    places = [round(_share(x, min(xs), max(xs)) * (columns - 1)) for x in xs]
+    heights = [None if y is None else (1 - _share(scale(y), scale(low), scale(high))) * (rows - 1) for y in ys]
+    for left, right, start, end in zip(places, places[1:], heights, heights[1:], strict=False):
+        if start is not None and end is not None:
+            for column in range(left, right):
+                grid[round(start + (end - start) * (column - left) / (right - left))][column] = _LINE
+    for column, row in zip(places, heights, strict=True):
+        grid[0 if row is None else round(row)][column] = MISSING if row is None else POINT
+
+    lines = [f"{labels.get(row, '') if known else '':>{margin}} │{''.join(cells)}" for row, cells in enumerate(grid)]
+    return [*lines, f"{'':>{margin}} └{'─' * columns}", " " * (margin + 2) + _x_labels(xs, places, columns)]
+
+
+def is_logarithmic(ys: Sequence[float | None]) -> bool:
+    known = [y for y in ys if y is not None]
+    return bool(known) and min(known) > 0 and max(known) > _LOG_SCALE_FROM * min(known)
+
+
+def number(value: float) -> str:
+    """Format a value with about four significant digits."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.4g}"
+
+
+def _share(value: float, low: float, high: float) -> float:
+    return (value - low) / (high - low) if high > low else 0.0
+
+
+def _x_labels(xs: Sequence[int], places: list[int], columns: int) -> str:
+    """Name as many points as there is room for."""
+    line = ""
+    for x, place in sorted(zip(xs, places, strict=True)):
+        start = min(place, columns - len(str(x)))
+        if not line or start > len(line) + 1:
+            line = line.ljust(start) + str(x)
+    return line

@@ -1,0 +1,74 @@
+"""Scores and activations in words and tables, which the commands and the app share."""
+
+from collections.abc import Sequence
+
+from tpuchat.plot import number
+from tpuchat.protocol.queries import Activations
+from tpuchat.session.scores import KL_TOP_TOKENS, Checkpoint, Score
+from tpuchat.text import plural
+
+Row = tuple[str, ...]
+_FIGURES = ("TOKENS", "LOSS", "PERPLEXITY", "BITS/BYTE")
+
+
+def figures_table(score: Score) -> list[Row]:
+    """A heading, and a row for the score and for the side that it is compared with."""
+    sides = [score, *([score.against.score] if score.against else [])]
+    return [("MODEL", *_FIGURES), *((side.label, *_figures(side)) for side in sides)]
+
+
+def run_table(checkpoints: Sequence[Checkpoint]) -> list[Row]:
+    """A heading, and a row for each checkpoint. One that has no score has only its name, its step and "failed"."""
+    is_compared = any(one.score and one.score.against and one.score.against.kl is not None for one in checkpoints)
+    heading = ("CHECKPOINT", "STEP", *_FIGURES, *(("KL", "SAME TOP") if is_compared else ()))
+    rows = [heading]
+    for name, _, step, score, _ in checkpoints:
+        row = (name, "" if step is None else str(step), *(_figures(score) if score else ("", "failed")))
+        if score and score.against and score.against.kl is not None:
+            row += (number(score.against.kl), f"{score.against.top1_agreement:.1%}")
+        rows.append(row + ("",) * (len(heading) - len(row)))
+    return rows
+
+
+def plotted_steps(checkpoints: Sequence[Checkpoint]) -> list[tuple[int, float | None]]:
+    """Each checkpoint's step and loss. If fewer than two steps are known, their order stands in for the steps."""
+    losses = [one.score.loss if one.score else None for one in checkpoints]
+    known = [(one.step, loss) for one, loss in zip(checkpoints, losses, strict=True) if one.step is not None]
+    return sorted(known, key=lambda point: point[0]) if len(known) > 1 else list(enumerate(losses, 1))
+
+
+def describe_method(score: Score) -> str:
+    what = "the text" if len(score.documents) == 1 else plural(len(score.documents), "record")
+    windows = f"windows of up to {score.window:,} tokens, with a stride of {score.stride:,}"
+    return f"Loss is in nats a token. The model read {what} in {windows}."
+
+
+def describe_divergence(score: Score) -> str:
+    """Empty unless the score is compared with a side that read the same tokens."""
+    if not score.against or score.against.kl is None:
+        return ""
+    other = score.against.score.label
+    return (
+        f"The likeliest token is the same at {score.against.top1_agreement:.1%} of the positions. "
+        f"The KL divergence is {number(score.against.kl)} nats a token. {describe_kl_method(other)}"
+    )
+
+
+def describe_kl_method(reference: str) -> str:
+    return (
+        f"KL is taken from {reference}, over its top {KL_TOP_TOKENS} tokens with the rest as one, "
+        "so it is a lower bound."
+    )
+
+
+def describe_non_finite(activations: Activations) -> str:
+    if not (found := activations.first_non_finite):
+        return "Every layer's output and the logits are finite for this prompt."
+    start = f"The first module that gives {'a NaN' if found.kind == 'NaN' else 'an infinity'} is {found.module}."
+    if found.weight:
+        return f"{start} Its weight {found.weight} holds NaN or infinity, so load an earlier checkpoint."
+    return f"{start} Its weights are finite, so a value has probably overflowed. Try the dtype bfloat16 or float32."
+
+
+def _figures(score: Score) -> Row:
+    return f"{score.tokens:,}", f"{score.loss:.4f}", number(score.perplexity), f"{score.bits_per_byte:.4f}"
