@@ -1,7 +1,10 @@
 """Types for command-line arguments, which refuse what could not be stored, sent or printed as JSON."""
 
+import sys
+
 import click
 
+from tpuchat.files import read_stream
 from tpuchat.text import one_line
 
 COUNT = click.IntRange(1, 2**63 - 1)  # SQLite holds no larger integer.
@@ -26,3 +29,9 @@ def name(value: str) -> str:
         limits = f"{_LONGEST_PATH:,} bytes, and {_LONGEST_FILE_NAME} between slashes"
         raise click.BadParameter(f"{one_line(value, 40)!r} is too long. Give at most {limits}.")
     return value
+
+
+def with_piped_input(prompt: str | None) -> str:
+    """Return the prompt, after any text that is piped in."""
+    piped = "" if sys.stdin is None or sys.stdin.isatty() else read_stream(sys.stdin.buffer, "The piped input")
+    return "\n\n".join(part for part in (piped.rstrip("\n"), prompt) if part)

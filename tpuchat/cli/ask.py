@@ -8,10 +8,9 @@ from typing import Any
 
 import click
 
-from tpuchat.cli import flags, output
+from tpuchat.cli import arguments, flags, output
 from tpuchat.config.transcripts import read_turns
 from tpuchat.errors import BadInput, Failure
-from tpuchat.files import read_stream
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Problem, Reply
 from tpuchat.session.session import Observer, Session
@@ -31,8 +30,7 @@ _ONLY_REASONING = "The reply ran out of tokens while it was still reasoning. Rai
 def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool, as_json: bool, **options: Any) -> int:
     """Print one reply. Piped input is the prompt, or goes before it."""
     settings = flags.to_settings(options)
-    piped = "" if sys.stdin is None or sys.stdin.isatty() else read_stream(sys.stdin.buffer, "The piped input")
-    text = "\n\n".join(part for part in (piped.rstrip("\n"), prompt) if part)
+    text = arguments.with_piped_input(prompt)
     printer = Printer(streams=not as_json)
     printer.session = session = Session(settings, printer, keep_warm=keep)
     if resume:

@@ -34,6 +34,7 @@ DECODING = ("drafting", "beams", "watermark")
 TEMPLATING = ("thinking", "template_args", "chat_template")
 OTHER = ("system", "raw", "logprobs", "theme", "keep_warm_minutes")
 FILE = click.Path(path_type=Path)
+keep_flag = click.option("--keep", is_flag=True, help="Leave the engine running for the next command")
 _METAVARS = {"tokenizer": "MODEL", "chat_template": "FILE"}
 
 
@@ -52,7 +53,7 @@ def for_settings(*names: str) -> Callable[[_Command], _Command]:
 def for_chatting(command: _Command) -> _Command:
     """Add the flags that `tpuchat chat` and `tpuchat ask` share."""
     command = for_settings(*ENGINE, *SLICE, *SAMPLING, *DECODING, *TEMPLATING, *OTHER)(command)
-    command = click.option("--keep", is_flag=True, help="Leave the engine running for the next command")(command)
+    command = keep_flag(command)
     command = click.option(
         "--continue", "resume", is_flag=True, help="Continue the latest chat; the app prefers one that was cut off"
     )(command)

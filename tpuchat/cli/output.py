@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ from tpuchat.errors import JSON_ERRORS_VARIABLE
 from tpuchat.protocol.records import Problem
 from tpuchat.text import visible
 
+_WIDEST_PARAGRAPH = 100
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON")
 
 
@@ -26,6 +28,12 @@ def result(text: str, end: str = "\n") -> None:
 def report(line: str = "") -> None:
     """Print a line for people to read. Control characters are made visible even in a pipe."""
     print(visible(line))
+
+
+def paragraph(text: str) -> None:
+    """Print sentences for people to read, wrapped between words."""
+    width = min(shutil.get_terminal_size().columns, _WIDEST_PARAGRAPH)
+    report(textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False))
 
 
 def print_json(value: object) -> None:

@@ -1,0 +1,46 @@
+"""`tpuchat activations` shows how large each layer's output is for a prompt, and where a NaN first arises."""
+
+import shutil
+from typing import Any
+
+import click
+from msgspec.structs import asdict
+
+from tpuchat import plot
+from tpuchat.cli import output, probing
+from tpuchat.protocol.queries import Activations
+from tpuchat.session import probes
+from tpuchat.session.score_wording import describe_non_finite
+from tpuchat.text import quoted_token
+
+_PLOT_WIDTH, _PLOT_HEIGHT = 72, 9
+
+
+@click.command("activations")
+@probing.prompt_and_model
+def command(prompt: str | None, keep: bool, as_json: bool, **options: Any) -> int:
+    """Plot each layer's output, and find the first NaN. Exits with 1 if there is one."""
+    encoded, found, notices = probing.probe(prompt, options, keep, probes.activations)
+    if as_json:
+        output.print_json(asdict(found) | {"token_ids": encoded.ids, "tokens": encoded.texts, "notices": notices})
+    else:
+        _print(found, encoded.texts)
+    return 1 if found.first_non_finite else 0
+
+
+def _print(found: Activations, texts: list[str]) -> None:
+    layers, width = found.layers, min(shutil.get_terminal_size().columns, _PLOT_WIDTH)
+    norms, largest = [layer.norm for layer in layers], [layer.max for layer in layers]
+    for title, values in (("Mean norm of a token's hidden state", norms), ("Largest absolute value", largest)):
+        if any(value is not None for value in values):
+            output.report(f"{title}, by layer" + (", on a logarithmic scale:" if plot.is_logarithmic(values) else ":"))
+            lines = plot.plot([layer.layer for layer in layers], values, width, _PLOT_HEIGHT)
+            output.report("\n".join(map(str.rstrip, lines)) + "\n")
+    peaks = [(layer.max, layer.layer, layer.max_at) for layer in layers if layer.max and layer.max_at is not None]
+    if peaks:
+        value, layer, position = max(peaks)
+        token = f"token {position}, {quoted_token(texts[position])}"
+        output.report(f"The largest value is {plot.number(value)}, in layer {layer} at {token}.")
+    if None in norms:
+        output.report(f"The output is not finite from layer {norms.index(None)} on.")
+    output.paragraph(describe_non_finite(found))

@@ -1,0 +1,78 @@
+"""Running a command's work against the engine, with its progress and notices on stderr."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from tpuchat.cli import output
+from tpuchat.config.settings import Settings
+from tpuchat.errors import Failure
+from tpuchat.protocol import messages as m
+from tpuchat.session.session import Observer, Session
+from tpuchat.session.wording import describe_compile
+
+_Result = TypeVar("_Result")
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Reporter(Observer):
+    """Shows what the engine is doing: as one changing line on a terminal, and as occasional lines in a log."""
+
+    session: Session
+
+    def __init__(self) -> None:
+        self.notices: list[str] = []
+        self._work = ""  # The command's own progress, which says more than the engine's.
+        self._last_line = ("", 0.0)
+
+    def show_progress(self, text: str) -> None:
+        self._work = text
+        self._show(text)
+
+    def engine_changed(self, event: m.StateEvent | None) -> None:
+        engine = self.session.engine
+        if isinstance(event, m.Compiled):
+            if event.compile.rank == 0 or event.compile.unexpected:
+                output.note(describe_compile(event.compile))
+        elif not engine.problem:
+            is_working = engine.loaded and not (engine.trouble or engine.is_held_by_a_compile)
+            self._show((is_working and self._work) or engine.activity)
+
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+            output.note(text)
+
+    def _show(self, text: str) -> None:
+        last_text, shown_at = self._last_line
+        if sys.stderr.isatty():
+            output.progress(text)
+        elif text not in ("", last_text) and time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES:
+            self._last_line = (text, time.monotonic())
+            output.note(text)
+
+
+def with_engine(settings: Settings, keep: bool, work: Callable[[Session, Reporter], Awaitable[_Result]]) -> _Result:
+    """Run `work` in a session that saves no chat, and then leave the engine.
+
+    The work loads what it needs with `session.controller.use`. If the user named no model, the session's settings are
+    those of the running engine, or name the default model.
+    """
+    reporter = Reporter()
+    reporter.session = session = Session(settings, reporter, keep_warm=keep)
+
+    async def run() -> _Result:
+        try:
+            if "model" not in settings.chosen:
+                await session.controller.start("")
+                if problem := (await session.client.wait_until_ready()).problem:
+                    raise Failure.of(problem)
+            return await work(session, reporter)
+        finally:
+            session.observer = Observer()
+            await session.close(keep)
+            output.progress("")
+
+    return asyncio.run(run())

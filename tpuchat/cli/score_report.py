@@ -1,0 +1,117 @@
+"""What `tpuchat score` prints."""
+
+import math
+import shutil
+
+from tpuchat import plot
+from tpuchat.catalog.runs import FINAL
+from tpuchat.cli import output
+from tpuchat.session import score_wording as wording
+from tpuchat.session.scores import KL_TOP_TOKENS, Checkpoint, Score, ScoredToken, best_of
+from tpuchat.text import quoted_token
+
+_LISTED, _LISTED_IN_JSON = 5, 20
+_CHARACTERS_BEFORE = 28
+_PLOT_WIDTH, _PLOT_HEIGHT = 72, 11
+
+
+def notices_of(result: Score | list[Checkpoint]) -> list[str]:
+    scores = [one.score for one in result if one.score] if isinstance(result, list) else [result]
+    others = [score.against.score for score in scores if score.against]
+    return list(dict.fromkeys(notice for score in scores + others for notice in score.notices))
+
+
+def print_score(score: Score) -> None:
+    output.print_table(wording.figures_table(score))
+    _paragraph(f"{wording.describe_method(score)} {wording.describe_divergence(score)}")
+    if differences := score.differences(_LISTED):
+        _paragraph("Where the two differ most, with the token that each finds likeliest:")
+        rows = [
+            (f"{kl:.3g}", *_place(score, token), *map(quoted_token, (token.guess, other.guess)))
+            for kl, token, other in differences
+        ]
+        output.print_table([("KL", "AT", "AFTER", "MODEL", "AGAINST"), *rows])
+    else:
+        _paragraph("The tokens with the highest loss:")
+        rows = [
+            (f"{token.loss:.2f}", *_place(score, token), *map(quoted_token, (token.text, token.guess)))
+            for token in score.worst(_LISTED)
+        ]
+        output.print_table([("LOSS", "AT", "AFTER", "TOKEN", "EXPECTED"), *rows])
+
+
+def print_run(checkpoints: list[Checkpoint]) -> None:
+    best = best_of(checkpoints)
+    assert best and best.score  # noqa: PT018
+    output.print_table(wording.run_table(checkpoints))
+    steps, losses = zip(*wording.plotted_steps(checkpoints), strict=True)
+    if len(steps) > 1:
+        _paragraph("Loss against step" + (", on a logarithmic scale:" if plot.is_logarithmic(losses) else ":"))
+        width = min(shutil.get_terminal_size().columns, _PLOT_WIDTH)
+        output.report("\n".join(line.rstrip() for line in plot.plot(steps, losses, width, _PLOT_HEIGHT)))
+    verdict = f"The best is {best.name}, with a loss of {best.score.loss:.4f}."
+    if against := best.score.against:
+        verdict += f" {against.score.label} has {against.score.loss:.4f}."
+        verdict += "" if against.kl is None else f" {wording.describe_kl_method(against.score.label)}"
+    _paragraph(f"{verdict} {wording.describe_method(best.score)}")
+    for checkpoint in checkpoints:
+        if checkpoint.problem:
+            _paragraph(f"{checkpoint.name} failed. {checkpoint.problem.cause} {checkpoint.problem.fix}")
+
+
+def as_json(result: Score | list[Checkpoint]) -> dict[str, object]:
+    """A run's own figures are those of the model at the top of its folder, or else of its best checkpoint."""
+    if isinstance(result, Score):
+        return _summary(result) | _details(result)
+    best = best_of(result)
+    assert best and best.score  # noqa: PT018
+    own = next((one.score for one in result if one.name == FINAL and one.score), best.score)
+    checkpoints = [
+        {"name": name, "model": model, "step": step, "loss": None, "problem": problem}
+        | (_summary(score) if score else {})
+        for name, model, step, score, problem in result
+    ]
+    return as_json(own) | {"checkpoints": checkpoints, "best": best.name}
+
+
+def _summary(score: Score) -> dict[str, object]:
+    fields = {
+        name: getattr(score, name) for name in ("tokens", "loss", "perplexity", "bits_per_byte", "window", "stride")
+    }
+    for name in ("model", "revision", "adapter", "device", "dtype", "quantize", "tp_size"):
+        fields[name] = getattr(score.setup, name)
+    if against := score.against:
+        fields |= {"against": _summary(against.score), "kl": against.kl, "top1_agreement": against.top1_agreement}
+        fields["kl_top_tokens"] = KL_TOP_TOKENS
+    return fields
+
+
+def _details(score: Score) -> dict[str, object]:
+    records = [
+        {"where": one.where, "tokens": len(one.losses), "loss": math.fsum(one.losses) / len(one.losses)}
+        for one in score.documents
+        if one.losses
+    ]
+    details: dict[str, object] = {"records": records, "worst": list(map(_token, score.worst(_LISTED_IN_JSON)))}
+    if score.against:
+        details["differences"] = [
+            _token(token) | {"kl": kl, "against": {"loss": other.loss, "guess": other.guess}}
+            for kl, token, other in score.differences(_LISTED_IN_JSON)
+        ]
+    return details
+
+
+def _token(token: ScoredToken) -> dict[str, object]:
+    return {name: getattr(token, name) for name in ("where", "position", "before", "text", "loss", "guess")}
+
+
+def _place(score: Score, token: ScoredToken) -> tuple[str, str]:
+    """The token's line in the file, and the text that comes before it."""
+    at = token.where.partition(" of ")[0] if len(score.documents) > 1 else f"token {token.position:,}"
+    before = " ".join(token.before.split())
+    return at, before if len(before) <= _CHARACTERS_BEFORE else "…" + before[1 - _CHARACTERS_BEFORE :]
+
+
+def _paragraph(text: str) -> None:
+    output.report()
+    output.paragraph(text)
