@@ -115,6 +115,13 @@ TABLE = (
         argument="[MODEL]",
         keywords="architecture layers weights tensors config card",
     ),
+    Command(
+        "check",
+        actions.page("check"),
+        "Find what is wrong with a checkpoint",
+        "[MODEL]",
+        keywords="lint nan broken validate verify",
+    ),
     _opening(
         "tokens",
         "See each token's probability, and the prompt",

@@ -35,7 +35,7 @@ def _arguments(command: commands.Command, typed: str, app: "ChatApp") -> Iterabl
     if "FILE" in command.argument:
         return paths(typed)
     match command.name:
-        case "model" | "inspect":
+        case "model" | "inspect" | "check":
             return _values("model", typed, app)
         case "diff":
             earlier, space, last = typed.rpartition(" ")

@@ -71,6 +71,16 @@ async def test_inspect_shows_the_tree_and_the_values_of_a_tensor(warm):
 
 
 @pytest.mark.slow
+async def test_check_says_what_is_wrong_with_a_model_that_cannot_be_loaded(warm, tmp_path):
+    broken = tiny.model("llama")
+    broken.lm_head.weight[0, 0] = float("nan")
+    broken.save_pretrained(tmp_path / "broken")
+    async with using(**warm) as user:
+        await user.enter(f"/check {tmp_path / 'broken'}")
+        await user.sees("2 errors and 1 warning.", "✗ values NaN in 1 tensor: lm_head.weight", "no tokenizer files")
+
+
+@pytest.mark.slow
 async def test_the_doctor_is_a_screen(warm, hub):
     async with using(**warm) as user:
         await user.press("f8")

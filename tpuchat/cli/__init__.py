@@ -24,6 +24,7 @@ _COMMANDS = (
     "selftest",
     "cache",
     "inspect",
+    "check",
     "diff",
     "score",
     "activations",

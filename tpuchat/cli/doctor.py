@@ -6,7 +6,7 @@ import click
 
 from tpuchat.cli import flags, output
 from tpuchat.doctor import examine
-from tpuchat.doctor.findings import MARKS
+from tpuchat.doctor.findings import has_error
 
 
 @click.command("doctor")
@@ -20,8 +20,5 @@ def command(env_file: Path | None, as_json: bool) -> int:
     if as_json:
         output.print_json(report)
     else:
-        for finding in report.findings:
-            output.report(f"{MARKS[finding.level]} {finding.subject}: {finding.message}")
-            if finding.fix:
-                output.report(f"    {finding.fix}")
-    return int(any(finding.level == "error" for finding in report.findings))
+        output.print_findings(report.findings)
+    return int(has_error(report.findings))

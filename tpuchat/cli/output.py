@@ -6,6 +6,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
@@ -14,6 +15,9 @@ from tpuchat import logs, paths
 from tpuchat.errors import JSON_ERRORS_VARIABLE
 from tpuchat.protocol.records import Problem
 from tpuchat.text import visible
+
+if TYPE_CHECKING:
+    from tpuchat.doctor.findings import Finding
 
 _WIDEST_PARAGRAPH = 100
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON")
@@ -49,6 +53,21 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_findings(findings: Iterable["Finding"]) -> None:
+    from tpuchat.doctor.findings import MARKS  # Every command imports this module, and few need the doctor.
+
+    def show(line: str) -> None:
+        if sys.stdout.isatty():  # In a pipe, a finding stays on one line for grep.
+            width = shutil.get_terminal_size().columns
+            line = textwrap.fill(line, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+        report(line)
+
+    for finding in findings:
+        show(f"{MARKS[finding.level]} {finding.subject}: {finding.message}")
+        if finding.fix:  # It is never wrapped, since it may be a command to paste.
+            report(f"    {finding.fix}")
 
 
 def note(text: str) -> None:

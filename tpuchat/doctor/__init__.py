@@ -7,9 +7,7 @@ from pathlib import Path
 
 from tpuchat import chips
 from tpuchat.doctor import envfile, host, hub, software, variables
-from tpuchat.doctor.findings import Finding, Report
-
-_WORST_FIRST = ("error", "warning", "ok")
+from tpuchat.doctor.findings import Finding, Report, worst_first
 
 
 def examine(env_file: Path | None = None, root: Path = Path("/"), environ: Mapping[str, str] = os.environ) -> Report:
@@ -42,4 +40,4 @@ def examine(env_file: Path | None = None, root: Path = Path("/"), environ: Mappi
         hub_access.result(),
     ]
     device = None if present and torch.device != "tpu" else torch.device
-    return Report(device, chip_count, sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.level)))
+    return Report(device, chip_count, worst_first(findings))

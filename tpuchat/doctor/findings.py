@@ -1,15 +1,19 @@
-"""The results of the doctor's checks."""
+"""The results of the doctor's checks of a host, and of `tpuchat check`'s of a checkpoint."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
+Level = Literal["ok", "warning", "error"]
+_WORST_FIRST = ("error", "warning", "ok")
+
 
 class Finding(Struct, frozen=True):
-    level: Literal["ok", "warning", "error"]
+    level: Level
     subject: str
     message: str
-    fix: str = ""  # A command to paste. Empty when all is well.
+    fix: str = ""  # The doctor's is a command to paste. Empty when all is well.
 
 
 class Report(Struct, frozen=True):
@@ -18,4 +22,17 @@ class Report(Struct, frozen=True):
     findings: list[Finding]
 
 
+class CheckReport(Struct, frozen=True):
+    model: str
+    findings: list[Finding]
+
+
 MARKS = {"ok": "✓", "warning": "!", "error": "✗"}
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.level))
+
+
+def has_error(findings: Iterable[Finding]) -> bool:
+    return any(finding.level == "error" for finding in findings)

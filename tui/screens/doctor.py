@@ -1,24 +1,19 @@
 """The Doctor screen (F8), which shows the findings of `tpuchat doctor`."""
 
 from textual.app import ComposeResult
-from textual.binding import Binding
 
 from tpuchat.client import subcommand
-from tpuchat.doctor.findings import MARKS, Finding, Report
-from tpuchat.tui.paint import plain, stack
-from tpuchat.tui.screens.page import ListPage
-
-_STYLES = {"ok": "bold $text-success", "warning": "bold $text-warning", "error": "bold $text-error"}
+from tpuchat.doctor.findings import Report
+from tpuchat.tui.screens.page import Page
+from tpuchat.tui.widgets.findings import FindingList
 
 
-class DoctorScreen(ListPage):
+class DoctorScreen(Page):
     HEADING = "Doctor"
-    BINDINGS = [Binding("c", "copy", "Copy the fix"), Binding("r", "examine", "Check again")]
+    AUTO_FOCUS = "FindingList"
 
     def body(self) -> ComposeResult:
-        self._findings: list[Finding] = []
-        self.options.add_class("wrapping")
-        yield self.options
+        yield FindingList(fix_mark="$")
 
     def on_mount(self) -> None:
         self.action_examine()
@@ -27,21 +22,7 @@ class DoctorScreen(ListPage):
         self.show_status("Examining this host…")
         self.run_in_background(self._examine)
 
-    def action_copy(self) -> None:
-        if self._findings and (fix := self._findings[self.options.highlighted or 0].fix):
-            self.chat_app.copy(fix)
-
     async def _examine(self) -> None:
-        self._findings = (await subcommand.run(["doctor"], None, Report)).findings
-        self.options.set_options(
-            stack(
-                [
-                    plain(f"{MARKS[finding.level]} {finding.subject}  ", _STYLES[finding.level])
-                    + plain(finding.message),
-                    *([plain(f"  $ {finding.fix}", "$text-secondary")] if finding.fix else []),
-                ]
-            )
-            for finding in self._findings
-        )
-        self.options.highlighted = 0
+        report = await subcommand.run(["doctor"], None, Report)
+        self.query_one(FindingList).show(report.findings)
         self.show_status()

@@ -1,0 +1,29 @@
+"""Helpers that the checks share for making their findings."""
+
+from collections.abc import Iterable, Sequence
+
+from tpuchat.doctor.findings import Finding
+from tpuchat.errors import Failure
+
+_MOST_NAMED = 4
+
+
+def error_of(subject: str, failure: Failure) -> Finding:
+    return Finding("error", subject, failure.problem.cause, failure.problem.fix or "Save or copy the model again.")
+
+
+def collect(subject: str, findings: Iterable[Finding], if_none: str = "") -> list[Finding]:
+    """Run a check, with any Failure as its last finding. `if_none` says what is well if it finds nothing."""
+    found: list[Finding] = []
+    try:
+        for finding in findings:
+            found.append(finding)
+    except Failure as failure:
+        found.append(error_of(subject, failure))
+    return found or ([Finding("ok", subject, if_none)] if if_none else [])
+
+
+def listing(items: Sequence[str], separator: str = ", ") -> str:
+    """Join the first few items, and count the rest."""
+    rest = len(items) - _MOST_NAMED
+    return separator.join(items[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
