@@ -1,9 +1,9 @@
 """The sides of a comparison: other models or settings, which the engine takes on one after the other."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from tpuchat.config import fields
 from tpuchat.config.settings import Settings, Values
@@ -16,14 +16,14 @@ def parse_side(words: Iterable[str]) -> Values:
     values: Values = {}
     for word in words:
         name, equals, value = word.partition("=")
-        if not equals or "/" in name or Path(word).exists():  # Trainers name folders such as `epoch=3`.
+        if not equals or "/" in name or os.path.exists(word):  # Trainers name folders such as `epoch=3`.
             name, value = "model", word
         name = fields.find(name).name
         if not value.strip():
             raise BadInput(f"The other side's {name} is empty.", "Give a model, or a setting such as dtype=float32.")
         if name in values:
             raise BadInput(f"The other side has both {values[name]} and {value} as its {name}.", "Give one of them.")
-        values[name] = value
+        values[name] = "" if (name, value) == ("system", "off") else value
     return values
 
 
@@ -31,6 +31,10 @@ async def other_side(session: Session, given: Values) -> Settings:
     """Return the session's settings with the `given` ones. Raise BadInput now for a name that cannot be loaded."""
     from tpuchat.catalog.locate import locate  # Importing it here keeps it from delaying the app's first paint.
 
+    model, revision = session.settings.engine.model, session.settings.engine.revision
+    swaps_the_adapter = "adapter" in given and "model" not in given and not session.engine.loaded
+    if swaps_the_adapter and model and (await asyncio.to_thread(locate, model, revision)).is_adapter:
+        await session.controller.use(session.settings)  # Only the engine finds the base of an adapter.
     settings = session.settings.changed(session.controller.with_implied(given))
     if settings.values == session.settings.values:
         raise BadInput("Those are the current settings, so both sides would be the same.", "Give another value.")
