@@ -25,7 +25,7 @@ class Command:
 
     @property
     def needs_argument(self) -> bool:
-        return bool(self.argument) and not self.argument.startswith("[")
+        return any(not word.startswith("[") for word in self.argument.split())
 
     @property
     def usage(self) -> str:
@@ -145,8 +145,8 @@ TABLE = (
         "compare",
         experiments.compare,
         "Answer again with other settings, side by side",
-        "NAME=VALUE",
-        keywords="diff two models",
+        "[FILE] NAME=VALUE",
+        keywords="diff two models prompts evaluate",
     ),
     Command(
         "diff",

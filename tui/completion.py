@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tpuchat.config.fields import FIELDS
 from tpuchat.errors import Failure
 from tpuchat.tui import commands
+from tpuchat.tui.experiments import PROMPTS
 from tpuchat.tui.widgets.completions import Offer, paths
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def offers(typed: str, app: "ChatApp") -> list[Offer]:
 
 
 def _arguments(command: commands.Command, typed: str, app: "ChatApp") -> Iterable[Offer]:
-    if "FILE" in command.argument:
+    if command.argument.strip("[]") == "FILE":
         return paths(typed)
     match command.name:
         case "model" | "inspect" | "check":
@@ -48,8 +49,21 @@ def _arguments(command: commands.Command, typed: str, app: "ChatApp") -> Iterabl
             return _setting(typed, "=" if "=" in typed.partition(" ")[0] else " ", app)
         case "compare":
             earlier, space, last = typed.rpartition(" ")
-            return _after(earlier + space, _setting(last, "=", app))
+            return _after(earlier + space, _word_of_compare(last, not earlier, app))
     return []
+
+
+def _word_of_compare(typed: str, is_first: bool, app: "ChatApp") -> list[Offer]:
+    """Offer settings and the file of prompts. That is named as `prompts=FILE`, or is the first word."""
+    if typed.startswith(PROMPTS):
+        return _after(PROMPTS, _quoted(paths(typed.removeprefix(PROMPTS))))
+    file = [Offer(PROMPTS, "prompts", "A file of prompts to answer")] if PROMPTS.startswith(typed) else []
+    return file + _setting(typed, "=", app) + (_quoted(paths(typed)) if is_first and typed else [])
+
+
+def _quoted(found: Iterable[Offer]) -> list[Offer]:
+    """Keep a path that has spaces or an apostrophe in one word."""
+    return [offer._replace(text=f'"{offer.text}"') if {" ", "'"} & set(offer.text) else offer for offer in found]
 
 
 def _setting(typed: str, separator: str, app: "ChatApp") -> list[Offer]:

@@ -1,11 +1,15 @@
 """The commands for trying things out: adapters, comparisons and watermark detection."""
 
+import asyncio
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tpuchat.config.prompts import read_prompts
 from tpuchat.errors import BadInput, nearest
 from tpuchat.session import compare as comparing
 from tpuchat.session import detection
+from tpuchat.session.sides import parse_side
 from tpuchat.session.wording import describe_detection
 from tpuchat.tui import actions
 from tpuchat.tui.screens.dialogs import Choose
@@ -13,6 +17,7 @@ from tpuchat.tui.screens.dialogs import Choose
 if TYPE_CHECKING:
     from tpuchat.tui.app import ChatApp
 
+PROMPTS = "prompts="
 _OFF = "off"
 
 
@@ -39,15 +44,32 @@ async def adapter(app: "ChatApp", argument: str) -> None:
 
 
 async def compare(app: "ChatApp", argument: str) -> None:
+    """Compare the replies to the last message, or to a file of prompts, with those of other settings."""
     from tpuchat.tui.screens.compare import CompareScreen
+    from tpuchat.tui.screens.compare_prompts import ComparePromptsScreen
 
-    pairs = [word.partition("=") for word in actions.words(argument)]
-    if not pairs or not all(value for *_, value in pairs):
+    file, words = _file_and_settings(actions.words(argument))
+    pairs = [word.partition("=") for word in words]
+    if not pairs or not (file or all(value for *_, value in pairs)):
         examples = "temperature=1, adapter=off, model=ID, compile=never or tp=2"
         raise BadInput("/compare needs the settings that differ.", f"Give one or more, such as {examples}.")
+    if file:
+        prompts = await asyncio.to_thread(read_prompts, Path(file))
+        await app.push_screen(ComparePromptsScreen(prompts, parse_side(words)))
+        return
     app.chat.show_note(f"Answering your last message twice: with the current settings, then with {argument}.")
     comparison = await comparing.compare(app.session, {name: value for name, _, value in pairs})
     await comparing.keep(app.session, await app.push_screen_wait(CompareScreen(comparison)))
+
+
+def _file_and_settings(words: list[str]) -> tuple[str, list[str]]:
+    """Take out the file of prompts, which is named as `prompts=FILE` or is a first word that is no setting."""
+    files = [word for word in words if word.startswith(PROMPTS)]
+    if words and not files and ("=" not in words[0] or os.path.isfile(os.path.expanduser(words[0]))):
+        return words[0], words[1:]
+    if len(files) > 1 or PROMPTS in files:
+        raise BadInput("/compare takes one file of prompts.", "Write /compare prompts=FILE NAME=VALUE.")
+    return (files[0].removeprefix(PROMPTS) if files else ""), [word for word in words if word not in files]
 
 
 async def detect(app: "ChatApp", text: str) -> None:

@@ -1,11 +1,12 @@
-"""The headings of a comparison name every difference between its sides."""
+"""The headings of a comparison, and where its replies first differ."""
 
 import pytest
 from msgspec.structs import replace
 
 from tpuchat.config.settings import Settings
 from tpuchat.protocol.options import Sampling
-from tpuchat.protocol.records import Reply, Setup
+from tpuchat.protocol.records import Reply, Setup, TokenLogprobs
+from tpuchat.session.compare import first_difference
 from tpuchat.session.compare_labels import labels
 from tpuchat.session.model_names import ModelNames
 
@@ -60,3 +61,23 @@ def test_another_models_own_temperature_is_named():
     ]
     shown = labels({"model": "a/c"}, [Settings()] * 2, replies, ModelNames(list))
     assert shown == ["b · temperature=0.6", "c · temperature=1.0"]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "texts", "expected"),
+    [
+        ([(1, "a"), (2, "b")], [(7, "a"), (8, "c")], ("ab", "ac"), 1),
+        ([(1, "a"), (2, "b")], [(7, "ab")], ("ab", "ab"), None),
+        ([(1, "\ufffd"), (2, "\ufffd")], [(1, "\ufffd"), (3, "\ufffd")], ("é", "è"), 1),
+    ],
+)
+def test_two_models_are_compared_by_the_text_of_their_tokens(ours, theirs, texts, expected):
+    replies = [
+        Reply(
+            text=text,
+            setup=replace(SETUP, model=model),
+            logprobs=[TokenLogprobs(id, 0, spelling, 0, []) for id, spelling in tokens],
+        )
+        for model, text, tokens in zip(("a/b", "a/c"), texts, (ours, theirs), strict=True)
+    ]
+    assert first_difference(*replies) == expected

@@ -68,6 +68,8 @@ def test_the_palette_finds_a_command_by_what_it_does(typed, line):
         ("/set top", ["/set top_k ", "/set top_p "]),
         ("/set dtype=bf", ["/set dtype=bfloat16"]),
         ("/compare top_k=1 tempe", ["/compare top_k=1 temperature="]),
+        ("/compare my", ['/compare "my notes.txt"']),
+        ("/compare top_k=1 prompts=r", ["/compare top_k=1 prompts=runs/"]),
         ("/read ", ["/read my notes.txt", "/read runs/"]),
         ("/export my n", ["/export my notes.txt"]),
         ("/read .", ["/read .hidden"]),

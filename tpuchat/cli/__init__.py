@@ -27,6 +27,7 @@ _COMMANDS = (
     "check",
     "diff",
     "score",
+    "compare",
     "activations",
     "attention",
     "models",

@@ -20,8 +20,10 @@ from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.queries import Query
+from tpuchat.protocol.records import Reply
 
 _Answer = TypeVar("_Answer")
+_Response = TypeVar("_Response", m.Answer, m.Snapshot)
 ReplacementCheck = Callable[[EngineOptions], Awaitable[None]]
 TICK_SECONDS = 1.0
 # The front sends readings every second. After this many ticks with none, it is shown as frozen, and then given up on.
@@ -51,7 +53,7 @@ class EngineClient:
         self._process: subprocess.Popen[bytes] | None = None
         self._task: asyncio.Task[None] | None = None
         self._unsent: dict[str, m.Generate | m.Follow] = {}  # Requests that wait for this client to be attached.
-        self._open: dict[str, asyncio.Future[m.Answer | m.Refused]] = {}
+        self._open: dict[str, asyncio.Future[m.Answer | m.Snapshot | m.Refused]] = {}
         self._silent_ticks = 0
         self._changed = asyncio.Event()
 
@@ -74,7 +76,7 @@ class EngineClient:
 
         Raise Failure if they are refused, which leaves the engine as it was.
         """
-        await self._exchange(m.Load(_new_id(), _launch(options), restart))
+        await self._exchange(m.Load(_new_id(), _launch(options), restart), m.Answer)
 
     async def wait_until_ready(self) -> EngineState:
         """Wait until the engine is ready or has failed."""
@@ -126,10 +128,18 @@ class EngineClient:
         """Send a query about the loaded model and wait for the answer. Raise Failure if it is refused."""
         if not self.state.loaded:
             raise Failure("No model is loaded yet.", "Wait for the engine, then try again.")
-        answer = await self._exchange(m.Ask(_new_id(), query))
+        answer = await self._exchange(m.Ask(_new_id(), query), m.Answer)
         return msgspec.msgpack.decode(answer.value, type=answer_type)
 
-    async def _exchange(self, command: m.Ask | m.Load) -> m.Answer:
+    async def generate(self, command: m.Generate) -> Reply:
+        """Request a reply and wait for all of it. Raise Failure if it is refused. Cancelling this ends the reply."""
+        try:
+            return (await self._exchange(command, m.Snapshot)).reply
+        except asyncio.CancelledError:
+            self.cancel(command.id)
+            raise
+
+    async def _exchange(self, command: m.Ask | m.Load | m.Generate, response_type: type[_Response]) -> _Response:
         if not self._connection:
             raise Failure("The engine is not running.")
         self._open[command.id] = asyncio.get_running_loop().create_future()
@@ -140,6 +150,7 @@ class EngineClient:
             del self._open[command.id]
         if isinstance(response, m.Refused):
             raise Failure.of(response.problem)
+        assert isinstance(response, response_type)
         return response
 
     async def _run(self, attach: m.Attach, force: bool, check: ReplacementCheck | None) -> None:
@@ -201,8 +212,9 @@ class EngineClient:
                 return
             if isinstance(event, m.Answer | m.Refused) and event.id == attach.id:
                 self._on_attach_response(event)
-            elif isinstance(event, m.Answer | m.Refused) and (waiting := self._open.get(event.id)):
-                if not waiting.done():
+            elif isinstance(event, m.Answer | m.Snapshot | m.Refused) and (waiting := self._open.get(event.id)):
+                is_partial = isinstance(event, m.Snapshot) and not event.reply.finish_reason
+                if not (is_partial or waiting.done()):
                     waiting.set_result(event)
             elif isinstance(event, m.ReplyEvent):
                 self._on_event(event)

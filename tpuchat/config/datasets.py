@@ -9,11 +9,9 @@ from tpuchat.errors import BadInput
 from tpuchat.files import read_text
 from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
 from tpuchat.protocol.queries import Document
-from tpuchat.text import one_line
 
 MAX_FILE_BYTES = 64 * 1024**2
 _SHAPE = 'Write each line as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}, ...]}.'
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _STARTS_WITH_A_RECORD = re.compile(r'\s*\{.{0,4096}"(text|messages|conversations)"\s*:')
 
 
@@ -25,18 +23,9 @@ def parse_documents(source: str, name: str) -> list[Document]:
     """Return the records of JSON Lines, or else the whole text as one document. `name` is the file's."""
     if not source.strip():
         raise BadInput(f"{name} is empty.", "Give a text file, or JSON Lines with `text` or `messages`.")
-    if not (name.lower().endswith(_JSON_SUFFIXES) or _STARTS_WITH_A_RECORD.match(source)):
+    if not (name.lower().endswith(transcripts.JSON_SUFFIXES) or _STARTS_WITH_A_RECORD.match(source)):
         return [_within_limit(Document(source, name))]
-    records = list(transcripts.json_values(source, name, _SHAPE))
-    if len(records) == 1 and _is_list_of_records(records[0]):
-        records = [Record(value, f"record {number} of {name}") for number, value in enumerate(records[0].value, 1)]
-    return [_within_limit(_document(record)) for record in records]
-
-
-def _is_list_of_records(record: Record) -> bool:
-    """Tell a JSON array of records from one chat, which is an array of messages."""
-    first = record.value[0] if isinstance(record.value, list) and record.value else None
-    return isinstance(first, list) or (isinstance(first, dict) and not first.keys() & {"role", "from"})
+    return [_within_limit(_document(record)) for record in transcripts.json_records(source, name, _SHAPE)]
 
 
 def _document(record: Record) -> Document:
@@ -48,12 +37,7 @@ def _document(record: Record) -> Document:
             raise BadInput(cause, "Add the reply, or remove the record.")
         return Document(turns, record.where)
     if (text := transcripts.text_field(record, "text")) is None:
-        has = (
-            f" It has {one_line(', '.join(record.value), 80)}."
-            if isinstance(record.value, dict) and record.value
-            else ""
-        )
-        raise BadInput(f"There is no `text` or list of `messages` in {record.where}.{has}", _SHAPE)
+        raise BadInput(transcripts.lacks(record, "`text` or list of `messages`"), _SHAPE)
     return Document(text, record.where)
 
 

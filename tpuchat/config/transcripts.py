@@ -12,6 +12,7 @@ from tpuchat.protocol.records import Role, Turn
 from tpuchat.text import one_line
 
 MAX_FILE_BYTES = 1024**3
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SHAPE = 'Give a list such as [{"role": "user", "content": "Hello"}].'
 _ONLY_TEXT = "Remove it; a chat holds only text and reasoning."
 _MOVE_REASONING = "Move it to the assistant's message that it belongs to."
@@ -84,6 +85,24 @@ def text_field(record: Record, name: str) -> str | None:
     return None if value is None else _text(value, f"The record on {record.where}")
 
 
+def chat_of_prompt(record: Record) -> Record | None:
+    """Return a record's `prompt`, which is a text or a list of messages, as a chat. Return None if it has none."""
+    fields = _fields(record.value)
+    prompt = record.value if isinstance(record.value, str) else fields.get("prompt")
+    if prompt is None:
+        return None
+    if not (isinstance(prompt, list) and prompt and _is_message(prompt[0])):
+        prompt = [{"role": "user", "content": _text(prompt, f"The prompt in {record.where}")}]
+    of_the_prompt = {key: value for key, value in fields.items() if key not in _REASONING_KEYS}
+    return Record(of_the_prompt | {"messages": prompt}, record.where)
+
+
+def lacks(record: Record, wanted: str) -> str:
+    """Say that a record has none of the `wanted` fields, and which ones it has."""
+    names = ", ".join(record.value) if isinstance(record.value, dict) else ""
+    return f"There is no {wanted} in {record.where}." + (f" It has {one_line(names, 80)}." if names else "")
+
+
 def model_of(chat: Record) -> str:
     """Return the model named in a file that `transformers chat` saved, or an empty string."""
     model = _fields(_fields(chat.value).get("settings")).get("model_id")
@@ -122,6 +141,19 @@ def json_values(source: str, path: str, fix: str = _SHAPE) -> Iterator[Record]:
         except ValueError as error:
             raise BadInput(f"The value on {where} has a number with too many digits.", "Shorten it.") from error
         yield Record(value, where)
+
+
+def json_records(source: str, path: str, fix: str) -> list[Record]:
+    """Return a dataset's records: the lines of JSON Lines, or the items of one array that is not itself a chat."""
+    records = list(json_values(source, path, fix))
+    items = records[0].value if len(records) == 1 else None
+    if isinstance(items, list) and items and not _is_message(items[0]):
+        return [Record(item, f"record {number} of {path}") for number, item in enumerate(items, 1)]
+    return records
+
+
+def _is_message(value: Any) -> bool:
+    return bool(_fields(value).keys() & {"role", "from"})
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -28,22 +28,30 @@ class Comparison:
     first: Side
     second: Side
 
-    @property
-    def first_difference(self) -> int | None:
-        """The index of the first token that differs, or None if the replies are identical."""
-        first, second = self.first.reply, self.second.reply
-        same_model = first.setup and second.setup and first.setup.model == second.setup.model
-        # Two models may have different vocabularies, so compare their tokens' text if it was recorded.
-        by_id = same_model or not (first.logprobs and second.logprobs)
-        left, right = (
-            reply.token_ids if by_id else [token.text for token in reply.logprobs] for reply in (first, second)
-        )
-        pairs = enumerate(zip_longest(left, right))
-        return next((index for index, (left_token, right_token) in pairs if left_token != right_token), None)
 
-    def logprobs_at_first_difference(self, side: Side) -> TokenLogprobs | None:
-        index = self.first_difference
-        return side.reply.logprobs[index] if index is not None and index < len(side.reply.logprobs) else None
+def first_difference(first: Reply, second: Reply) -> int | None:
+    """Return the index of the first token that differs, or None if the replies are the same."""
+    ours, theirs = (reply.setup and (reply.setup.model, reply.setup.tokenizer) for reply in (first, second))
+    if ours != theirs and _whole(first) == _whole(second):  # Two vocabularies may spell one text in different tokens.
+        return None
+    by_id = ours == theirs or not (first.logprobs and second.logprobs)
+    left, right = (reply.token_ids if by_id else list(map(_spelling, reply.logprobs)) for reply in (first, second))
+    pairs = enumerate(zip_longest(left, right))
+    return next((index for index, (left_token, right_token) in pairs if left_token != right_token), None)
+
+
+def token_at(reply: Reply, index: int | None) -> TokenLogprobs | None:
+    """Return the record of one token, or None if the reply has ended before it or has no such records."""
+    return reply.logprobs[index] if index is not None and index < len(reply.logprobs) else None
+
+
+def _whole(reply: Reply) -> tuple[str, str, str | None]:
+    return reply.reasoning, reply.text, reply.finish_reason
+
+
+def _spelling(token: TokenLogprobs) -> str | int:
+    """Tokens that are part of a character all have the same text, so only their ids tell them apart."""
+    return token.id if "\ufffd" in token.text else token.text
 
 
 async def compare(session: Session, given: Values) -> Comparison:

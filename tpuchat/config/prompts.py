@@ -1,0 +1,69 @@
+"""Reads a file of prompts: one on each line of a text, or JSON Lines records with `prompt` or `messages`."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tpuchat.config import transcripts
+from tpuchat.config.transcripts import Record
+from tpuchat.errors import BadInput
+from tpuchat.files import read_text
+from tpuchat.protocol.records import Turn
+from tpuchat.text import plural
+
+MAX_FILE_BYTES = 64 * 1024**2
+_SHAPE = 'Write each line as {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
+_EITHER_FORM = "Give one prompt on each line, or JSON Lines with `prompt` or `messages`."
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_STARTS_WITH_A_RECORD = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
+
+
+class Prompt(NamedTuple):
+    turns: list[Turn]  # The last one is the user's.
+    where: str  # Such as "line 58 of prompts.jsonl".
+    had_reply: bool = False  # Whether the record went on to a reply of its own, which has been left out.
+
+    @property
+    def text(self) -> str:
+        return self.turns[-1].content
+
+    @property
+    def place(self) -> str:
+        """The place without the file's name, such as "line 58"."""
+        return self.where.partition(" of ")[0]
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    return parse_prompts(read_text(path, MAX_FILE_BYTES), str(path))
+
+
+def parse_prompts(source: str, name: str) -> list[Prompt]:
+    """Return at least one prompt. `name` is the file's. Blank lines are skipped."""
+    if not source.strip():
+        raise BadInput(f"{name} is empty.", _EITHER_FORM)
+    if name.lower().endswith(_TABLE_SUFFIXES):
+        raise BadInput(f"{name} is a table, so its header and its columns would be read as prompts.", _EITHER_FORM)
+    if name.lower().endswith(transcripts.JSON_SUFFIXES) or _STARTS_WITH_A_RECORD.match(source):
+        return [_prompt(record) for record in transcripts.json_records(source, name, _SHAPE)]
+    lines = enumerate((line.strip() for line in source.split("\n")), 1)
+    return [Prompt([Turn("user", line)], f"line {number} of {name}") for number, line in lines if line]
+
+
+def notices_of(prompts: list[Prompt]) -> list[str]:
+    """Say what of the file is not sent to the model."""
+    count = sum(prompt.had_reply for prompt in prompts)
+    return [f"The assistant's last message is left out of {plural(count, 'chat')}."] if count else []
+
+
+def _prompt(record: Record) -> Prompt:
+    """A record that has both is read as a chat, since its `prompt` is then usually the chat's first message."""
+    chat = record if transcripts.is_chat(record) else transcripts.chat_of_prompt(record)
+    if chat is None:
+        raise BadInput(transcripts.lacks(record, "`prompt` or list of `messages`"), _SHAPE)
+    turns = transcripts.turns_of(chat)
+    length = len(turns)
+    while turns and turns[-1].role == "assistant":
+        turns.pop()
+    if not (turns and turns[-1].role == "user" and turns[-1].content.strip()):
+        raise BadInput(f"There is no message of the user's to answer in {record.where}.", _SHAPE)
+    return Prompt(turns, record.where, had_reply=len(turns) < length)
