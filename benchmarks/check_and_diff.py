@@ -69,6 +69,7 @@ def write_models(folder: Path, layers: int, hidden: int, file_format: str) -> No
         for side in ("before", "after"):
             values = {shape: (torch.randn(shape) * 0.02 + (len(shape) == 1)).bfloat16() for shape in {*shapes.values()}}
             state, path = {name: values[shape].clone() for name, shape in shapes.items()}, folder / size / side
+            tokenizer.model_max_length -= 1  # diff would not load two tokenizers whose files are the same.
             for part in (model.config, tokenizer, GenerationConfig.from_pretrained(SMOL)):
                 part.save_pretrained(path)
             if file_format == "bin":

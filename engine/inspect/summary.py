@@ -75,7 +75,8 @@ def _notices(source: Source, adapter: Source | None, config: Any, trusted: bool)
     """Yield what loading the model would report, and what would stop it."""
     notices, obstacle = preflight.survey(source, adapter, config, trusted, expands=True)
     if adapter:
-        yield f"{adapter.name} {'also holds' if adapter.name == source.name else 'is'} an adapter, so its base is described too."
+        verb = "also holds" if adapter.name == source.name else "is"
+        yield f"{adapter.name} {verb} an adapter, so its base is described too."
         try:
             with_vision_tower = adapters.needs_vision_tower(adapter)
             skeleton = hf_config.skeleton(copy.deepcopy(config), source.name, torch.float32, trusted, with_vision_tower)

@@ -4,6 +4,7 @@ peft builds its layers on the meta device, and each one's scaling and layout are
 hold several float32 copies of a whole weight.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from tpuchat.catalog.source import Source
 from tpuchat.catalog.weight_files import ADAPTER_CONFIG
-from tpuchat.engine.inspect.diff.weight import ReadRows, Weight
+from tpuchat.engine.inspect.diff.weight import ReadRows, Weight, spans
 from tpuchat.engine.inspect.stored_tensors import StoredTensor, list_tensors
 from tpuchat.engine.loading import adapter_weights, peft_keys
 from tpuchat.errors import BadInput
@@ -22,7 +23,6 @@ from tpuchat.errors import BadInput
 _NAME = "default"  # What peft calls the only adapter of a model.
 # The other ways to initialize a LoRA, such as PiSSA, also change the base's weights each time that it is loaded.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
-_UNSUPPORTED_SETTINGS = ("target_parameters", "layer_replication")
 # Beside a resized module in modules_to_save, peft may save its two copies too, and it loads neither.
 _NOT_A_WHOLE_WEIGHT = re.compile(r"\.(lora_|trainable_tokens_delta|modules_to_save\.|original_module\.)")
 
@@ -33,8 +33,8 @@ def require_supported(adapter: Source) -> None:
         raise _cannot_merge(adapter, f"it is of the kind {kind}, and not a LoRA or a DoRA")
     if (init := settings.get("init_lora_weights", True)) not in _PLAIN_INITS:
         raise _cannot_merge(adapter, f"init_lora_weights={init!r} changes its base too")
-    if setting := next(filter(settings.get, _UNSUPPORTED_SETTINGS), None):
-        raise _cannot_merge(adapter, f"it uses {setting}")
+    if settings.get("layer_replication"):
+        raise _cannot_merge(adapter, "it uses layer_replication")
 
 
 def merged_weights(adapter: Source, adapted: nn.Module, base: dict[str, Weight]) -> dict[str, Weight]:
@@ -66,20 +66,22 @@ def _updated(
     for layer, path in paths.items():
         if not isinstance(layer, lora.LoraLayer | TrainableTokensLayer):
             continue
-        name = peft_keys.name_in_base(f"{path}.weight")
-        if base[name].shape != tuple(layer.get_base_layer().weight.shape):
+        name = peft_keys.name_in_base(f"{path}.{getattr(layer, 'parameter_name', 'weight')}")
+        if base[name].shape != tuple(getattr(layer.get_base_layer(), name.rpartition(".")[2]).shape):
             raise _cannot_merge(adapter, f"it was trained on a resized {name}, which it did not save")
         if isinstance(layer, TrainableTokensLayer):
             rows = stored[f"{paths[layer.tied_adapter or layer]}.trainable_tokens_delta"]
             yield name, _with_rows_replaced(base[name], layer.token_indices[_NAME], rows)
             continue
         is_plain_or_dora = layer.use_dora[_NAME] or _NAME not in layer.lora_variant
-        if type(layer) not in (lora.Linear, lora.Embedding) or not is_plain_or_dora:
+        if type(layer) not in (lora.Linear, lora.Embedding, lora.ParamWrapper) or not is_plain_or_dora:
             raise _cannot_merge(adapter, f"{path} is a {type(layer.lora_variant.get(_NAME, layer)).__name__}")
         is_embedding, scaling = type(layer) is lora.Embedding, layer.scaling[_NAME]
         keys = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")
         a, b = (stored[f"{path}.{key}"] for key in keys)
         is_transposed = is_embedding or layer.fan_in_fan_out
+        if len(base[name].shape) == 3:  # It is a stack of experts.
+            is_transposed = getattr(layer.get_base_layer(), "is_transposed", False)
         weight = _with_low_rank_update(base[name], a, b, scaling, is_transposed)
         if layer.use_dora[_NAME]:
             weight = _with_magnitudes(weight, stored[f"{path}.lora_magnitude_vector"], is_transposed)
@@ -93,13 +95,24 @@ def _updated(
 def _with_low_rank_update(
     weight: Weight, a: StoredTensor, b: StoredTensor, scaling: float, is_transposed: bool
 ) -> Weight:
-    """Add scaling * B @ A. A transposed weight is stored as [inputs, outputs], as in an embedding or in GPT-2."""
+    """Add scaling * B @ A. A transposed weight is stored as [inputs, outputs], as in an embedding or in GPT-2.
+
+    In a stack of experts, each has factors of its own.
+    """
+    experts, rows_each = math.prod(weight.shape[:-2]), weight.shape[-2]
 
     def open_rows() -> ReadRows:
         read_rows = weight.open()
-        left, right = (a.read().T, b.read().T) if is_transposed else (b.read(), a.read())  # [rows, r], [r, columns]
-        right = right.double() * scaling
-        return lambda start, stop: read_rows(start, stop).addmm_(left[start:stop].double(), right)
+        all_a = a.read().unflatten(0, (experts, -1))  # [experts, rank, inputs]
+        all_b = b.read().unflatten(1, (-1, experts)).permute(2, 0, 1)  # [experts, outputs, rank]
+        left, right = (all_a.mT, all_b.mT) if is_transposed else (all_b, all_a)
+
+        def read_updated(start: int, stop: int) -> Tensor:
+            pieces = spans(start, stop, rows_each)
+            updates = [left[expert, first:last].double() @ right[expert].double() for expert, first, last in pieces]
+            return read_rows(start, stop).add_(torch.cat(updates), alpha=scaling)
+
+        return read_updated
 
     return replace(weight, open=open_rows)
 

@@ -8,7 +8,7 @@ import torch
 from tpuchat.catalog import contents, weight_files
 from tpuchat.catalog.download import OnProgress, fetch_weights
 from tpuchat.catalog.source import Source
-from tpuchat.engine.inspect.diff import lora, names
+from tpuchat.engine.inspect.diff import layout, lora
 from tpuchat.engine.inspect.diff.weight import Weight
 from tpuchat.engine.inspect.stored_tensors import list_tensors
 from tpuchat.engine.loading import adapters, hf_config, peft_keys, quantization, wrappers
@@ -81,20 +81,22 @@ class Side:
     def _learn_from(self, skeleton: Any) -> None:
         """Find the tied weights and the embeddings, and then merge the adapter, which changes the skeleton."""
         own = skeleton.state_dict(keep_vars=True)
-        paired = names.pair(own, self.base_weights)
-        stored_as = {id(own[name]): stored for name, stored in paired.items()}
-        self.ties = {
-            name: stored_as[id(own[name])] for name in own if name not in paired and id(own[name]) in stored_as
-        }
+        parts = layout.stored_parts(skeleton, self.base_weights)
+        stored_as = {id(own[name]): keys[0] for name, keys in parts.items()}
+        self.ties = {name: stored_as[id(own[name])] for name in own if name not in parts and id(own[name]) in stored_as}
+        parts |= {name: [name] for name in self.ties}
         layers = filter(None, (skeleton.get_input_embeddings(), skeleton.get_output_embeddings()))
         by_token = {id(parameter) for layer in layers for parameter in layer.parameters()}
-        self.vocabulary_weights = {paired.get(name, name) for name in own if id(own[name]) in by_token}
-        if self.adapter:
-            self.notices += adapters.check(self.adapter, self.model, skeleton).notices
-            weights = self.unmerged_weights()
-            base = {name: weights[stored] for name in own if (stored := paired.get(name, name)) in weights}
-            merged = lora.merged_weights(self.adapter, skeleton, base)
-            self.adapted = {paired.get(name, name): weight for name, weight in merged.items()}
+        self.vocabulary_weights = {keys[0] for name, keys in parts.items() if id(own[name]) in by_token}
+        if not self.adapter:
+            return
+        stored = self.unmerged_weights()
+        base = {name: layout.joined([stored[key] for key in parts[name]], tuple(own[name].shape)) for name in parts}
+        self.notices += adapters.check(self.adapter, self.model, skeleton).notices
+        for name, weight in lora.merged_weights(self.adapter, skeleton, base).items():
+            self.adapted |= layout.split(
+                weight, {key: stored[key] for key in parts[name]} if name in parts else {name: weight}
+            )
 
 
 def _stored_weights(model: Source, module_names: set[str]) -> dict[str, Weight]:

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from tpuchat.catalog.source import Source
 from tpuchat.engine.inspect.diff import settings
 from tpuchat.engine.inspect.diff.side import Side
+from tpuchat.engine.loading import tokenizer_files
 from tpuchat.engine.loading.tokenizer import load_tokenizer
 from tpuchat.errors import BadInput
 from tpuchat.protocol.diff import Changes, TokenChanges
@@ -21,6 +22,7 @@ from tpuchat.protocol.options import EngineOptions
 
 _MOST_LISTED = 20
 _LONG_LINE = 200
+_TOKENIZER_FILE = re.compile(r"[^/]*(token|vocab|merges|tekken|chat_template|\.model)[^/]*(/[^/]*\.jinja)?")
 _STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 _ATTRIBUTES = ("padding_side", "truncation_side", "model_max_length", "clean_up_tokenization_spaces")
 
@@ -45,12 +47,18 @@ class _Summary(NamedTuple):
     ids: dict[str, int]
     settings: dict[str, Any]
     chat_template: str
-    notices: list[str]
 
 
 def compare(before: Side, after: Side) -> TokenizerDiff:
+    located, notices = (_located(before), _located(after)), []
     try:
-        old, new = _summarize(before), _summarize(after)
+        sources = [tokenizer_files.find(one).source for one in located]
+        for side, source in zip((before, after), sources, strict=True):
+            if source not in side.sources:
+                notices.append(f"{side.name} has no tokenizer, so that of {source.name} stands for it.")
+        if before.architecture == after.architecture and _digests(sources[0]) == _digests(sources[1]):
+            return TokenizerDiff({}, {}, [], notices)
+        old, new = map(_summarize, located)
     except BadInput as failure:
         return TokenizerDiff(None, {}, [], [f"{failure.problem.cause} The tokenizers and templates are not compared."])
     shared = old.ids.keys() & new.ids.keys()
@@ -60,7 +68,6 @@ def compare(before: Side, after: Side) -> TokenizerDiff:
         "renumbered": sorted((token for token in shared if old.ids[token] != new.ids[token]), key=old.ids.__getitem__),
     }
     tokens = {kind: TokenChanges(len(found), found[:_MOST_LISTED]) for kind, found in kinds.items() if found}
-    notices = old.notices + new.notices
     if reused := len(set(old.ids.values()) & {new.ids[token] for token in (*kinds["added"], *kinds["renumbered"])}):
         notices.append(
             f"The tokenizers differ: {reused:,} of the ids stand for other tokens in {after.name}."
@@ -71,10 +78,19 @@ def compare(before: Side, after: Side) -> TokenizerDiff:
     return TokenizerDiff(settings.between(old.settings, new.settings), tokens, without_file_names, notices)
 
 
-def _summarize(side: Side) -> _Summary:
+def _located(side: Side) -> _Located:
     options = EngineOptions(trust_remote_code=side.trust_remote_code)
-    loaded = load_tokenizer(_Located(options, side.model, side.adapter, side.config or PreTrainedConfig()))
-    tokenizer = loaded.tokenizer
+    return _Located(options, side.model, side.adapter, side.config or PreTrainedConfig())
+
+
+def _digests(source: Source) -> dict[str, bytes]:
+    """Hash the tokenizer's files. The checkpoints of one run have the same ones, which then need not be loaded."""
+    paths = {name: source.folder / name for name in source.files(depth=2) if _TOKENIZER_FILE.fullmatch(name)}
+    return {name: hashlib.sha256(path.read_bytes()).digest() for name, path in paths.items() if path.is_file()}
+
+
+def _summarize(located: _Located) -> _Summary:
+    tokenizer = load_tokenizer(located).tokenizer
     found = {"tokens": len(tokenizer), **tokenizer.special_tokens_map}
     found |= {name: getattr(tokenizer, name, None) for name in _ATTRIBUTES}
     if backend := getattr(tokenizer, "backend_tokenizer", None):
@@ -85,8 +101,7 @@ def _summarize(side: Side) -> _Summary:
     template = tokenizer.chat_template or ""
     if isinstance(template, dict):  # It has several, by name.
         template = "\n".join(f"{{# {name} #}}\n{source}" for name, source in sorted(template.items()))
-    notices = [f"{side.name} has no tokenizer, so that of {loaded.origin} stands for it."] if loaded.origin else []
-    return _Summary(tokenizer.get_vocab(), found, template, notices)
+    return _Summary(tokenizer.get_vocab(), found, template)
 
 
 def _lines(template: str) -> list[str]:

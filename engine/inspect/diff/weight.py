@@ -40,5 +40,11 @@ class Weight:
             yield read_rows(start, stop)
 
 
+def spans(start: int, stop: int, rows_each: int) -> Iterator[tuple[int, int, int]]:
+    """Cut a range of rows in a stack of matrices into each matrix's index, and the range within it."""
+    for index in range(start // rows_each, (stop - 1) // rows_each + 1):
+        yield index, max(start - index * rows_each, 0), min(stop - index * rows_each, rows_each)
+
+
 def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else (math.prod(shape), 1)

@@ -221,6 +221,26 @@ def test_an_adapters_update_is_that_of_pefts_merge(saved, tmp_path, kind, settin
     assert (found.before, found.added, found.removed) == (saved(kind), [], [])
 
 
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_an_update_of_experts_is_given_for_the_tensors_as_they_are_stored(saved, tmp_path, kind):
+    parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    merged = trained(tmp_path / "lora", saved(kind), target_modules=["q_proj"], target_parameters=parameters)
+    tiny.model(kind).save_pretrained(tmp_path / "merged", state_dict=merged)
+    assert diff(None, tmp_path / "lora").relative_change > 0.1
+    found = diff(tmp_path / "merged", tmp_path / "lora")
+    assert (found.added, found.removed, found.relative_change) == ([], [], pytest.approx(0, abs=1e-6))
+
+
+def test_an_update_of_a_tied_embedding_leaves_the_output_layer_alone(saved, tmp_path):
+    """That is what the adapter computes. peft's merge would change both, so it is given an untied copy."""
+    untie = {"edit": lambda state: state | {"lm_head.weight": state[EMBEDDING]}, "tie_word_embeddings": False}
+    untied = edited(saved("qwen3"), tmp_path / "untied", **untie)
+    merged = trained(tmp_path / "lora", untied, target_modules=["embed_tokens"])
+    changes = by_name(diff(None, tmp_path / "lora", base=saved("qwen3")))
+    assert changes[EMBEDDING].relative_change == pytest.approx(relative(merged["lm_head.weight"], merged[EMBEDDING]))
+    assert "lm_head.weight" not in changes
+
+
 def test_two_adapters_are_compared_as_merged(saved, tmp_path):
     base = tiny.model("llama").state_dict()
     first, second = (trained(tmp_path / f"r{rank}", saved("llama"), seed=rank, r=rank) for rank in (2, 4))
