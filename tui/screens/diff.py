@@ -15,14 +15,13 @@ from tpuchat.protocol.diff import Diff
 from tpuchat.session import diff_wording
 from tpuchat.session.change_map import Cell, ChangeMap
 from tpuchat.tui import actions
-from tpuchat.tui.paint import MUTED, clickable, key_values, plain, section, spaced, spread, stack
+from tpuchat.tui.paint import MUTED, clickable, fit, key_values, plain, section, spaced, stack
 from tpuchat.tui.screens.page import TabbedPage
 from tpuchat.tui.widgets.change_map import ChangeMapView, coloured
 from tpuchat.tui.widgets.drawn import Drawn
 from tpuchat.tui.wrapping import wrap_paragraphs, wrapped
 
 _MOST_LISTED = 10
-_WIDEST_LIST = 100
 _LINE_STYLES = {"+": "$text-success", "-": "$text-error", "@": MUTED}
 _USAGE = "Write /diff BEFORE AFTER, or /diff AFTER to start from the current model."
 
@@ -108,12 +107,11 @@ class DiffScreen(TabbedPage):
         return [*lines, last + plain(f" {'─' * width}"[: width - last.cell_length], MUTED)]
 
     def _largest_changes(self, width: int) -> list[Content]:
-        width = min(width, _WIDEST_LIST)
-        largest = [
-            clickable(spread(plain(cell.name), plain(diff_wording.headline(cell)), width), f"screen.pick({index})")
-            for index, cell in enumerate(self._largest)
-        ]
-        return [Content(""), section("Largest changes", "", width), *largest] if largest else []
+        if not self._largest:
+            return []
+        lines = key_values([(cell.name, diff_wording.headline(cell)) for cell in self._largest])
+        rows = (clickable(fit(line, width), f"screen.pick({index})") for index, line in enumerate(lines))
+        return [Content(""), section("Largest changes", "", width), *rows]
 
     def _config(self, width: int) -> list[Content]:
         sections = diff_wording.config_sections(self._diff) if self._diff else []

@@ -120,5 +120,6 @@ class ChangeMapView(Lines, can_focus=True):
 
     def _scroll_to_cursor(self) -> None:
         if self.is_attached and (place := self._place()):
-            with_line_above = Region(0, self.virtual_region.y + self._rows[place[0]][0] - 1, 1, 2)
-            self.query_ancestor(VerticalScroll).scroll_to_region(with_line_above, animate=False)
+            scroll, line = self.query_ancestor(VerticalScroll), self.virtual_region.y + self._rows[place[0]][0]
+            above = min(2, max(scroll.size.height - 1, 0))  # From the first row, that reaches the header and summary.
+            scroll.scroll_to_region(Region(0, line - above, 1, above + 1), animate=False)

@@ -30,7 +30,7 @@ _NOT_A_WHOLE_WEIGHT = re.compile(r"\.(lora_|trainable_tokens_delta|modules_to_sa
 def require_supported(adapter: Source) -> None:
     settings = adapter.table(ADAPTER_CONFIG)
     if (kind := settings.get("peft_type")) != "LORA":
-        raise _cannot_merge(adapter, f"it is of the kind {kind}, and not a LoRA or a DoRA")
+        raise _cannot_merge(adapter, f"its peft_type is {kind!r}, and only 'LORA' is supported")
     if (init := settings.get("init_lora_weights", True)) not in _PLAIN_INITS:
         raise _cannot_merge(adapter, f"init_lora_weights={init!r} changes its base too")
     if settings.get("layer_replication"):

@@ -264,7 +264,7 @@ def test_an_adapter_that_is_not_a_plain_update_is_refused(saved, tmp_path):
     trained(tmp_path / "pissa", saved("llama"), init_lora_weights="pissa")
     assert "init_lora_weights='pissa' changes its base too" in str(refusal(diff, None, tmp_path / "pissa"))
     get_peft_model(tiny.model("llama"), IA3Config()).save_pretrained(tmp_path / "ia3")
-    assert "of the kind IA3" in str(refusal(diff, saved("llama"), tmp_path / "ia3"))
+    assert "peft_type is 'IA3'" in str(refusal(diff, saved("llama"), tmp_path / "ia3"))
 
 
 def test_inspect_describes_an_adapter(saved, tmp_path):
