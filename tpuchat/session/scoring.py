@@ -61,7 +61,7 @@ class Scoring:
             raise BadInput("A run's checkpoints can be compared only with one model.", "Name it, such as their base.")
         settings, results = self._session.settings, []
         with tempfile.TemporaryFile() as file:
-            reference = await self._reference(against, file)
+            reference = await self._reference(against, file, may_be_current=True)  # The app may have their base loaded.
             for checkpoint in checkpoints:
                 try:
                     side = settings.changed({"model": checkpoint.model, "adapter": None})
@@ -72,10 +72,11 @@ class Scoring:
                 on_scored(checkpoint)
         return results
 
-    async def _reference(self, against: Values, file: IO[bytes]) -> "_Reference | None":
+    async def _reference(self, against: Values, file: IO[bytes], may_be_current: bool = False) -> "_Reference | None":
         if not against:
             return None
-        score = await self._encode(await sides.other_side(self._session, against), _named_settings(against))
+        side = await sides.other_side(self._session, against, may_be_current)
+        score = await self._encode(side, _named_settings(against))
         reference = _Reference(score, file)
         await self._run(score, reference.save)
         return reference

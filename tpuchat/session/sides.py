@@ -27,7 +27,7 @@ def parse_side(words: Iterable[str]) -> Values:
     return values
 
 
-async def other_side(session: Session, given: Values) -> Settings:
+async def other_side(session: Session, given: Values, may_be_current: bool = False) -> Settings:
     """Return the session's settings with the `given` ones. Raise BadInput now for a name that cannot be loaded."""
     from tpuchat.catalog.locate import locate  # Importing it here keeps it from delaying the app's first paint.
 
@@ -36,7 +36,7 @@ async def other_side(session: Session, given: Values) -> Settings:
     if swaps_the_adapter and model and (await asyncio.to_thread(locate, model, revision)).is_adapter:
         await session.controller.use(session.settings)  # Only the engine finds the base of an adapter.
     settings = session.settings.changed(session.controller.with_implied(given))
-    if settings.values == session.settings.values:
+    if settings.values == session.settings.values and not may_be_current:
         raise BadInput("Those are the current settings, so both sides would be the same.", "Give another value.")
     settings.read_template()
     if "model" in given and settings.engine.model:
@@ -54,7 +54,11 @@ async def returning_to_settings(session: Session) -> AsyncIterator[None]:
         yield
     finally:
         if session.settings is not settings:
-            try:
-                await asyncio.shield(session.controller.use(settings))
-            except Failure as failure:  # The work's own result or error matters more.
-                session.observer.notice(f"The previous settings could not be loaded again. {failure.problem.cause}")
+            await asyncio.shield(_return_to(session, settings))
+
+
+async def _return_to(session: Session, settings: Settings) -> None:
+    try:
+        await session.controller.use(settings)
+    except Failure as failure:  # The work's own result or error matters more.
+        session.observer.notice(f"The previous settings could not be loaded again. {failure.problem.cause}")
