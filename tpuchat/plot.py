@@ -3,13 +3,18 @@
 import math
 from collections.abc import Sequence
 
-POINT, MISSING = "●", "×"
+POINT, MISSING, CURSOR = "●", "×", "◆"
 _LINE = "·"
 _LOG_SCALE_FROM = 30  # Values that differ by more than this factor are plotted by their logarithm.
 
 
-def plot(xs: Sequence[int], ys: Sequence[float | None], width: int, height: int) -> list[str]:
-    """Return `height` lines of `width` cells, the last two of which are the x axis. A y of None is marked on top."""
+def plot(
+    xs: Sequence[int], ys: Sequence[float | None], width: int, height: int, cursor: int | None = None
+) -> list[str]:
+    """Return `height` lines of `width` cells, the last two of which are the x axis. A y of None is marked on top.
+
+    `cursor` is the index of a point that is to stand out.
+    """
     known = [y for y in ys if y is not None]
     low, high = min(known, default=0.0), max(known, default=0.0)
     is_log = is_logarithmic(ys)
@@ -29,6 +34,8 @@ def plot(xs: Sequence[int], ys: Sequence[float | None], width: int, height: int)
                 grid[round(start + (end - start) * (column - left) / (right - left))][column] = _LINE
     for column, row in zip(places, heights, strict=True):
         grid[0 if row is None else round(row)][column] = MISSING if row is None else POINT
+    if cursor is not None and (row := heights[cursor]) is not None:
+        grid[round(row)][places[cursor]] = CURSOR
 
     lines = [f"{labels.get(row, '') if known else '':>{margin}} │{''.join(cells)}" for row, cells in enumerate(grid)]
     return [*lines, f"{'':>{margin}} └{'─' * columns}", " " * (margin + 2) + _x_labels(xs, places, columns)]

@@ -128,6 +128,26 @@ TABLE = (
         "f5",
         keywords="logprobs probabilities alternatives logit lens tokenizer",
     ),
+    Command(
+        "attention",
+        experiments.attention,
+        "See what the model looked at for each token",
+        keywords="heads layers attend sink heat map",
+    ),
+    Command(
+        "activations",
+        actions.page("activations"),
+        "Plot each layer's output, and find a NaN",
+        "[TEXT]",
+        keywords="norm outliers infinity overflow hidden states",
+    ),
+    Command(
+        "score",
+        actions.page("score"),
+        "Measure loss on a file, a text or this chat",
+        "[FILE|TEXT]",
+        keywords="perplexity evaluate dataset kl divergence against best checkpoint training run",
+    ),
     _opening(
         "sharding",
         "See and edit how the model is sharded",
@@ -179,12 +199,12 @@ BY_NAME = {name: command for command in TABLE for name in (command.name, *comman
 def is_command(typed: str) -> bool:
     """Return whether the prompt holds a command and not a message.
 
-    A command starts with a slash and a word, so a path such as /etc/hosts is a message. Only /system and /detect may
-    span several lines.
+    A command starts with a slash and a word, so a path such as /etc/hosts is a message. Only a command that takes
+    any text may span several lines.
     """
     if not re.match(r"/[\w-]+(\s|$)", typed):
         return False
-    return "\n" not in typed.strip() or typed.startswith(("/system", "/detect"))
+    return "\n" not in typed.strip() or typed.startswith(("/system", "/detect", "/score", "/activations"))
 
 
 def unescaped(text: str) -> str:

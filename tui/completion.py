@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tpuchat.config.fields import FIELDS
 from tpuchat.errors import Failure
-from tpuchat.tui import commands
+from tpuchat.tui import commands, score_request
 from tpuchat.tui.experiments import PROMPTS
 from tpuchat.tui.widgets.completions import Offer, paths
 
@@ -41,6 +41,8 @@ def _arguments(command: commands.Command, typed: str, app: "ChatApp") -> Iterabl
         case "diff":
             earlier, space, last = typed.rpartition(" ")
             return _after(earlier + space, _values("model", last, app))
+        case "score":
+            return _score(typed, app)
         case "adapter" | "theme":
             return _values(command.name, typed, app)
         case "think":
@@ -64,6 +66,23 @@ def _word_of_compare(typed: str, is_first: bool, app: "ChatApp") -> list[Offer]:
 def _quoted(found: Iterable[Offer]) -> list[Offer]:
     """Keep a path that has spaces or an apostrophe in one word."""
     return [offer._replace(text=f'"{offer.text}"') if {" ", "'"} & set(offer.text) else offer for offer in found]
+
+
+def _score(typed: str, app: "ChatApp") -> list[Offer]:
+    """Offer options, their values and files, until the line has become text."""
+    earlier, space, last = typed.rpartition(" ")
+    if not score_request.may_take_an_option(earlier):
+        return list(paths(typed))  # A file's name may have spaces.
+    name, has_value, value = last.partition("=")
+    if has_value and name == "against":
+        models = [] if "=" in value else _quoted(_values("model", value, app))
+        found = _after("against=", [*models, *_setting(value, "=", app)])
+    elif has_value and name == "run":
+        found = _after("run=", _quoted(offer for offer in paths(value) if offer.text.endswith("/")))
+    else:
+        options = (Offer(f"{one}=", f"{one}=", does) for one, does in score_request.OPTIONS.items())
+        found = [*(option for option in options if option.text.startswith(last)), *paths(last)]
+    return _after(earlier + space, found)
 
 
 def _setting(typed: str, separator: str, app: "ChatApp") -> list[Offer]:

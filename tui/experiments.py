@@ -1,4 +1,4 @@
-"""The commands for trying things out: adapters, comparisons and watermark detection."""
+"""The commands for trying things out: adapters, comparisons, attention and watermark detection."""
 
 import asyncio
 import os
@@ -70,6 +70,10 @@ def _file_and_settings(words: list[str]) -> tuple[str, list[str]]:
     if len(files) > 1 or PROMPTS in files:
         raise BadInput("/compare takes one file of prompts.", "Write /compare prompts=FILE NAME=VALUE.")
     return (files[0].removeprefix(PROMPTS) if files else ""), [word for word in words if word not in files]
+
+
+async def attention(app: "ChatApp", _: str) -> None:
+    await app.action_show_page("tokens", "attention")
 
 
 async def detect(app: "ChatApp", text: str) -> None:

@@ -54,6 +54,9 @@ def test_a_letter_or_a_control_key_means_one_thing():
         ("old chats", "/history"),
         ("quit", "/exit"),
         ("more chips", "/sharding"),
+        ("perplexity", "/score"),
+        ("nan in which layer", "/activations"),
+        ("attention heads", "/attention"),
         ("zzz", None),
     ],
 )
@@ -75,6 +78,12 @@ def test_the_palette_finds_a_command_by_what_it_does(typed, line):
         ("/read .", ["/read .hidden"]),
         ("/read ~/ru", ["/read ~/runs/"]),
         ("/model ", ["/model team/used", "/model runs/"]),
+        ("/score r", ["/score run=", "/score runs/"]),
+        ("/score window=8 run=", ["/score window=8 run=runs/"]),
+        ("/score my notes.txt against=tea", ["/score my notes.txt against=team/used"]),
+        ("/score against=dtype=bf", ["/score against=dtype=bfloat16"]),
+        ("/score my n", ["/score my notes.txt"]),
+        ("/score Some text that r", []),
         ("/read nowhere/\0", []),
     ],
 )

@@ -19,6 +19,7 @@ SIZES = [(30, 10), (37, 24), (46, 16), (80, 24), (119, 30), (140, 40), (220, 60)
 LEAVES_THE_APP = {"ctrl+q", "ctrl+d", "ctrl+g"}
 PAGE_KEYS = [command.key for command in commands.TABLE if command.page]
 LINES = ["w9", "/set top_k 3", "/theme light", "/save", "/rename", "/think", "/panel", "/nonsense", "/read /", MARKUP]
+VIEWS = ["/score", f"/score against=top_k=2 w9 {MARKUP}", "/activations", "/attention"]
 
 
 @pytest.fixture
@@ -48,8 +49,14 @@ async def test_no_order_of_keys_clicks_and_sizes_crashes_the_app(warm, contained
     turns = exchange(f"{MARKUP}\n\n{CONTROLS}\n\n```py\n{CODE}```\n\n|a|b|\n|-|-|\n|漢字|2|")
     async with using(size=SIZES[seed % len(SIZES)], turns=turns, **warm) as user:
         await user.say("w9")
-        for page in chance.sample(PAGE_KEYS * 2, 2 * len(PAGE_KEYS)):
-            user.type_at_once(page, *chance.choices(keys, k=chance.randrange(3)))
+        for page in chance.sample(pages := PAGE_KEYS * 2 + VIEWS, len(pages)):
+            if page in VIEWS:
+                command, argument = commands.parse(page)
+                user.app.action_command(command.name, argument)
+                await user.pilot.pause()
+            else:
+                user.type_at_once(page)
+            user.type_at_once(*chance.choices(keys, k=chance.randrange(3)))
             await user.pilot.resize_terminal(*(size := chance.choice(SIZES)))
             await user.pilot.click(offset=(chance.randrange(size[0]), chance.randrange(size[1])))
             user.type_at_once(*chance.choices(keys, k=5))

@@ -14,7 +14,7 @@ from tpuchat import themes
 from tpuchat.errors import Failure
 from tpuchat.protocol.queries import LayerGuess
 from tpuchat.protocol.records import Alternative, TokenLogprobs
-from tpuchat.session.lens import LensFollower
+from tpuchat.session.follower import Follower
 from tpuchat.tui.probability import BANDS, percent, percent_below
 from tpuchat.tui.widgets.compare_side import candidates_at_difference
 from tpuchat.tui.widgets.flow import label, wrap_tokens
@@ -48,6 +48,8 @@ async def test_the_token_views(warm):
         await user.sees("Token 3 of 4", "From the chat template")
         await user.press("tab", *"w17")
         await user.sees("Id 17", "Bytes 77 31 37")
+        await user.press("tab")
+        await user.sees("Reply token 3 of 6")
         await user.press("tab")
         await user.sees("entropy", "Token 3 of 6", "n Next uncertain", "w Watermark", "Esc Back")
         await user.press("down", "enter")
@@ -123,7 +125,7 @@ async def test_the_lens_has_one_query_out_and_shows_only_the_answer_for_its_toke
             raise Failure("Refused.")
         return [LayerGuess(index, [], 0.0)]
 
-    lens = LensFollower(ask, lambda: shown.put_nowait(lens.answer), rest_seconds=0)
+    lens = Follower(ask, lambda: shown.put_nowait(lens.answer), rest_seconds=0)
     running = asyncio.create_task(lens.run())
     lens.follow(0)
     assert await asked.get() == 0

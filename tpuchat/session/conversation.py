@@ -49,14 +49,18 @@ class Conversation:
         """The messages that are shown: the path from the root to `chat.leaf_id`."""
         return self._path_to(self.chat.leaf_id)
 
+    @property
+    def turns(self) -> list[Turn]:
+        """The shown branch as the model would read it, with the system prompt."""
+        return self._turns_to(self.chat.leaf_id)
+
     def siblings(self, message: Message) -> list[Message]:
         """Return the messages that have the same parent as `message`, including itself, oldest first."""
         return self._children[message.parent_id]
 
     def turns_before(self, message: Message) -> list[Turn]:
         """Return the turns that lead to `message`. The engine leaves the empty replies among them out of a prompt."""
-        system = [Turn("system", self.chat.system)] if self.chat.system else []
-        return system + [self._as_turn(earlier) for earlier in self._path_to(message.parent_id)]
+        return self._turns_to(message.parent_id)
 
     def unfinished_turns_before(self, message: Message) -> dict[int, str]:
         """Return the ids of the replies in `turns_before` that may still grow, by their index there."""
@@ -149,6 +153,10 @@ class Conversation:
     def history_file(self) -> Path | None:
         """The database in which the engine is to save this chat's replies, if it is on the disk."""
         return None if self._history.path == IN_MEMORY else self._history.path
+
+    def _turns_to(self, message_id: str | None) -> list[Turn]:
+        system = [Turn("system", self.chat.system)] if self.chat.system else []
+        return system + [self._as_turn(message) for message in self._path_to(message_id)]
 
     def _as_turn(self, message: Message) -> Turn:
         if not (reply := self.reply(message)):

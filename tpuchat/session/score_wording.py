@@ -31,10 +31,14 @@ def run_table(checkpoints: Sequence[Checkpoint]) -> list[Row]:
 
 
 def plotted_steps(checkpoints: Sequence[Checkpoint]) -> list[tuple[int, float | None]]:
-    """Each checkpoint's step and loss. If fewer than two steps are known, their order stands in for the steps."""
-    losses = [one.score.loss if one.score else None for one in checkpoints]
-    known = [(one.step, loss) for one, loss in zip(checkpoints, losses, strict=True) if one.step is not None]
-    return sorted(known, key=lambda point: point[0]) if len(known) > 1 else list(enumerate(losses, 1))
+    """Each checkpoint's step and loss."""
+    return [(step, one.score.loss if one.score else None) for step, one in by_step(checkpoints)]
+
+
+def by_step(checkpoints: Sequence[Checkpoint]) -> list[tuple[int, Checkpoint]]:
+    """Each checkpoint after its step. If fewer than two steps are known, their order stands in for the steps."""
+    known = [(one.step, one) for one in checkpoints if one.step is not None]
+    return sorted(known, key=lambda pair: pair[0]) if len(known) > 1 else list(enumerate(checkpoints, 1))
 
 
 def describe_method(score: Score) -> str:

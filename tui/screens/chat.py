@@ -20,7 +20,7 @@ from tpuchat.tui import commands, completion
 from tpuchat.tui.paint import plain
 from tpuchat.tui.widgets.banner import Banner
 from tpuchat.tui.widgets.completions import Completions
-from tpuchat.tui.widgets.message import Note
+from tpuchat.tui.widgets.message import Note, has_link
 from tpuchat.tui.widgets.panel import Panel
 from tpuchat.tui.widgets.prompt import Prompt
 from tpuchat.tui.widgets.status import StatusLine
@@ -244,7 +244,7 @@ class _ScreenObserver(Observer):
             view.redraw()
         screen.show_hints()
         screen.banner.update()
-        if refusal and not reply.token_ids and refusal != screen.session.engine.problem:
+        if refusal and refusal != screen.session.engine.problem and (not reply.token_ids or has_link(refusal.fix)):
             screen.show_error(refusal)  # Otherwise the reply's own notices say why, or the banner does.
         if refusal and not screen.prompt.text and (text := screen.session.tree.withdrawn_text(message)):
             screen.prompt.put(text)

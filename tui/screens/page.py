@@ -8,6 +8,7 @@ from textual.binding import Binding
 from textual.widgets import Footer, Static, TabbedContent, TabPane
 
 from tpuchat import logs
+from tpuchat.errors import Failure
 from tpuchat.session.session import Session
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.screens.overlay import Overlay
@@ -75,6 +76,12 @@ class Page(Overlay[None]):
         for line in self.query("#page-status").results(Static):  # The query is empty once the screen has closed.
             line.update(plain(text, style))
             line.set_class(not text, "hidden")
+
+    async def wait_for_the_model(self) -> None:
+        """Return once the engine has loaded the model. Raise Failure if it cannot."""
+        self.show_status("Waiting for the model to load…")
+        if problem := (await self.session.client.wait_until_ready()).problem:
+            raise Failure.of(problem)
 
     def run_in_background(self, work: Callable[[], Awaitable[object]], group: str = "default") -> None:
         """Run `work` in a worker, cancelling earlier work in the same group. An error shows as the status."""

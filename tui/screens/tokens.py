@@ -1,4 +1,4 @@
-"""The Tokens screen (F5), which shows a reply's probabilities, its prompt, and the tokenizer."""
+"""The Tokens screen (F5), which shows a reply's probabilities, its prompt, the tokenizer, and attention."""
 
 from textual.app import ComposeResult
 from textual.widgets import Static, TabbedContent, TabPane, Tabs
@@ -6,21 +6,25 @@ from textual.widgets import Static, TabbedContent, TabPane, Tabs
 from tpuchat.store.history import Message
 from tpuchat.tui.paint import MUTED, plain, stack
 from tpuchat.tui.screens.page import TabbedPage
+from tpuchat.tui.widgets.attention import AttentionView
 from tpuchat.tui.widgets.logprobs import LogprobsView
 from tpuchat.tui.widgets.pieces import Playground, PromptView
 
 _NO_REPLY = "There is no reply yet."
+_ATTENTION = "attention"
 
 
 class TokensScreen(TabbedPage):
     HEADING = "Tokens"
+    _last_tab: str | None = None
 
     def body(self) -> ComposeResult:
         """Build the tabs for the selected reply, or else for the last one."""
         conversation = self.session.conversation
         candidates = (self.chat_app.chat.transcript.selected, *reversed(conversation.branch))
         message = next((candidate for candidate in candidates if candidate and candidate.role == "assistant"), None)
-        with TabbedContent(initial="reply" if message and conversation.reply(message) else "tokenizer"):
+        initial = "reply" if message and conversation.reply(message) else "tokenizer"
+        with TabbedContent(initial=_ATTENTION if self.argument == _ATTENTION else initial):
             with TabPane("Reply", id="reply"):
                 if message is None:
                     yield _Empty(_NO_REPLY, "Send a message to see how likely each token of the reply was.")
@@ -35,9 +39,23 @@ class TokensScreen(TabbedPage):
                     yield _Empty(_NO_REPLY, "Send a message to see the exact tokens that the model is given.")
             with TabPane("Tokenizer", id="tokenizer"):
                 yield Playground(self)
+            with TabPane("Attention", id=_ATTENTION):
+                if message:
+                    yield AttentionView(self, message)
+                else:
+                    yield _Empty(_NO_REPLY, "Send a message to see what the model looked at for each token.")
 
     def on_mount(self) -> None:
         self.query_one(Tabs).can_focus = False  # Otherwise a click on the open tab takes the keys from its tokens.
+
+    def on_tabbed_content_tab_activated(self, event: TabbedContent.TabActivated) -> None:
+        """Keep the Reply and Attention tabs on the same token."""
+        for reply, attention in zip(self.query(LogprobsView), self.query(AttentionView), strict=False):
+            if self._last_tab == "reply":
+                attention.reply_index = reply.flow.cursor
+            elif self._last_tab == _ATTENTION:
+                reply.move_to(attention.reply_index)
+        self._last_tab = event.pane.id
 
     def _how_to_get_logprobs(self) -> str:
         settings = self.session.settings

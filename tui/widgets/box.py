@@ -1,4 +1,4 @@
-"""The base class of the titled boxes that the Tokens and Compare screens are made of."""
+"""The base class of the titled boxes that Tokens, Score and other screens are made of."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

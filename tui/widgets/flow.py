@@ -68,6 +68,11 @@ class TokenFlow(Box):
         self._texts, self._shades, self._lines_width = texts, shades, 0
         self.show_note("")
 
+    def shade(self, shades: Sequence[Shade]) -> None:
+        """Give the same tokens other shades, without wrapping them again."""
+        self._shades = shades
+        self.refresh()
+
     def show_legend(self, shades: Sequence[Shade]) -> None:
         """Explain the shades in the bottom edge of the box."""
         self._legend = shades
@@ -84,11 +89,17 @@ class TokenFlow(Box):
         self.refresh()
         self._reveal_cursor()
 
+    def reveal_token(self, index: int) -> None:
+        """Scroll to a token, and to the line on each side of it if there is room."""
+        if self._texts and self.size.height and index >= 0:
+            margin = int(self.size.height >= 5)
+            self.reveal(max(self._line_of(index) * self._spacing - margin, 0), 1 + 2 * margin)
+
     def token_lines_away(self, lines: int) -> int:
         """Return the token that is this many lines below the cursor, or above it if `lines` is negative."""
         if not self._texts:
             return 0
-        here = self._cursor_line()
+        here = self._line_of(self.cursor)
         if not 0 <= here + lines < len(self._lines):
             return 0 if lines < 0 else len(self._texts) - 1
         x = next(place.x for place in self._lines[here] if place.token == self.cursor)
@@ -135,13 +146,10 @@ class TokenFlow(Box):
     def _placement_at(self, x: int, line: int) -> Placement:
         return next(place for place in reversed(self._lines[line]) if place.x <= x)
 
-    def _cursor_line(self) -> int:
-        """Return the line on which the token under the cursor starts."""
+    def _line_of(self, index: int) -> int:
+        """Return the line on which a token starts."""
         self._wrap(self.row_width)
-        return bisect_right(self._lines, self.cursor - 1, key=lambda line: line[-1].token)
+        return bisect_right(self._lines, index - 1, key=lambda line: line[-1].token)
 
     def _reveal_cursor(self) -> None:
-        """Scroll to the cursor, and to the line on each side of it if there is room."""
-        if self._texts and self.size.height and self.cursor >= 0:
-            margin = int(self.size.height >= 5)
-            self.reveal(max(self._cursor_line() * self._spacing - margin, 0), 1 + 2 * margin)
+        self.reveal_token(self.cursor)

@@ -7,7 +7,7 @@ from textual.content import Content
 
 from tpuchat.protocol.queries import LayerGuess
 from tpuchat.protocol.records import Alternative, Problem, TokenLogprobs
-from tpuchat.session.lens import LensFollower
+from tpuchat.session.follower import Follower
 from tpuchat.text import plural
 from tpuchat.tui.paint import LEVELS, MUTED, bar, fit, plain
 from tpuchat.tui.probability import Shade, band, percent
@@ -24,7 +24,7 @@ class LensBox(Box):
 
     def __init__(self, ask: Callable[[int], Awaitable[list[LayerGuess]]]) -> None:
         super().__init__("Logit lens")
-        self._follower = LensFollower(ask, self._show_answer)
+        self._follower = Follower(ask, self._show_answer)
         self._token: TokenLogprobs | None = None
         self._layers: list[LayerGuess] = []
         self._depth = 0  # This outlasts `_layers`, so that the rows stay where they are while an answer is awaited.

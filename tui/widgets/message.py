@@ -35,11 +35,11 @@ class Note(Lines):
 
     def lay_out(self, width: int) -> list[Content]:
         if self.level == "notice":
-            return _marked(self.text, "·", MUTED, width)
+            return [*_marked(self.text, "·", MUTED, width), *_link_in(self.text)]
         close = clickable(plain("✕", MUTED), "dismiss")
         mark = "✗" if self.level == "error" else "!"
         first, *rest = _marked(self.text, mark, f"$text-{self.level}", width - close.cell_length - 1)
-        return [spread(first, close, width), *rest]
+        return [spread(first, close, width), *rest, *_link_in(self.text)]
 
     def action_dismiss(self) -> None:
         self.remove()
@@ -167,6 +167,17 @@ class MessageView(Lines):
         if speed := reply.timings.decode_tokens_per_s:
             parts.append(format_speed(speed))
         return [plain(" · ".join(filter(None, parts)), MUTED)]
+
+
+def has_link(text: str) -> bool:
+    """Return whether a note with this text gets a line to click, as one whose fix is to see the activations does."""
+    return "/activations in the app" in text
+
+
+def _link_in(text: str) -> list[Content]:
+    if not has_link(text):
+        return []
+    return [clickable(plain("▸ Show the activations", "bold"), "app.command('activations')").pad_left(2)]
 
 
 def _marked(text: str, mark: str, style: str, width: int) -> list[Content]:

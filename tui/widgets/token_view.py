@@ -1,4 +1,4 @@
-"""The base class of the three tabs of the Tokens screen."""
+"""The base class of the views that show tokens as running text, with a cursor."""
 
 from collections.abc import Sequence
 
