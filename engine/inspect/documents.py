@@ -15,7 +15,7 @@ from tpuchat.protocol.queries import Document, Encode, Encoded
 from tpuchat.protocol.records import Turn
 
 _STAND_INS = ("7", "x")  # An answer may begin or end like one of these, but not like both.
-_MOST_SPACES = 2  # How many tokens of white space may come between an answer and the token that ends its turn.
+_LONGEST_ENDING = 3  # In tokens. White space or a closing tag may come before the token that ends a turn.
 
 
 class Encoder:
@@ -70,12 +70,19 @@ class Encoder:
                 end = max(end, len(ids) - common_prefix_len(ids[::-1], other[::-1]))
         if not end:  # The template leaves this answer out.
             return range(0)
-        for position, token in enumerate(ids[end : end + _MOST_SPACES + 1], end):
+        return range(max(start, 1), end + self._length_of_ending(ids[end : end + _LONGEST_ENDING]))
+
+    def _length_of_ending(self, following: list[int]) -> int:
+        """Count the tokens after an answer up to its end of turn. If none is known as that, the first marker is it."""
+        vocabulary, markers = self._vocabulary, []
+        for count, token in enumerate(following, 1):
             if token in self._ends_of_turn:
-                return range(max(start, 1), position + 1)
-            if self._vocabulary.text_of(token).strip():
+                return count
+            if token in vocabulary.added_ids:
+                markers.append(count)
+            elif vocabulary.text_of(token).strip():
                 break
-        return range(max(start, 1), end)
+        return min(markers, default=0)
 
     def _ids(self, template: ChatTemplate, turns: list[Turn]) -> list[int]:
         if self._vocabulary.sanitizes:

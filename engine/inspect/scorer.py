@@ -85,7 +85,8 @@ class Scorer:
         inputs = Inputs(ids[None], targets - 1, wanted)
         if not self._backend.compiles_eager_ops:
             return self._eagerly(inputs, top)[:3]
-        sizes = _Sizes(padded_length(self._backend, len(ids), query.pad_to), wanted.shape[1], top)
+        length = max(padded_length(self._backend, len(ids), query.pad_to), self._warmup.check.reference_tokens)
+        sizes = _Sizes(length, wanted.shape[1], top)
         if sizes not in self._passes:
             with self._compiles.expected("score", f"{sizes.tokens} tokens", "Scores a window of text"):
                 self._passes[sizes] = self._compile(sizes)
@@ -97,7 +98,7 @@ class Scorer:
     def _compile(self, sizes: _Sizes) -> _Pass:
         """Return a checked program, or else the eager pass, once each of its operations has been compiled."""
         example = _padded(self._example(sizes.wanted), sizes.tokens)
-        if self._warmup.is_on_fast_path and sizes.tokens >= self._warmup.check.reference_tokens:
+        if self._warmup.is_on_fast_path:
             try:
                 program = self._as_one_program(sizes, example)
                 if not self._group.all_true(self._is_right(program(example), example, sizes.top)):

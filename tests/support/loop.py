@@ -5,16 +5,20 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.support import tiny
+from tests.support import tiny, views
 from tpuchat.engine.core import EngineCore
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.generation.request import PreparedRequest
+from tpuchat.engine.inspect import attention
+from tpuchat.engine.inspect.scorer import Scorer
+from tpuchat.engine.queries import run_on_this_rank
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.warmup import Warmup
 from tpuchat.engine.text.chat_template import Prompt
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.protocol.messages import Compiled, Generate, Notice
 from tpuchat.protocol.options import Sampling
+from tpuchat.protocol.queries import MeasureActivations, MeasureAttention
 
 
 class Loop:
@@ -29,6 +33,7 @@ class Loop:
         self._model = SimpleNamespace(
             module=model, backend=backend, group=group, compiles=compiles, warmup=self.warmup, description=loaded
         )
+        self._model.scorer = Scorer(model, backend, group, self.warmup, compiles, self.events.append)
         self._core, self._tokenizer = EngineCore(self._model, self.events.append), tiny.tokenizer()
 
     @property
@@ -51,6 +56,20 @@ class Loop:
         prepared = PreparedRequest(request, Prompt(prompt, "", len(prompt) - 1), [])
         self._core.generate(prepared, self.records.append, lambda: next(steps) == cancel_at_step)
         return self.records[-1].reply
+
+    def ask(self, query):
+        """What this rank finds for a query that every rank takes part in."""
+        return run_on_this_rank(self._model, query)
+
+    def score(self, query):
+        return self._model.scorer.answers(query, self.ask(query), Vocabulary(self._tokenizer, frozenset()))
+
+    def views(self, ids):
+        """The score, the activations and the last head's attention, which is None if the model has none."""
+        [score], activations = self.score(views.whole(ids)), self.ask(MeasureActivations(ids))
+        weights = self.ask(MeasureAttention(ids))
+        last_head = min(map(len, weights.values()), default=0) - 1
+        return score, activations, attention.select(weights, None, last_head) if weights else None
 
     def play(self):
         """Each turn's prompt, reply and number of cached tokens."""

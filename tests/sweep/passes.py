@@ -10,7 +10,7 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tests.support import backends, tiny
+from tests.support import backends, tiny, views
 from tests.support.loop import Loop
 from tpuchat.engine.backends import detect
 from tpuchat.engine.backends.registry import backend_for
@@ -37,6 +37,7 @@ class Pass(Struct):
     compile: str
     padded: bool = False
     dtype: str = "float32"
+    checks_views: bool = False  # Score, activations and attention, in place of a chat.
 
 
 PASSES = {
@@ -48,6 +49,9 @@ PASSES = {
     "compiled": Pass("cpu", 1, "always"),
     "simulator": Pass("tpu", 1, "auto"),
     "simulator-2": Pass("tpu", 2, "auto"),
+    "views": Pass("cpu", 1, "always", padded=True, checks_views=True),
+    "views-2-ranks": Pass("cpu", 2, "never", checks_views=True),
+    "views-simulator": Pass("tpu", 1, "auto", checks_views=True),
 }
 
 
@@ -79,6 +83,8 @@ def run(folder, which):
         return Result("refused", failure.problem.cause.replace(folder, "It"))
     try:
         loop = Loop(model, backends.AsTpu() if which.padded else backend, which.compile, CONTEXT, group)
+        if which.checks_views:
+            return _check_views(loop, prepared)
         replies = _play(loop)
     except Failure as failure:
         if _plain_transformers_fails(prepared):
@@ -112,6 +118,19 @@ def _play(loop):
     first = reply(ids(13, 0))
     second = first.prompt_token_ids + first.token_ids + ids(125, 1)
     return [first, reply(second), reply(second), reply(second[:30] + ids(22, 2))]
+
+
+def _check_views(loop, prepared):
+    ids = [max(id, 7) for id in tiny.ids(35)]
+    found = loop.views(ids)
+    model = _plain_model(hf_config.auto_class(prepared.config, prepared.source.name), prepared.source.folder, "float32")
+    errors = views.largest_errors(model, ids, *found)
+    if wrong := {name: round(error, 4) for name, error in errors.items() if error > _LOGPROB_TOLERANCE}:
+        return Result("wrong", str(wrong))
+    missing = [] if found[1].layers else ["It has no list of layers."]
+    missing += [] if found[2] else ["It gives no attention."]
+    slower = [notice for notice in loop.notices if notice.startswith("Scoring")]
+    return Result("static" if loop.runner else "fallback", " ".join(missing + slower), logits_were_compared=True)
 
 
 def _plain_transformers_fails(prepared):

@@ -8,13 +8,13 @@ import sys
 import pytest
 from transformers import WatermarkingConfig
 
-from tests.support import backends, tiny
+from tests.support import backends, tiny, views
 from tests.support.driving import ROOT, chatting, play_models, tpuchat, tpuchat_json
 from tests.support.loop import Loop, assert_tokens_are_transformers
 from tests.support.tiny import assert_greedy
 from tests.tpu_sim import HAS_LIBTPU
 from tpuchat import chips
-from tpuchat.protocol.queries import CheckCacheInPlace, LayerGuess, Lens, MeasureTensor, TensorStats
+from tpuchat.protocol.queries import CheckCacheInPlace, LayerGuess, Lens, MeasureTensor, TensorStats, WindowScore
 from tpuchat.session.lens import layers_at
 
 pytestmark = pytest.mark.slow
@@ -73,6 +73,13 @@ async def test_a_chat_on_one_chip_compiles_nothing_and_keeps_to_its_budget(tpu, 
             assert layers[-1].chosen_logprob == pytest.approx(sampled.logprobs[index].logprob, abs=1e-3)
         assert tpu.take_counts()["compile"] == 0
         assert [one.kind for one in chat.engine.compiles[len(warm_up) :]] == ["lens"]
+
+        await views.assert_views_are_transformers(chat, tiny.model("qwen3"), tiny.ids(3))
+        tpu.take_counts()
+        await chat.client.ask(views.whole(tiny.ids(38)), list[WindowScore])
+        counts = tpu.take_counts()  # A window is one program, and two logprobs and an id come back for each token.
+        assert (counts["compile"], counts["launch"], counts["fetch_bytes"]) == (0, 1, 16 * 38)
+        assert not any(one.unexpected for one in chat.engine.compiles)
         again = await chat.finished(chat.regenerate())
         assert (again.token_ids, again.cached_tokens) == (sampled.token_ids, len(again.prompt_token_ids) - 1)
         assert tpu.take_counts()["compile"] == 0
@@ -236,6 +243,8 @@ async def test_tied_experts_with_an_adapter_on_two_chips_take_one_launch_a_token
         assert stats.mean == pytest.approx(float(reference.lm_head.weight.mean()), abs=1e-6)
         layers = await chat.client.ask(Lens(reply.prompt_token_ids, reply.token_ids[0]), list[LayerGuess])
         assert layers[-1].top[0].id == reply.token_ids[0]
+        await views.assert_views_are_transformers(chat, reference.get_base_model(), tiny.ids(2))
+        assert not any(notice.startswith("Scoring") for notice in chat.observer.notices)
         assert await cost_of_a_token(chat, tpu) == [1, 0, 1]
         assert not any(one.unexpected for one in chat.engine.compiles)
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.engine.sharding.test_planner import GUIDE
-from tests.support import tiny
+from tests.support import tiny, views
 from tests.support.driving import (
     ROOT,
     SMOL,
@@ -84,8 +84,9 @@ async def test_a_compiled_group_from_its_start_to_the_death_of_torchrun(saved):
         assert sampled.logprobs[-1].logprob == pytest.approx(float(expected), abs=1e-3)
         layers = await chat.client.ask(Lens(ids[:-1], ids[-1]), list[LayerGuess])
         assert layers[-1].chosen_logprob == pytest.approx(float(expected), abs=1e-3)
-        assert not any(one.unexpected for one in chat.engine.compiles)
+        await views.assert_views_are_transformers(chat, tiny.model("qwen3"), ids)
         await chat.assert_stops_and_cancels_are_exact(folder)
+        assert not any(one.unexpected for one in chat.engine.compiles)
         for name in ("model.layers.1.mlp.down_proj.weight", "model.embed_tokens.weight", "model.norm.weight"):
             stats, weight = await chat.client.ask(MeasureTensor(name), TensorStats), model.get_parameter(name).detach()
             assert stats.count == sum(stats.histogram) == weight.numel()
