@@ -99,18 +99,18 @@ class LoadedModel:
             self._tokenizer = tokenizer
             if slots and is_plain_or_off and slots.can_hold(factors):
                 slots.copy_in(factors)
-                # Keep the loaded specs. With no adapter the plan may choose bfloat16, but the weights have not changed.
-                self.load_plan = dataclasses.replace(wanted, alone=loaded.alone, sharded=loaded.sharded)
-                self.vocabulary = vocabulary
-                self.warmup.check_new_weights()
-                self.description = self._describe(wanted.options)
-            else:
-                same_dtype = loaded.plan.dtype == wanted.plan.dtype
-                can_reuse_base = same_dtype and not (loaded.spec.widened or wanted.spec.widened)
-                base = self._release(keep_base=can_reuse_base)
-                self.load_plan = wanted
-                self._load(base)
-                self.warm_up(wanted.options)
+                if self.warmup.accept_new_weights():
+                    # With no adapter the plan may choose bfloat16, but the weights have not changed, so keep the specs.
+                    self.load_plan = dataclasses.replace(wanted, alone=loaded.alone, sharded=loaded.sharded)
+                    self.vocabulary = vocabulary
+                    self.description = self._describe(wanted.options)
+                    return
+            same_dtype = loaded.plan.dtype == wanted.plan.dtype
+            can_reuse_base = same_dtype and not (loaded.spec.widened or wanted.spec.widened)
+            base = self._release(keep_base=can_reuse_base)
+            self.load_plan = wanted
+            self._load(base)
+            self.warm_up(wanted.options)
 
     def _load(self, base: Any = None) -> None:
         plan, emit = self.load_plan, self._emit

@@ -44,6 +44,7 @@ class Warmup:
         self._group, self._compiles, self._emit = group, compiles, emit
         self.check = SelfCheck(model, backend, context)
         self._path: _Path = "eager"
+        self._gave_nan = False
         self._job: CompileJob | None = None  # The compile of the first pending shape, once it has begun.
 
     @property
@@ -116,14 +117,21 @@ class Warmup:
             self._job.abandon()
         self._job = None
 
-    def check_new_weights(self) -> None:
-        """Empty the cache after weights were changed in place, and check that the programs have seen the change."""
-        if runner := self.runner:
-            runner.cache.reset()
-            with self._compiles.none_expected("self-check"):
-                self.check.run_reference()
-                with runner.scratch_cache(self.check.positions_written([])):
-                    self._require_no_fault(runner, {})
+    def accept_new_weights(self) -> bool:
+        """Empty the cache after weights were changed in place, and check that the programs have seen the change.
+
+        Return False if the model needs a new warm-up instead, because it gives NaN now or did so at its start.
+        """
+        if not (runner := self.runner):
+            return not self._gave_nan
+        runner.cache.reset()
+        with self._compiles.none_expected("self-check"):
+            self.check.run_reference()
+            if not self.check.reference_logits.isfinite().all():
+                return False
+            with runner.scratch_cache(self.check.positions_written([])):
+                self._require_no_fault(runner, {})
+        return True
 
     def _rehearse(self) -> Verdict:
         """Try the loop on the model's twin. Only rank 0 does, so that all ranks go on in the same way."""
@@ -186,7 +194,8 @@ class Warmup:
         self._take_path(runner, "plain")
 
     def _fall_back_to_generate(self, error: Exception) -> None:
-        if not isinstance(error, NonFiniteOutput):  # All ranks raise that one together.
+        self._gave_nan = isinstance(error, NonFiniteOutput)
+        if not self._gave_nan:  # All ranks raise that one together.
             self._raise_if_fatal(error)
         why = _reason(error)
         cost = "It will compile as it goes" if self._backend.compiles_eager_ops else "It is slower"
