@@ -22,6 +22,8 @@ def plot(
     rows = max(height - 2, 2)
     middle = math.sqrt(low * high) if is_log else (low + high) / 2
     labels = {0: number(high), rows - 1: number(low)} | ({rows // 2: number(middle)} if rows % 2 else {})
+    if high == low:
+        labels = {rows - 1: number(low)}
     margin = max(map(len, labels.values()))
     columns = max(width - margin - 2, 2)
     grid = [[" "] * columns for _ in range(rows)]
