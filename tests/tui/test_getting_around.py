@@ -139,6 +139,7 @@ async def test_the_mouse_steps_between_siblings_unfolds_selects_and_dismisses(wa
         conversation.set_reply(conversation.branch[-1], first)
         await user.press("ctrl+r")
         await user.reply()
+        await user.sees("reached max_new_tokens", "● Ready")  # Until then the lines are still moving.
         await user.click("‹")
         await user.click("▸ Reasoning")
         await user.sees("‹ 1/2 ›", "two and two")
