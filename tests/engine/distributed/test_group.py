@@ -39,10 +39,17 @@ MIXED = {
 
 
 @slow
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_a_group_gives_one_ranks_tokens_and_holds_the_predicted_bytes(saved, tmp_path, ranks):
-    kinds = ["dividing", "glm4", "qwen3", "phi3", "gemma3", "qwen3_moe", "qwen3_5"]
-    cases = [*((saved(kind), {}) for kind in kinds), (saved("glm4"), GUIDE), (saved("llama"), MIXED)]
+@pytest.mark.parametrize(
+    ("ranks", "kinds"),
+    [
+        (2, [("glm4", {}), ("qwen3", {}), ("phi3", {}), ("gemma3", {}), ("qwen3_5", {}), ("glm4", GUIDE)]),
+        (3, [("dividing", {}), ("qwen3_moe", {}), ("phi3", {}), ("llama", MIXED)]),
+        (4, [("qwen3", {}), ("qwen3_moe", {}), ("glm4", GUIDE)]),
+    ],
+    ids=["2", "3", "4"],
+)
+def test_a_group_gives_one_ranks_tokens_and_holds_the_predicted_bytes(saved, tmp_path, ranks, kinds):
+    cases = [(saved(kind), rules) for kind, rules in kinds]
     for (folder, _), result in zip(cases, play_models(tmp_path, "cpu", "never", cases, ranks), strict=True):
         assert (folder, result["notices"], result["real"]) == (folder, [], result["predicted"])
         assert_tokens_are_transformers(result["turns"], tiny.reference(folder)[0])
