@@ -1,7 +1,10 @@
 """Where the launcher and the ranks begin. Each ties its life to its parent's before it spends seconds on imports."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
@@ -20,7 +23,8 @@ def run_launcher(options: EngineOptions) -> None:
         front.send(Progress(Phase.STARTING, "Importing torch"))
         for notice in environment.prepare(options):
             front.send(Notice(notice))
-        from tpuchat.engine.startup import launch
+        with _collector_paused():
+            from tpuchat.engine.startup import launch
 
         front.exit(launch(options, front))
     except Exception as error:
@@ -29,9 +33,21 @@ def run_launcher(options: EngineOptions) -> None:
 
 def run_rank() -> None:
     logs.start_logging(f"rank {os.environ['RANK']}")
-    from tpuchat.engine.distributed import worker
+    with _collector_paused():
+        from tpuchat.engine.distributed import worker
 
     worker.main()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """torch and transformers make many objects that live forever. Searching them for garbage slows their import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 if __name__ == "__main__":
