@@ -27,7 +27,7 @@ def command(every: bool, no_download: bool, as_json: bool, **options: Any) -> in
 
         def on_progress(activity: str, done: int, total: int) -> None:
             nonlocal shown
-            if (line := f"{activity}, {done / max(total, 1):.0%}") != shown:
+            if (line := f"{activity}, {done / total:.0%}" if total else activity) != shown:
                 show_progress(shown := line)
 
         report = check(engine_options, on_progress, download=not no_download, every=every)

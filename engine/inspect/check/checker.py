@@ -25,7 +25,7 @@ from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.errors import Failure
 from tpuchat.protocol.options import EngineOptions
 
-OnProgress = Callable[[str, int, int], None]  # Takes what is being done, how much of it is done, and its total.
+OnProgress = Callable[[str, int, int], None]  # Takes an activity, how much is done, and the total or else 0.
 _SUBJECTS = ("files", "keys", "values", "tokenizer", "template", "generation")
 
 
@@ -141,6 +141,7 @@ class Checker:
 
     def _check_against_config(self, model: _Model, of_model: list[Measures] | None, of_adapter: list[Measures]) -> None:
         source, adapter, trusted = model.source, model.adapter, model.options.trust_remote_code
+        self._on_progress("Checking its keys and its tokenizer", 0, 0)
         with_tower = adapter is not None and adapters.needs_vision_tower(adapter)
         skeleton = hf_config.skeleton(copy.deepcopy(model.config), source.name, torch.float32, trusted, with_tower)
         rows = skeleton.get_input_embeddings().weight.shape[0]

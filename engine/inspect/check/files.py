@@ -26,7 +26,7 @@ def check(source: Source, adapter: Source | None) -> list[Finding]:
     """Check a folder whose weights can be read. `adapter` is the one that is applied to them, if any."""
     names = source.weight_files()
     total = size(sum(map(source.size, names)))
-    if_none = f"{plural(len(names), 'weight file')} of {total}, with nothing missing or left over."
+    if_none = f"{plural(len(names), 'weight file')} of {total}, with none missing or left over."
     return collect("files", () if source.gguf else _disorder(source, adapter), if_none)
 
 
