@@ -45,7 +45,8 @@ class Banner(Lines):
         engine = self._session.engine
         if trouble := engine.problem or engine.trouble:
             restart = "ends that engine and starts yours" if self._session.client.needs_force else "restarts the engine"
-            report, keys = plain(f"✗ {trouble}", "$text-error"), f"Ctrl+R {restart} · F3 models · F8 doctor · F9 log"
+            more = "/check" if engine.problem and engine.problem.bad_input else "F9 log"
+            report, keys = plain(f"✗ {trouble}", "$text-error"), f"Ctrl+R {restart} · F3 models · F8 doctor · {more}"
         else:
             names = " and ".join(map(self._session.names.short, engine.changed_files))
             report = plain(f"! The files of {names} have changed, and your next message loads them.", "$text-warning")
