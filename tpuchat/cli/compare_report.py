@@ -38,10 +38,10 @@ def print_differences(comparison: PromptComparison) -> None:
 
 def notices_of_replies(comparison: PromptComparison) -> list[str]:
     """Return each notice that came with the replies once, with the prompts that it is about."""
-    places: dict[str, dict[str, None]] = defaultdict(dict)
+    places = defaultdict(list)
     for pair in comparison.pairs:
-        for notice in (notice for one in pair.outcomes if isinstance(one, Reply) for notice in one.notices):
-            places[notice][pair.prompt.place] = None
+        for notice in pair.notices:
+            places[notice].append(pair.prompt.place)
     return [f"{one_line(', '.join(where), 40).capitalize()}: {notice}" for notice, where in places.items()]
 
 

@@ -49,6 +49,10 @@ class Pair(NamedTuple):
         return next((outcome for outcome in self.outcomes if isinstance(outcome, Problem)), None)
 
     @property
+    def notices(self) -> list[str]:
+        return list(dict.fromkeys(text for one in self.outcomes if isinstance(one, Reply) for text in one.notices))
+
+    @property
     def differs(self) -> bool:
         return self.first_difference is not None
 
@@ -110,11 +114,13 @@ class PromptComparison:
     @property
     def notices(self) -> list[str]:
         """What the user must know to read the result."""
-        notices = prompt_files.notices_of(self.prompts)
-        if sampled := [side for side in self.loaded_sides if side.is_sampled]:
-            whose = "Replies" if sampled == self.loaded_sides else f"The replies of {sampled[0].label}"
-            notices.insert(0, f"{whose} are sampled, not greedy, so chance plays a part. Temperature 0 is greedy.")
-        return notices
+        notices = []
+        if sampled := [
+            name for name, side in zip(("left", "right"), self.loaded_sides, strict=False) if side.is_sampled
+        ]:
+            subject = "Replies are" if len(sampled) == len(self.loaded_sides) else f"The {sampled[0]} side is"
+            notices.append(f"{subject} sampled, not greedy, so some differences may be chance.")
+        return notices + prompt_files.notices_of(self.prompts)
 
     async def _load(self, session: Session, settings: Settings) -> None:
         """Load a side. Once both are known, their labels name every difference between them."""

@@ -7,8 +7,7 @@ from textual.binding import Binding
 from textual.widgets import Footer, Static
 
 from tpuchat.session.compare import Comparison, Side, first_difference
-from tpuchat.tui.paint import plain, spread
-from tpuchat.tui.probability import BANDS
+from tpuchat.tui.paint import plain
 from tpuchat.tui.screens.overlay import Overlay
 from tpuchat.tui.widgets.compare_side import SideBySide
 from tpuchat.tui.widgets.status import StatusLine
@@ -65,10 +64,6 @@ class CompareScreen(Overlay[Side]):
         self._replies.scroll_both(where)
 
     def _show_heading(self) -> None:
-        index, width = first_difference(*(side.reply for side in self._sides)), self.size.width - 2
+        index = first_difference(*(side.reply for side in self._sides))
         verdict = "The replies are the same" if index is None else f"First difference: token {index + 1:,}"
-        line = plain("Compare  ") + plain(verdict, "not bold $text")
-        legend = self._replies.views[0].flow.legend(BANDS).stylize_before("not bold")
-        is_shaded = any(side.reply.logprobs for side in self._sides)
-        has_room = line.cell_length + legend.cell_length < width
-        self._heading.update(spread(line, legend, width) if is_shaded and has_room else line)
+        self._heading.update(self._replies.with_legend(plain("Compare  ") + plain(verdict, "not bold $text")))

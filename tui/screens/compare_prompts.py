@@ -8,11 +8,11 @@ from textual.widgets import Static
 from tpuchat import logs
 from tpuchat.config.prompts import Prompt
 from tpuchat.config.settings import Values
-from tpuchat.protocol.records import Problem, Reply
+from tpuchat.protocol.records import Problem
 from tpuchat.session.compare_prompts import Pair, PromptComparison
 from tpuchat.session.sides import returning_to_settings
 from tpuchat.text import one_line
-from tpuchat.tui.paint import MUTED, bar, fit, plain, stack
+from tpuchat.tui.paint import MUTED, bar, fit, plain
 from tpuchat.tui.screens.page import Page
 from tpuchat.tui.widgets.box import Box, marker
 from tpuchat.tui.widgets.compare_side import SideBySide
@@ -41,6 +41,9 @@ class PairList(Box):
         self.redraw()
         self.call_after_refresh(self.reveal, self.cursor)
 
+    def on_resize(self) -> None:
+        self.move_to(self.cursor)
+
     def count_rows(self, width: int) -> int:
         return len(self.pairs)
 
@@ -61,16 +64,17 @@ class PairList(Box):
 
 class ComparePromptsScreen(Page):
     HEADING = "Compare"
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (32, "-tall")]
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (18, "-medium"), (32, "-tall")]
     DEFAULT_CSS = """
     ComparePromptsScreen {
         PairList { height: auto; min-height: 3; max-height: 30%; }
-        #prompt, #notices, #progress { height: auto; max-height: 3; padding: 0 1; }
-        #notices { color: $text-warning; }
+        #prompt, #notices, #progress, #reply-notices { height: auto; max-height: 2; padding: 0 1; }
+        #notices, #reply-notices { color: $text-warning; }
         #progress { text-wrap: nowrap; text-overflow: ellipsis; }
         Chart, StatsBox { display: none; }
-        &.-short CandidateList { display: none; }
-        &.-short #prompt { max-height: 2; }
+        &.-short, &.-medium { CandidateList { display: none; } }
+        &.-short #prompt, &.-short #reply-notices { display: none; }
+        &.-tall #prompt { max-height: 4; }
     }
     """
     BINDINGS = [
@@ -91,6 +95,7 @@ class ComparePromptsScreen(Page):
         self._comparison = PromptComparison(prompts, given, _ALTERNATIVES)
         self._list, self._replies = PairList(), SideBySide()
         self._prompt, self._notices, self._progress = Static(id="prompt"), Static(id="notices"), Static(id="progress")
+        self._reply_notices = Static(id="reply-notices", classes="hidden")
         self._shown: Pair | None = None
         self._lists_all = False
         self._is_running = True
@@ -98,11 +103,14 @@ class ComparePromptsScreen(Page):
         self.ANSWER_FIRST = _STILL_RUNNING
 
     def body(self) -> ComposeResult:
-        yield from (self._progress, self._notices, self._list, self._prompt, self._replies)
+        yield from (self._progress, self._notices, self._list, self._prompt, self._replies, self._reply_notices)
 
     def on_mount(self) -> None:
         self._show()
         self.run_in_background(self._compare, group="compare")
+
+    def on_resize(self) -> None:
+        self._show_heading()
 
     def on_box_clicked(self, event: Box.Clicked) -> None:
         if event.box is self._list:
@@ -157,13 +165,10 @@ class ComparePromptsScreen(Page):
 
     def _show(self) -> None:
         comparison = self._comparison
-        is_stopped = not self._is_running and len(comparison.pairs) < len(comparison.prompts)
-        self.set_heading_detail(("Stopped after " if is_stopped else "") + comparison.summary)
         done = bar(comparison.answered / (2 * len(comparison.prompts)), _BAR_CELLS)
         self._progress.update(done + plain(f" {comparison.activity}"))
         self._progress.display = self._is_running
-        self._notices.update(plain(" ".join(f"! {notice}" for notice in comparison.notices)))
-        self._notices.display = bool(comparison.notices)
+        _warn(self._notices, comparison.notices)
         self._list_pairs()
         self._show_pair()
 
@@ -176,10 +181,23 @@ class ComparePromptsScreen(Page):
 
     def _show_pair(self) -> None:
         pair = self._list.current
-        self._prompt.display = self._replies.visible = pair is not None
+        self._prompt.visible = self._replies.visible = self._reply_notices.visible = pair is not None
         if pair and pair is not self._shown:
-            notices = dict.fromkeys(notice for one in pair.outcomes if isinstance(one, Reply) for notice in one.notices)
-            prompt = plain("> ", MUTED) + plain(one_line(pair.prompt.text, _LONGEST_PROMPT))
-            self._prompt.update(stack([*(plain(f"! {notice}", "$text-warning") for notice in notices), prompt]))
+            self._prompt.update(plain("> ", MUTED) + plain(one_line(pair.prompt.text, _LONGEST_PROMPT)))
             self._replies.show([side.label for side in self._comparison.loaded_sides], *pair.outcomes)
+            _warn(self._reply_notices, pair.notices)
         self._shown = pair
+        self._show_heading()
+
+    def _show_heading(self) -> None:
+        comparison = self._comparison
+        is_stopped = not self._is_running and len(comparison.pairs) < len(comparison.prompts)
+        summary = plain(("Stopped after " if is_stopped else "") + comparison.summary)
+        for line in self.query("#heading").results(Static):
+            line.update(self._replies.with_legend(summary))
+            line.remove_class("hidden")
+
+
+def _warn(line: Static, notices: list[str]) -> None:
+    line.update(plain("  ".join(f"! {notice}" for notice in notices)))
+    line.set_class(not notices, "hidden")

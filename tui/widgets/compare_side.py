@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
+from textual.content import Content
 from textual.widgets import Static
 
 from tpuchat.protocol.records import Problem, Reply, TokenLogprobs
 from tpuchat.session.compare import first_difference, token_at
 from tpuchat.text import format_speed, plural
-from tpuchat.tui.paint import MUTED, heading, plain
-from tpuchat.tui.probability import Shade, band, candidates
+from tpuchat.tui.paint import MUTED, heading, plain, spread
+from tpuchat.tui.probability import BANDS, Shade, band, candidates
 from tpuchat.tui.widgets.alternatives import Candidate, CandidateList
 from tpuchat.tui.widgets.charts import PROBABILITY, Chart
 from tpuchat.tui.widgets.flow import TokenFlow
@@ -34,37 +35,45 @@ class SideBySide(Vertical):
 
     def __init__(self) -> None:
         super().__init__()
-        self.views = (SideView(), SideView())
+        self._views = (SideView(), SideView())
         self._labels: Sequence[str] = ("", "")
+        self._is_shaded = False
         self._long_labels = Horizontal(Static(), Static(), classes="labels")
 
     def compose(self) -> ComposeResult:
-        yield from (self._long_labels, Horizontal(*self.views))
+        yield from (self._long_labels, Horizontal(*self._views))
 
     def show(self, labels: Sequence[str], first: Reply | Problem, second: Reply | Problem) -> None:
         """A side that has no reply shows why."""
         self._labels = labels
+        self._is_shaded = any(isinstance(one, Reply) and one.logprobs for one in (first, second))
         index = first_difference(first, second) if isinstance(first, Reply) and isinstance(second, Reply) else None
-        for view, ours, theirs in zip(self.views, (first, second), (second, first), strict=True):
+        for view, ours, theirs in zip(self._views, (first, second), (second, first), strict=True):
             view.show(ours, index, token_at(theirs, index) if isinstance(theirs, Reply) else None)
         self.on_resize()
 
+    def with_legend(self, line: Content) -> Content:
+        """Add what the shades mean to a screen's heading, if a reply is shaded and there is room."""
+        legend, width = self._views[0].flow.legend(BANDS).stylize_before("not bold"), self.app.size.width - 2
+        has_room = line.cell_length + legend.cell_length < width
+        return spread(line, legend, width) if self._is_shaded and has_room else line
+
     def scroll_both(self, where: str) -> None:
-        for view in self.views:
+        for view in self._views:
             getattr(view.flow, f"scroll_{where}")(animate=False)
 
     def on_resize(self) -> None:
         # A label that is too long for the edge of its box moves above it, where it can wrap.
         longest = max(plain(label).cell_length for label in self._labels)
         self._long_labels.display = is_too_long = longest > self.app.size.width // 2 - _TITLE_MARGIN
-        for view, above, label in zip(self.views, self._long_labels.query(Static), self._labels, strict=False):
+        for view, above, label in zip(self._views, self._long_labels.query(Static), self._labels, strict=False):
             view.flow.border_title = plain("" if is_too_long else label)
             above.update(heading(label))
         self.call_after_refresh(self._space_alike)
 
     def _space_alike(self) -> None:
         """Space out the lines of both replies or of neither, so that they are level, and bring the mark into view."""
-        flows = [view.flow for view in self.views]
+        flows = [view.flow for view in self._views]
         both_fit = all(flow.spaced_height <= flow.size.height for flow in flows)
         for flow in flows:
             flow.may_space_lines = both_fit
