@@ -48,10 +48,10 @@ def test_sampled_sides_share_a_seed_for_each_prompt(compare):
 def test_the_report_marks_the_first_difference(compare, warm):
     model, tokenizer = tiny.reference(warm["model"])
     words = tokenizer.convert_ids_to_tokens(tiny.greedy(model, tokenizer.encode("<user> w9 <end> <assistant>"), 6))
-    report = compare("w9\n", "--against=max_new_tokens=2").stdout.replace(" ", "")
-    shared = "".join(words[:2])
-    assert f"line1:differsattoken3{'─' * 50}" in report
-    assert f"\n{shared}▶{''.join(words[2:])}│{shared}▶\n" in report
+    report = " ".join(compare("w9\n", "--against=max_new_tokens=2").stdout.split())
+    shared, rest = " ".join(words[:2]), " ".join(words[2:])
+    assert "line 1: differs at token 3" in report
+    assert f"> w9 {shared}▶ {rest} │ {shared}▶" in report
 
 
 def test_it_fails_if_no_prompt_is_answered(compare):

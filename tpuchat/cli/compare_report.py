@@ -79,10 +79,11 @@ def _marked(pair: Pair) -> list[str]:
     texts, index = list(map(_text_of, pair.outcomes)), pair.first_difference
     if index is None:
         return texts
-    tokens = [[token.text for token in one.logprobs] for one in pair.outcomes if isinstance(one, Reply)]
-    if all(side and "\ufffd" not in "".join(side) for side in tokens):
+    replies = [outcome for outcome in pair.outcomes if isinstance(outcome, Reply)]
+    tokens = [[token.text for token in reply.logprobs] for reply in replies]
+    if all(side and reply.text in "".join(side) for reply, side in zip(replies, tokens, strict=True)):
         return ["".join([*side[:index], _MARK, *side[index:]]) for side in tokens]
-    # Beam search records no tokens' text, and a character that takes several tokens cannot be put together from it.
+    # The tokens do not spell the text, as when a character takes several, so mark the first character that differs.
     shared = len(os.path.commonprefix(texts))  # noqa: RUF071
     return [text[:shared] + _MARK + text[shared:] for text in texts]
 
