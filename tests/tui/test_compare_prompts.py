@@ -20,7 +20,7 @@ async def test_the_differences_are_listed_and_the_chat_is_untouched(warm):
         await user.enter('/compare system=w20 prompts="my prompts"')
         await user.sees("3 prompts: 2 different, 1 the same", "› line 2 differs at token", "> w9", "system=w20", "Back")
         assert "line 1" not in user.screen
-        await user.press("down", "a")
+        await user.press("down", "d")
         await user.sees("line 1 same w10", "› line 3", "> w11")
         await user.press("escape")
         assert user.app.screen is user.chat

@@ -78,16 +78,16 @@ class ComparePromptsScreen(Page):
     }
     """
     BINDINGS = [
-        Binding("escape", "stop", "Stop"),
+        Binding("escape", "interrupt", "Stop"),
         Binding("escape", "dismiss", "Back"),
-        Binding("ctrl+c", "stop", show=False),
+        Binding("ctrl+c", "interrupt", show=False),
         Binding("up", "move(-1)", "Prompt", key_display="↑↓"),
         Binding("down", "move(1)", show=False),
         Binding("home", "move_to(0)", show=False),
         Binding("end", "move_to(-1)", show=False),
         Binding("pageup", "scroll_both('page_up')", "Scroll the replies", key_display="PgUp PgDn"),
         Binding("pagedown", "scroll_both('page_down')", show=False),
-        Binding("a", "toggle_all", "All or different"),
+        Binding("d", "toggle_all", "Different or all"),
     ]
 
     def __init__(self, prompts: list[Prompt], given: Values) -> None:
@@ -118,9 +118,9 @@ class ComparePromptsScreen(Page):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """Esc stops a comparison that is running, and otherwise goes back."""
-        return {"stop": self._is_running, "dismiss": not self._is_running}.get(action, True)
+        return {"interrupt": self._is_running, "dismiss": not self._is_running}.get(action, True)
 
-    def action_stop(self) -> None:
+    def action_interrupt(self) -> None:
         self.workers.cancel_group(self, "compare")
 
     def action_move(self, by: int) -> None:
