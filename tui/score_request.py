@@ -91,8 +91,9 @@ def _split(line: str) -> tuple[list[str], Path | None, str]:
 
 def _is_file(name: str) -> bool:
     """A word that only looks like a path counts too, so that a mistyped name is reported and not scored."""
-    path = str(typed_path(name))
-    return bool(_LIKE_A_PATH.fullmatch(name.strip("\"'"))) or os.path.isfile(os.path.expanduser(path))
+    name = name.strip("\"'")
+    path = os.path.expanduser(name)
+    return bool(_LIKE_A_PATH.fullmatch(name)) or os.path.isfile(path) or ("/" in name and os.path.isdir(path))
 
 
 def _count(given: dict[str, str], name: str) -> int | None:

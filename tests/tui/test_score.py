@@ -32,6 +32,7 @@ def folder(tmp_path, monkeypatch):
     [
         ("", None, "", {}),
         ("held", "held", "", {}),
+        ("./", ".", "", {}),
         ("lr=3.txt", "lr=3.txt", "", {}),
         ("mistyped.jsonl", "mistyped.jsonl", "", {}),
         ("my notes.txt against=a/b", "my notes.txt", "", {"model": "a/b"}),

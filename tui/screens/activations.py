@@ -1,7 +1,6 @@
 """The Activations screen, which shows how large each layer's output is, and where a NaN first arises."""
 
 from textual.app import ComposeResult
-from textual.binding import Binding
 from textual.containers import Container, Vertical
 from textual.widgets import Static
 
@@ -17,7 +16,7 @@ from tpuchat.tui.screens.page import Page
 from tpuchat.tui.widgets.box import Box
 from tpuchat.tui.widgets.flow import label
 from tpuchat.tui.widgets.plot import PlotBox
-from tpuchat.tui.widgets.table import TableBox
+from tpuchat.tui.widgets.table import TableBox, row_bindings
 
 _DEFAULT_PROMPT = "The quick brown fox jumps over the lazy dog."
 _QUOTED_CHARACTERS = 44
@@ -37,14 +36,7 @@ class ActivationsScreen(Page):
         &.-narrow TableBox { width: 100%; }
     }
     """
-    BINDINGS = [
-        Binding("up", "step(-1)", "Layer", key_display="↑↓"),
-        Binding("down", "step(1)", show=False),
-        Binding("pageup", "step(-10)", show=False),
-        Binding("pagedown", "step(10)", show=False),
-        Binding("home", "step(-9999)", show=False),
-        Binding("end", "step(9999)", show=False),
-    ]
+    BINDINGS = [*row_bindings("Layer")]
 
     def __init__(self, argument: str = "") -> None:
         super().__init__(argument)

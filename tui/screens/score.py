@@ -99,11 +99,10 @@ class ScoreScreen(Page):
 
     async def _documents(self, request: ScoreRequest) -> tuple[str, list[Document]]:
         """Return what is to be scored, after the words for it."""
-        if request.file:
-            documents = (await asyncio.to_thread(datasets.read_documents, request.file))[: request.limit]
-            return f"{request.file}" + (f" · {plural(len(documents), 'record')}" * (len(documents) > 1)), documents
-        if request.text:
-            return f"“{one_line(request.text, _QUOTED_CHARACTERS)}”", [Document(request.text, "your text")]
+        if request.file or request.text:
+            subject = str(request.file or f"“{one_line(request.text, _QUOTED_CHARACTERS)}”")
+            documents = (await asyncio.to_thread(_read, request))[: request.limit]
+            return subject if len(documents) == 1 else f"{subject} · {plural(len(documents), 'record')}", documents
         turns = self.session.conversation.turns
         if not any(turn.role == "assistant" and (turn.content or turn.reasoning) for turn in turns):
             raise BadInput("This chat has no reply to score.", "Write /score FILE, or /score and any text.")
@@ -139,6 +138,12 @@ class ScoreScreen(Page):
         self._is_scoring = is_scoring
         if self.is_attached:
             self.refresh_bindings()
+
+
+def _read(request: ScoreRequest) -> list[Document]:
+    return (
+        datasets.read_documents(request.file) if request.file else datasets.parse_documents(request.text, "your text")
+    )
 
 
 async def _checkpoints(run: str) -> list[Checkpoint]:

@@ -10,10 +10,10 @@ from textual.widgets import Static
 
 from tpuchat.session import score_wording as wording
 from tpuchat.session.scores import Checkpoint, Score, best_of
-from tpuchat.tui.paint import MUTED, plain
+from tpuchat.tui.paint import MUTED, plain, stack
 from tpuchat.tui.widgets.box import Box
 from tpuchat.tui.widgets.plot import PlotBox
-from tpuchat.tui.widgets.table import TableBox
+from tpuchat.tui.widgets.table import TableBox, row_bindings
 
 
 class RunView(Widget, can_focus=True):
@@ -26,15 +26,7 @@ class RunView(Widget, can_focus=True):
         Static { padding: 0 1; }
     }
     """
-    BINDINGS = [
-        Binding("up", "step(-1)", "Checkpoint", key_display="↑↓"),
-        Binding("down", "step(1)", show=False),
-        Binding("pageup", "step(-10)", show=False),
-        Binding("pagedown", "step(10)", show=False),
-        Binding("home", "step(-9999)", show=False),
-        Binding("end", "step(9999)", show=False),
-        Binding("enter", "open", "Show its text", key_display="⏎"),
-    ]
+    BINDINGS = [*row_bindings("Checkpoint"), Binding("enter", "open", "Show its text", key_display="⏎")]
 
     @dataclass
     class Opened(Message):
@@ -98,7 +90,8 @@ class RunView(Widget, can_focus=True):
         cursor = next((place for place, (_, one) in enumerate(done) if one is picked), None)
         self._plot.show([(step, one.score.loss if one.score else None) for step, one in done], cursor)
         if picked.problem:
-            self._remark.update(plain(f"✗ {picked.name} failed. {picked.problem}", "$text-error"))
+            failure = plain(f"✗ {picked.name} failed. {picked.problem}", "$text-error")
+            self._remark.update(stack([failure, plain(f"To look into it, load it with /model {picked.model}", MUTED)]))
         elif picked.score:
             self._remark.update(plain(_describe(picked.score), MUTED))
         else:

@@ -2,12 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 
+from textual.binding import Binding
 from textual.content import Content
 
 from tpuchat.tui.paint import MUTED, fit, plain
 from tpuchat.tui.widgets.box import Box, marker
 
 _GAP, _MARKER_CELLS, _FEWEST_TEXT_CELLS = 2, 2, 8
+
+
+def row_bindings(noun: str) -> list[Binding]:
+    """Return the keys that move through a table of these things, for a parent that has `action_step`."""
+    steps = {"down": 1, "pageup": -10, "pagedown": 10, "home": -9999, "end": 9999}
+    hidden = (Binding(key, f"step({by})", show=False) for key, by in steps.items())
+    return [Binding("up", "step(-1)", noun, key_display="↑↓"), *hidden]
 
 
 class TableBox(Box):
