@@ -36,7 +36,8 @@ def test_a_letter_or_a_control_key_means_one_thing():
     shared = {key: actions for key, actions in meanings.items() if len(actions) > 1}
     assert shared == {
         "c": {"app.command('copy')", "copy"},
-        "r": {"app.command('regen')", "examine"},  # Run it again.
+        "n": {"next_uncertain", "rank(1)"},  # Go to the next one that stands out.
+        "r": {"app.command('regen')", "screen.examine"},  # Run it again.
         "s": {"app.command('write')", "save"},
     }
     assert {command.key for command in commands.TABLE if command.key} == {one.key for one in ChatApp.BINDINGS}
