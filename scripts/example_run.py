@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
-PAGE_CHARACTERS = 700
+PAGE_CHARACTERS = 500
 TRAINING_PAGES, HELD_OUT_PAGES = 20, 12
 
 
