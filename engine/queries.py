@@ -37,11 +37,11 @@ def run_on_this_rank(model: LoadedModel, query: GroupQuery) -> Any:
             case queries.ScoreWindows():
                 return model.scorer.run(query)
             case queries.MeasureActivations():
-                length = padded_length(backend, len(query.ids), context)
+                length = padded_length(model.warmup, len(query.ids))
                 with compiles.expected_once("activations", f"{length} tokens", "The activations view"):
                     return activations.measure(module, query.ids, length, model.group)
             case queries.MeasureAttention():
-                return attention.weights_of_last_token(module, query.ids, model.warmup.runner, model.group, compiles)
+                return attention.weights_of_last_token(module, query.ids, model.warmup, model.group, compiles)
 
 
 class QueryHandler:

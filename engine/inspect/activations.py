@@ -29,7 +29,10 @@ def measure(model: Any, ids: list[int], padded_length: int, group: ControlGroup)
     """Every rank calls this. The tensors are measured on the host, which compiles nothing and cannot overflow."""
     # Any other padding might be the very token whose embedding holds a NaN.
     input_ids = torch.tensor([ids + ids[-1:] * (padded_length - len(ids))]).to(model.device)
-    forward = partial(model, input_ids=input_ids, use_cache=False, logits_to_keep=1)
+    last = torch.tensor([len(ids) - 1]).to(
+        model.device
+    )  # Given a count, Gemma 4 skips the other tokens in some layers.
+    forward = partial(model, input_ids=input_ids, use_cache=False, logits_to_keep=last)
     names, blocks = {module: name for name, module in model.named_modules()}, list(decoder_layers(model) or ())
     layers: list[LayerActivation] = []
 

@@ -14,9 +14,10 @@ from torch import Tensor
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.inspect.padding import padded_length
 from tpuchat.engine.runtime.compile_log import CompileLog
+from tpuchat.engine.runtime.kv_cache import KVCache
 from tpuchat.engine.runtime.model_runner import ModelRunner
-from tpuchat.engine.runtime.span_cache import SpanCache, empty_layers
 from tpuchat.engine.runtime.support import position_arguments
+from tpuchat.engine.runtime.warmup import Warmup
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol.queries import Attention
 
@@ -28,23 +29,20 @@ Weights = dict[int, Tensor]  # [heads, tokens] for each layer that has attention
 
 
 def weights_of_last_token(
-    model: Any, ids: list[int], runner: ModelRunner | None, group: ControlGroup, compiles: CompileLog
+    model: Any, ids: list[int], warmup: Warmup, group: ControlGroup, compiles: CompileLog
 ) -> Weights:
-    """Every rank calls this. The chat's `runner` is only asked how the model can be fed."""
-    if runner:
-        span = padded_length(runner.backend, len(ids), runner.context)
-        cache = SpanCache(layers=empty_layers(model.config, span, slack=span))  # That much slack leaves no rings.
-        cache.set_span(span)
-        start = 0
+    """Every rank calls this. A model that the static loop cannot serve reads the whole text in one eager pass."""
+    cache, start, span = None, 0, len(ids)
+    if runner := warmup.runner:
+        span = padded_length(warmup, len(ids))
+        with compiles.expected_once("attention", f"cache of {span}", _REASON):
+            cache = warmup.spare_cache(span)
         for size in _chunk_sizes(len(ids) - 1, runner):
             with compiles.expected_once("attention", f"{size} × {span}", _REASON):
-                _feed(model, ids[: start + size], start, cache=cache, use_cache=True).logits.cpu()
+                _feed(model, ids[: start + size], start, cache).logits.cpu()
             start += size
-        options, shape = {"cache": cache, "use_cache": True}, f"weights of {span}"
-    else:
-        start, options, shape = 0, {"use_cache": False}, f"weights of {len(ids)} × {len(ids)}"
-    with compiles.expected_once("attention", shape, _REASON), _eager_attention(model):
-        output = _feed(model, ids, start, output_attentions=True, **options)
+    with compiles.expected_once("attention", f"weights of {span}", _REASON), _eager_attention(model):
+        output = _feed(model, ids, start, cache, output_attentions=True)
         found = [one.cpu() for one in getattr(output, "attentions", None) or () if isinstance(one, Tensor)]
     rows = [one[0, :, -1, : len(ids)].float() for one in found if one.ndim == 4 and one.shape[-1] >= len(ids)]
     config = model.config.get_text_config()
@@ -79,10 +77,15 @@ def _chunk_sizes(tokens: int, runner: ModelRunner) -> Iterator[int]:
         tokens -= size
 
 
-def _feed(model: Any, ids: list[int], start: int, **options: Any) -> Any:
-    """Run the model on the ids from `start` on."""
+def _feed(model: Any, ids: list[int], start: int, cache: KVCache | None, **options: Any) -> Any:
+    """Run the model on the ids from `start` on. The cache holds those before it."""
+    input_ids = torch.tensor([ids[start:]]).to(model.device)
+    if cache is None:
+        return model(input_ids=input_ids, use_cache=False, **options)
+    for offset in cache.offsets:
+        offset.copy_(torch.tensor(start))
     positions = position_arguments(model)(torch.arange(start, len(ids)).to(model.device))
-    return model(input_ids=torch.tensor([ids[start:]]).to(model.device), logits_to_keep=1, **positions, **options)
+    return model(input_ids=input_ids, cache=cache.for_model, use_cache=True, logits_to_keep=1, **positions, **options)
 
 
 @contextmanager

@@ -77,6 +77,8 @@ def _running_only_once(decoder: Any, model: Any) -> Iterator[None]:
 
     def once(*args: Any, **kwargs: Any) -> Any:
         if not outputs:
+            if "logits_to_keep" in kwargs:  # The output has to serve the rows of every call.
+                kwargs["logits_to_keep"] = 0
             outputs.append(forward(*args, **kwargs))
         return outputs[0]
 

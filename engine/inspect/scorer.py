@@ -13,7 +13,7 @@ from tpuchat.engine.backends.step import ProgramRejected, Shape, StepSpec
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.inspect import losses
 from tpuchat.engine.inspect.losses import Inputs, Outputs
-from tpuchat.engine.inspect.padding import padded_length
+from tpuchat.engine.inspect.padding import is_padded, padded_length
 from tpuchat.engine.non_finite import NonFiniteOutput
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.warmup import Warmup
@@ -21,6 +21,7 @@ from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.protocol.messages import Emit, Notice
 from tpuchat.protocol.queries import ScoreWindows, TopTokens, Window, WindowScore
 
+_REASON = "Scores a window of text"
 _Pass = Callable[[Inputs], Outputs]
 
 
@@ -83,12 +84,13 @@ class Scorer:
         ids, targets, top = torch.tensor(window.ids), torch.tensor(window.targets), query.keep_top or 1
         wanted = torch.cat([ids[targets, None], _reference_of(window)[0].clamp(max=self._vocabulary - 1)], 1)
         inputs = Inputs(ids[None], targets - 1, wanted)
-        if not self._backend.compiles_eager_ops:
-            return self._eagerly(inputs, top)[:3]
-        length = max(padded_length(self._backend, len(ids), query.pad_to), self._warmup.check.reference_tokens)
+        if not is_padded(self._warmup):
+            with self._compiles.expected_once("score", f"{len(ids)} tokens", _REASON):
+                return self._eagerly(inputs, top)[:3]
+        length = max(padded_length(self._warmup, len(ids), query.pad_to), self._warmup.check.reference_tokens)
         sizes = _Sizes(length, wanted.shape[1], top)
         if sizes not in self._passes:
-            with self._compiles.expected("score", f"{sizes.tokens} tokens", "Scores a window of text"):
+            with self._compiles.expected("score", f"{sizes.tokens} tokens", _REASON):
                 self._passes[sizes] = self._compile(sizes)
         return self._passes[sizes](_padded(inputs, sizes.tokens))[:3]
 

@@ -15,6 +15,7 @@ from tpuchat.engine.backends.step import Compilation, Program, ProgramRejected, 
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.failures import is_out_of_memory
 from tpuchat.engine.non_finite import NonFiniteOutput, first_non_finite_weight
+from tpuchat.engine.runtime.cache_layout import fill_example_cache
 from tpuchat.engine.runtime.compile_job import CompileJob
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.kv_cache import KVCache
@@ -106,6 +107,14 @@ class Warmup:
         if (longest := self.runner.longest_chat) < tokens:
             cause = f"The programs for more than {longest:,} tokens could not be compiled."
             raise Failure(cause, f"Start again with --context {longest}, or with --fast-path off.")
+
+    def spare_cache(self, length: int) -> KVCache:
+        """Return an empty cache like the chat's, but of this length, and with each position in its own slot."""
+        example, _ = fill_example_cache(self._model, self.check.reference_ids)
+        layers = empty_layers(self._model.config, length, slack=length)  # That much slack leaves no rings.
+        cache = KVCache(layers, example, self._backend, length)
+        cache.for_model.set_span(length)
+        return cache
 
     def wait_for_compiler(self) -> None:
         if self._job:

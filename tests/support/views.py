@@ -38,10 +38,10 @@ def layer_outputs(model, ids):
 
 def attention_rows(model, ids):
     """[heads, tokens] for each layer that has attention, from the whole matrices of one eager pass."""
-    implementation = model.config._attn_implementation
-    model.set_attn_implementation("eager")
+    config = model.config.get_text_config()
+    implementation, config._attn_implementation = config._attn_implementation, "eager"
     output = model(input_ids=torch.tensor([ids]), use_cache=False, output_attentions=True)
-    model.set_attn_implementation(implementation)
+    config._attn_implementation = implementation
     matrices = [one for one in getattr(output, "attentions", None) or () if one is not None and one.ndim == 4]
     return [one[0, :, len(ids) - 1, : len(ids)].detach() for one in matrices]
 

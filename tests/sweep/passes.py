@@ -4,6 +4,7 @@ import os
 import sys
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import torch
@@ -15,6 +16,7 @@ from tests.support.loop import Loop
 from tpuchat.engine.backends import detect
 from tpuchat.engine.backends.registry import backend_for
 from tpuchat.engine.distributed.control_group import ControlGroup
+from tpuchat.engine.inspect import losses
 from tpuchat.engine.loading import hf_config, load_plan, weights
 from tpuchat.engine.runtime import twin
 from tpuchat.engine.sharding.readback import read_back
@@ -122,7 +124,8 @@ def _play(loop):
 
 def _check_views(loop, prepared):
     ids = [max(id, 7) for id in tiny.ids(35)]
-    found = loop.views(ids)
+    with mock.patch.object(losses, "_ROWS_AT_ONCE", 16):  # So that even this short text takes several parts.
+        found = loop.views(ids)
     model = _plain_model(hf_config.auto_class(prepared.config, prepared.source.name), prepared.source.folder, "float32")
     errors = views.largest_errors(model, ids, *found)
     if wrong := {name: round(error, 4) for name, error in errors.items() if error > _LOGPROB_TOLERANCE}:

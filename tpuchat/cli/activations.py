@@ -41,6 +41,8 @@ def _print(found: Activations, texts: list[str]) -> None:
         value, layer, position = max(peaks)
         token = f"token {position}, {quoted_token(texts[position])}"
         output.report(f"The largest value is {plot.number(value)}, in layer {layer} at {token}.")
+    if not layers:
+        output.report("This model has no list of layers to plot.")
     if None in norms:
         output.report(f"The output is not finite from layer {norms.index(None)} on.")
     output.paragraph(describe_non_finite(found))
