@@ -14,7 +14,7 @@ from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.inspect import losses
 from tpuchat.engine.inspect.losses import Inputs, Outputs
 from tpuchat.engine.inspect.padding import is_padded, padded_length
-from tpuchat.engine.non_finite import NonFiniteOutput
+from tpuchat.engine.non_finite import NonFiniteOutput, first_non_finite_weight
 from tpuchat.engine.runtime.compile_log import CompileLog
 from tpuchat.engine.runtime.warmup import Warmup
 from tpuchat.engine.text.vocabulary import Vocabulary
@@ -66,7 +66,8 @@ class Scorer:
         answers = []
         for window, (wanted_logprobs, top_logprobs, top_ids) in zip(query.windows, predicted, strict=True):
             if not wanted_logprobs[:, 0].isfinite().all():
-                raise NonFiniteOutput
+                # The other ranks have moved on, so this one searches only its own shards.
+                raise NonFiniteOutput(first_non_finite_weight(self._model, ControlGroup()))
             guess_ids = top_ids[:, 0].tolist()
             top = TopTokens(top_ids.int().numpy().tobytes(), top_logprobs.numpy().tobytes()) if query.keep_top else None
             answers.append(
