@@ -33,7 +33,7 @@ def measure(model: Any, ids: list[int], padded_length: int, group: ControlGroup)
         model.device
     )  # Given a count, Gemma 4 skips the other tokens in some layers.
     forward = partial(model, input_ids=input_ids, use_cache=False, logits_to_keep=last)
-    names, blocks = {module: name for name, module in model.named_modules()}, list(decoder_layers(model) or ())
+    names, blocks = {module: name for name, module in model.named_modules()}, layers_of(model)
     layers: list[LayerActivation] = []
 
     def record(block: nn.Module, _: Any, output: Any) -> None:
@@ -52,6 +52,13 @@ def measure(model: Any, ids: list[int], padded_length: int, group: ControlGroup)
     return Activations(layers, _first_non_finite(model, forward, skipped, group))
 
 
+def layers_of(model: Any) -> list[nn.Module]:
+    """Some configs count their layers under another name. Then the largest list of modules stands for them."""
+    lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
+    largest = max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=nn.ModuleList())
+    return list(decoder_layers(model) or largest)
+
+
 def _measured(index: int, name: str, hidden: Tensor) -> LayerActivation:
     if not hidden.isfinite().all():
         return LayerActivation(index, name, None, None, None)
@@ -60,9 +67,9 @@ def _measured(index: int, name: str, hidden: Tensor) -> LayerActivation:
 
 
 def _by_token(hidden: Tensor, tokens: int) -> Tensor:
-    """Return [tokens, values]. Some models have several residual streams, before or after the axis of the tokens."""
-    axis = next((axis for axis in (1, 2) if axis < hidden.ndim - 1 and hidden.shape[axis] == tokens), 0)
-    return hidden.movedim(axis, 0).flatten(1).double()
+    """Return [tokens, values]. A model may have several residual streams, or put a prompt of its own first."""
+    axis = next((axis for axis in (1, 2, 0) if axis < hidden.ndim - 1 and hidden.shape[axis] == tokens), 1)
+    return hidden.movedim(axis, 0).flatten(1)[-tokens:].double()
 
 
 def _first_non_finite(

@@ -46,7 +46,8 @@ def weights_of_last_token(
         found = [one.cpu() for one in getattr(output, "attentions", None) or () if isinstance(one, Tensor)]
     rows = [one[0, :, -1, : len(ids)].float() for one in found if one.ndim == 4 and one.shape[-1] >= len(ids)]
     config = model.config.get_text_config()
-    return dict(zip(_layer_numbers(config, len(rows)), (_all_heads(row, config, group) for row in rows), strict=True))
+    layers = zip(_layer_numbers(config, len(rows)), rows, strict=True)
+    return {layer: _all_heads(own, config, layer, group) for layer, own in layers}
 
 
 def select(weights: Weights, layer: int | None, head: int | None) -> Attention:
@@ -78,14 +79,13 @@ def _chunk_sizes(tokens: int, runner: ModelRunner) -> Iterator[int]:
 
 
 def _feed(model: Any, ids: list[int], start: int, cache: KVCache | None, **options: Any) -> Any:
-    """Run the model on the ids from `start` on. The cache holds those before it."""
-    input_ids = torch.tensor([ids[start:]]).to(model.device)
-    if cache is None:
-        return model(input_ids=input_ids, use_cache=False, **options)
-    for offset in cache.offsets:
-        offset.copy_(torch.tensor(start))
+    """Run the model on the ids from `start` on, as generate() would. The cache holds those before it."""
+    if cache:
+        options |= {"cache": cache.for_model, "logits_to_keep": 1}
+        for offset in cache.offsets:
+            offset.copy_(torch.tensor(start))
     positions = position_arguments(model)(torch.arange(start, len(ids)).to(model.device))
-    return model(input_ids=input_ids, cache=cache.for_model, use_cache=True, logits_to_keep=1, **positions, **options)
+    return model(input_ids=torch.tensor([ids[start:]]).to(model.device), use_cache=bool(cache), **positions, **options)
 
 
 @contextmanager
@@ -116,6 +116,7 @@ def _layer_numbers(config: Any, count: int) -> list[int]:
     return attending if len(attending) == count else list(range(count))
 
 
-def _all_heads(own: Tensor, config: Any, group: ControlGroup) -> Tensor:
+def _all_heads(own: Tensor, config: Any, layer: int, group: ControlGroup) -> Tensor:
     """Each rank has a share of the heads, in order, unless the plan leaves attention whole."""
-    return own if len(own) >= config.num_attention_heads else group.concatenate(own)
+    is_whole = group.size == 1 or len(own) >= config.per_layer_config[layer].num_attention_heads
+    return own if is_whole else group.concatenate(own)

@@ -57,21 +57,20 @@ def kl_over_top_tokens(reference: Tensor, logprobs: Tensor) -> Tensor:
 
 def _logits(model: Any, inputs: Inputs) -> Iterator[Tensor]:
     """Yield the logits a few rows at a time. The model's own forward makes each part, with any scaling or capping."""
-    if "logits_to_keep" not in inspect.signature(model.forward).parameters:
+    decoder = model.get_decoder()
+    has_head_apart = model.get_output_embeddings() not in {None, *decoder.modules()}
+    if not (has_head_apart and "logits_to_keep" in inspect.signature(model.forward).parameters):
         logits = model(input_ids=inputs.ids, use_cache=False).logits[0]
         yield from (logits.index_select(0, rows) for rows in inputs.rows.split(_ROWS_AT_ONCE))
         return
-    with _running_only_once(model.get_decoder(), model):
+    with _running_only_once(decoder):
         for rows in inputs.rows.split(_ROWS_AT_ONCE):
             yield model(input_ids=inputs.ids, use_cache=False, logits_to_keep=rows).logits[0]
 
 
 @contextmanager
-def _running_only_once(decoder: Any, model: Any) -> Iterator[None]:
+def _running_only_once(decoder: Any) -> Iterator[None]:
     """Make the decoder answer every call with the output of its first."""
-    if decoder is model:
-        yield
-        return
     forward, replaced = decoder.forward, vars(decoder).get("forward")
     outputs: list[Any] = []
 

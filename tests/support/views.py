@@ -2,7 +2,8 @@
 
 import torch
 
-from tpuchat.engine.decoder_layers import decoder_layers
+from tpuchat.engine.inspect.activations import layers_of
+from tpuchat.engine.runtime.support import position_arguments
 from tpuchat.protocol.queries import (
     Activations,
     Attention,
@@ -28,19 +29,20 @@ def layer_outputs(model, ids):
     outputs = []
     hooks = [
         layer.register_forward_hook(lambda _, __, out: outputs.append(out[0] if isinstance(out, tuple | list) else out))
-        for layer in decoder_layers(model) or ()
+        for layer in layers_of(model)
     ]
     model(input_ids=torch.tensor([ids]), use_cache=False)
     for hook in hooks:
         hook.remove()
-    return [output.detach() for output in outputs]
+    return [output.detach()[:, -len(ids) :] if output.ndim == 3 else output.detach() for output in outputs]
 
 
 def attention_rows(model, ids):
     """[heads, tokens] for each layer that has attention, from the whole matrices of one eager pass."""
     config = model.config.get_text_config()
     implementation, config._attn_implementation = config._attn_implementation, "eager"
-    output = model(input_ids=torch.tensor([ids]), use_cache=False, output_attentions=True)
+    positions = position_arguments(model)(torch.arange(len(ids)))
+    output = model(input_ids=torch.tensor([ids]), use_cache=False, output_attentions=True, **positions)
     config._attn_implementation = implementation
     matrices = [one for one in getattr(output, "attentions", None) or () if one is not None and one.ndim == 4]
     return [one[0, :, len(ids) - 1, : len(ids)].detach() for one in matrices]
