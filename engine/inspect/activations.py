@@ -54,7 +54,7 @@ def measure(model: Any, ids: list[int], padded_length: int, group: ControlGroup)
 
 def layers_of(model: Any) -> list[nn.Module]:
     """Some configs count their layers under another name. Then the largest list of modules stands for them."""
-    lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
     largest = max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=nn.ModuleList())
     return list(decoder_layers(model) or largest)
 

@@ -44,10 +44,12 @@ def weights_of_last_token(
     with compiles.expected_once("attention", f"weights of {span}", _REASON), _eager_attention(model):
         output = _feed(model, ids, start, cache, output_attentions=True)
         found = [one.cpu() for one in getattr(output, "attentions", None) or () if isinstance(one, Tensor)]
-    rows = [one[0, :, -1, : len(ids)].float() for one in found if one.ndim == 4 and one.shape[-1] >= len(ids)]
     config = model.config.get_text_config()
-    layers = zip(_layer_numbers(config, len(rows)), rows, strict=True)
-    return {layer: _all_heads(own, config, layer, group) for layer, own in layers}
+    return {
+        layer: _all_heads(matrix[0, :, -1, : len(ids)].float(), config, layer, group)
+        for layer, matrix in _by_layer(found, config).items()
+        if matrix.ndim == 4 and matrix.shape[-1] >= len(ids)
+    }
 
 
 def select(weights: Weights, layer: int | None, head: int | None) -> Attention:
@@ -109,11 +111,14 @@ def _eager_attention(model: Any) -> Iterator[None]:
                 vars(module).pop("_output_capturing_hooks_installed", None)
 
 
-def _layer_numbers(config: Any, count: int) -> list[int]:
-    """A hybrid model returns weights only for its layers that have attention."""
+def _by_layer(found: list[Tensor], config: Any) -> dict[int, Tensor]:
+    """Most hybrid models return nothing for a layer without attention, but some return its recurrent state."""
     kinds = getattr(config, "layer_types", None) or ()
     attending = [index for index, kind in enumerate(kinds) if "attention" in kind and "linear" not in kind]
-    return attending if len(attending) == count else list(range(count))
+    if len(found) == len(attending):
+        return dict(zip(attending, found, strict=True))
+    is_by_layer = len(found) == len(kinds)
+    return {index: one for index, one in enumerate(found) if not (is_by_layer and "linear" in kinds[index])}
 
 
 def _all_heads(own: Tensor, config: Any, layer: int, group: ControlGroup) -> Tensor:

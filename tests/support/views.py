@@ -45,6 +45,7 @@ def attention_rows(model, ids):
     output = model(input_ids=torch.tensor([ids]), use_cache=False, output_attentions=True, **positions)
     config._attn_implementation = implementation
     matrices = [one for one in getattr(output, "attentions", None) or () if one is not None and one.ndim == 4]
+    matrices = [one for one in matrices if one.shape[2] >= len(ids)]  # MiniMax also returns its recurrent states.
     return [one[0, :, len(ids) - 1, : len(ids)].detach() for one in matrices]
 
 
