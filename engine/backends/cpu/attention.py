@@ -73,7 +73,12 @@ def _kernel_takes_cache(keys: Tensor, values: Tensor) -> bool:
 
 
 def _mask(*args: Any, **kwargs: Any) -> Any:
-    """Always build the mask. transformers would leave it out at position 0, and the layer would compile again."""
+    """With a static cache, always build the mask. Left out at position 0, it would make the layer compile again.
+
+    A long pass with no cache, as in scoring, is better off without one: torch then skips the masked half.
+    """
+    if kwargs["q_length"] > _MOST_TOKENS and isinstance(kwargs.get("q_offset"), int):
+        return sdpa_mask(*args, **kwargs)
     return sdpa_mask(*args, **kwargs | {"allow_is_causal_skip": False})
 
 
