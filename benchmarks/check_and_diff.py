@@ -3,8 +3,8 @@
     python -m benchmarks.check_and_diff [--layers 12] [--hidden 576] [--format safetensors|bin]
 
 The two models have the same largest tensor, which is SmolLM2-135M's embedding, and the second has ten times the bytes.
-Each figure is given beyond that of a process that only imports what the command imported. The files have just been
-written, so they are read from the page cache.
+Memory is given beyond that of a process that only imports what the command imported, and time is taken after those
+imports. The files have just been written, so they are read from the page cache.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,21 +31,28 @@ for name in json.load(open(sys.argv[1])):
     with contextlib.suppress(Exception):
         name.endswith("__main__") or importlib.import_module(name)
 """
+# It follows IMPORT, runs tpuchat, and ends its standard error with the seconds that took.
+TIME = """
+import atexit, time
+atexit.register(lambda started=time.perf_counter(): print(time.perf_counter() - started, file=sys.stderr))
+del sys.argv[1]
+from tpuchat.cli import main
+main()
+"""
 
 
-class Usage(NamedTuple):
+class Finished(NamedTuple):
     peak_bytes: int
-    seconds: float
+    errors: str
 
 
-def usage_of(code: str, *arguments: object) -> Usage:
-    started = time.perf_counter()
+def run(code: str, *arguments: object) -> Finished:
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as child:
         errors = child.stderr.read()
         _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, f"{arguments} failed: {errors.decode()}"
-    return Usage(usage.ru_maxrss * 1024, time.perf_counter() - started)
+    assert status == 0, f"{arguments} failed: {errors}"
+    return Finished(usage.ru_maxrss * 1024, errors)
 
 
 def write_models(folder: Path, layers: int, hidden: int, file_format: str) -> None:
@@ -95,23 +101,24 @@ def main() -> None:
     with fresh_home() as home:
         # A child's peak starts from its parent's memory, so the models are written by another process.
         arguments = f"Path({str(home)!r}), {options.layers}, {options.hidden}, {options.format!r}"
-        usage_of(f"from benchmarks.check_and_diff import Path, write_models; write_models({arguments})")
+        run(f"from benchmarks.check_and_diff import Path, write_models; write_models({arguments})")
         sizes, modules = json.loads((home / "sizes.json").read_text()), home / "modules.json"
-        print("| Command | Checkpoint | Imports | Peak beyond them | Over the largest tensor | Time beyond them |")
+        print("| Command | Checkpoint | Imports | Peak beyond them | Over the largest tensor | Time after them |")
         print("|---|---|---|---|---|---|")
         for command, *operands in (("check", "after"), ("diff", "before", "after"), ("diff", "lora")):
             imports = None
             for size, model in sizes.items():
-                used = usage_of(RUN, modules, command, "--json", *(home / size / name for name in operands))
-                imports = imports or usage_of(IMPORT, modules)
+                line = [modules, command, "--json", *(home / size / name for name in operands)]
+                used, seconds = run(RUN, *line), float(run(IMPORT + TIME, *line).errors.split()[-1])
+                imports = imports or run(IMPORT, modules)
                 extra = used.peak_bytes - imports.peak_bytes
                 cells = (
                     " ".join([command, *map(str.upper, operands)]),
                     f"{model['bytes'] / MB:,.0f} MB, {model['layers']} layers",
-                    f"{imports.peak_bytes / MB:.0f} MB, {imports.seconds:.1f} s",
+                    f"{imports.peak_bytes / MB:.0f} MB",
                     f"{extra / MB:.0f} MB",
                     f"{extra / model['largest']:.2f} × {model['largest'] / MB:.0f} MB",
-                    f"{used.seconds - imports.seconds:.1f} s",
+                    f"{seconds:.1f} s",
                 )
                 print(f"| {' | '.join(cells)} |", flush=True)
 
