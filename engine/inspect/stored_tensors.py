@@ -33,7 +33,6 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    file: str
     read_range: ReadRange
 
     @property
@@ -52,19 +51,10 @@ class StoredTensor:
         """Return the whole tensor. A float32 copy of a bfloat16 one is twice as large, so convert chunks instead."""
         return self.read_range(0, self.elements).view(self.shape)
 
-    def rows(self, start: int, stop: int) -> Tensor:
-        """Return tensor[start:stop], as [rows, row_length]."""
-        return self.read_range(start * self.row_length, stop * self.row_length).view(stop - start, self.row_length)
-
     def chunks(self) -> Iterator[Tensor]:
         """Yield the flattened tensor in its stored dtype, at most CHUNK elements at a time."""
         for start in range(0, self.elements, CHUNK):
             yield self.read_range(start, min(start + CHUNK, self.elements))
-
-    def row_chunks(self) -> Iterator[Tensor]:
-        """Yield whole rows in the stored dtype, as [rows, row_length], about CHUNK elements at a time."""
-        for start, stop in row_ranges(self.shape):
-            yield self.rows(start, stop)
 
 
 def row_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
@@ -74,7 +64,10 @@ def row_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
 
 
 def list_tensors(source: Source) -> dict[str, StoredTensor]:
-    """Return the tensors of a model or an adapter by their stored names. Its weight files must be on this host."""
+    """Return the tensors of a model or an adapter by their stored names.
+
+    Safetensors can be listed from their headers alone. To read any values, the files must be on this host.
+    """
     names = source.weight_files()
     if source.gguf:
         raise BadInput(f"{source.name} is a GGUF file, whose tensors are packed.", "Use the model it was made from.")
@@ -96,7 +89,7 @@ def _in_safetensors(source: Source, name: str) -> Iterator[StoredTensor]:
         # torch has no dtype for values of 4 or 6 bits, so those are given as their bytes.
         shape = tuple(tensor.shape) if tensor.dtype in _DTYPES else (tensor.bytes,)
         dtype = _DTYPES.get(tensor.dtype, torch.uint8)
-        yield StoredTensor(tensor.name, shape, dtype, name, partial(_read, source.folder / name, offset, dtype))
+        yield StoredTensor(tensor.name, shape, dtype, partial(_read, source.folder / name, offset, dtype))
         offset += tensor.bytes
 
 
@@ -116,7 +109,7 @@ def _in_pickle(source: Source, name: str) -> Iterator[StoredTensor]:
             offset = _storage_start(meta) + int(meta.storage_offset()) * meta.dtype.itemsize
             read_storage = partial(_read, path, offset, meta.dtype)
             read_range = read_storage if meta.is_contiguous() else partial(_read_strided, read_storage, meta)
-        yield StoredTensor(key, tuple(meta.shape), meta.dtype, name, read_range)
+        yield StoredTensor(key, tuple(meta.shape), meta.dtype, read_range)
 
 
 def _can_be_read_in_place(path: Path, on_meta: Iterable[Tensor]) -> bool:

@@ -13,7 +13,7 @@ Report = dict[str, Any]  # What from_pretrained returns with output_loading_info
 
 # Buffers that older versions saved, and the parts of a model that writing text never uses.
 OLD_BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq|_extra_state$|\.[kv]_scale$")
-NOT_FOR_TEXT = re.compile(r"(^|[._])(vision|visual|audio|multi_modal|mtp)[._]")
+_NOT_FOR_TEXT = re.compile(r"(^|[._])(vision|visual|audio|multi_modal|mtp)[._]")
 VALUE_HEAD = re.compile(r"(v_head|value_head|value_model)\.")
 _BELONG_TOGETHER = "Check that config.json and the weights belong together."
 
@@ -37,7 +37,7 @@ def review(report: Report, model: str, state: StateDict, suspect_code: bool) -> 
 
 def unused_keys(report: Report) -> list[str]:
     """Return the stored weights that the model has no place for, apart from those that do no harm."""
-    return sorted(key for key in report["unexpected_keys"] if not (OLD_BUFFER.search(key) or NOT_FOR_TEXT.search(key)))
+    return sorted(key for key in report["unexpected_keys"] if not (OLD_BUFFER.search(key) or _NOT_FOR_TEXT.search(key)))
 
 
 def require_no_ignored_scales(report: Report, model: str, state: StateDict) -> None:

@@ -12,7 +12,6 @@ from tpuchat.protocol.queries import (
 )
 from tpuchat.protocol.records import Turn
 from tpuchat.session.session import Session
-from tpuchat.store.history import Message
 
 
 async def encode_prompt(session: Session, turns: list[Turn]) -> Encoded:
@@ -39,9 +38,3 @@ async def activations(session: Session, ids: list[int]) -> Activations:
 async def attention(session: Session, ids: list[int], layer: int | None, head: int | None) -> Attention:
     """Return what the last of `ids` attends to. A layer or head of None gives the mean of them all."""
     return await session.client.ask(MeasureAttention(ids, layer, head), Attention)
-
-
-def ids_before(session: Session, message: Message, index: int) -> list[int]:
-    """Return what the model had read when it chose the reply's token at `index`."""
-    reply = session.tree.reply_from_current_model(message, same_adapter=True)
-    return reply.prompt_token_ids + reply.token_ids[:index]

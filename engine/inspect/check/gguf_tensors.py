@@ -20,7 +20,6 @@ def list_tensors(path: Path) -> list[StoredTensor]:
             name=tensor.name,
             shape=tuple(tensor.shape.tolist()[::-1]),
             dtype=torch.float32,
-            file=path.name,
             read_range=partial(_read, path, tensor.data_offset, tensor.tensor_type),
         )
         for tensor in GGUFReader(path).tensors

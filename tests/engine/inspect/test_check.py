@@ -73,7 +73,7 @@ def test_measures_are_those_of_torch_wherever_the_chunks_end(monkeypatch, shape)
     if len(shape) > 1:
         values[1] = 0
         values.view(-1)[-3:] = torch.tensor([math.nan, math.inf, -math.inf])
-    stored = stored_tensors.StoredTensor("w", shape, values.dtype, "", lambda start, stop: values.view(-1)[start:stop])
+    stored = stored_tensors.StoredTensor("w", shape, values.dtype, lambda start, stop: values.view(-1)[start:stop])
     found, finite = measure(stored, True, lambda _: None), values.double().nan_to_num(0, 0, 0)
     assert (found.nans, found.infinities) == (values.isnan().sum(), values.isinf().sum())
     assert (found.low, found.high) == (finite.min(), finite.max())

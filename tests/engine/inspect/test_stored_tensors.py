@@ -32,8 +32,9 @@ def assert_reads(folder, expected):
     for name, tensor in found.items():
         assert (tensor.shape, tensor.dtype) == (expected[name].shape, expected[name].dtype)
         assert torch.equal(tensor.read(), expected[name])
-        for chunks in (tensor.chunks(), tensor.row_chunks()):
-            assert [one for chunk in chunks for one in chunk.flatten().tolist()] == expected[name].flatten().tolist()
+        assert [one for chunk in tensor.chunks() for one in chunk.flatten().tolist()] == expected[
+            name
+        ].flatten().tolist()
     return found
 
 
@@ -44,7 +45,6 @@ def test_shards_of_safetensors_are_read_in_chunks(tmp_path):
         save_file({name: saved[name] for name in saved if files[name] == file}, tmp_path / file)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     found = assert_reads(tmp_path, saved)
-    assert {name: tensor.file for name, tensor in found.items()} == files
     assert [len(chunk) for chunk in found["matrix"].chunks()] == [16, 16, 16, 15]
 
 
