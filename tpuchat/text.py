@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Matches C0 and C1 controls other than tab and newline, line and paragraph separators, bidirectional controls and lone
 # surrogates.
@@ -73,6 +73,22 @@ def count(number: int) -> str:
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(items: Sequence[str], separator: str = ", ", most: int = 4) -> str:
+    """Join the first few items and count the rest, as in "a, b, c, d and 3 more"."""
+    rest = len(items) - most
+    return separator.join(items[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def natural_order(name: str) -> str:
+    """Return a sort key that puts layer 2 before layer 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def without_file_name(where: str) -> str:
+    """Shorten a place such as "line 58 of chats.jsonl" to "line 58"."""
+    return where.partition(" of ")[0]
 
 
 def percent(share: float) -> str:

@@ -1,6 +1,5 @@
 """Tells the user what a folder holds besides the model that is loaded, or instead of one."""
 
-import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING
 from tpuchat.catalog import foreign_formats, weight_files
 from tpuchat.catalog.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tpuchat.errors import BadInput
-from tpuchat.text import plural
+from tpuchat.text import natural_order, plural
 
 if TYPE_CHECKING:
     from tpuchat.catalog.source import Source
@@ -87,7 +86,7 @@ def _subfolders_with(source: "Source", markers: tuple[str, ...]) -> list[str]:
     """Return the subfolders that have one of these files, with checkpoint-900 before checkpoint-1000."""
     paths = map(Path, source.files(depth=2))
     found = {path.parts[0] for path in paths if len(path.parts) == 2 and path.name in markers}
-    return sorted(found, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
+    return sorted(found, key=natural_order)
 
 
 def _listing(names: list[str]) -> str:

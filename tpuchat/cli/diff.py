@@ -58,7 +58,7 @@ def print_diff(diff: Diff, width: int) -> None:
         _print_section("Largest changes", rows)
     for title, names in (("Added", diff.added), ("Removed", diff.removed)):
         if names:
-            output.report(f"\n{title}: {diff_wording.listing(names, _MOST_LISTED)}")
+            output.report(f"\n{title}: {text.listing(names, most=_MOST_LISTED)}")
     for title, rows in diff_wording.config_sections(diff):
         _print_section(title, rows)
     _print_section("Tokenizer", diff_wording.tokenizer(diff), diff_wording.if_empty(diff))

@@ -8,7 +8,7 @@ from tpuchat.catalog.runs import FINAL
 from tpuchat.cli import output
 from tpuchat.session import score_wording as wording
 from tpuchat.session.scores import KL_TOP_TOKENS, Checkpoint, Score, ScoredToken, best_of
-from tpuchat.text import quoted_token
+from tpuchat.text import quoted_token, without_file_name
 
 _LISTED, _LISTED_IN_JSON = 5, 20
 _CHARACTERS_BEFORE = 28
@@ -107,7 +107,7 @@ def _token(token: ScoredToken) -> dict[str, object]:
 
 def _place(score: Score, token: ScoredToken) -> tuple[str, str]:
     """The token's line in the file, and the text that comes before it."""
-    at = token.where.partition(" of ")[0] if len(score.documents) > 1 else f"token {token.position:,}"
+    at = without_file_name(token.where) if len(score.documents) > 1 else f"token {token.position:,}"
     before = " ".join(token.before.split())
     return at, before if len(before) <= _CHARACTERS_BEFORE else "…" + before[1 - _CHARACTERS_BEFORE :]
 

@@ -9,7 +9,7 @@ from tpuchat.config.transcripts import Record
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
 from tpuchat.protocol.records import Turn
-from tpuchat.text import plural
+from tpuchat.text import plural, without_file_name
 
 MAX_FILE_BYTES = 64 * 1024**2
 _SHAPE = 'Write each line as {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
@@ -30,7 +30,7 @@ class Prompt(NamedTuple):
     @property
     def place(self) -> str:
         """The place without the file's name, such as "line 58"."""
-        return self.where.partition(" of ")[0]
+        return without_file_name(self.where)
 
 
 def read_prompts(path: Path) -> list[Prompt]:

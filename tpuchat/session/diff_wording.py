@@ -42,7 +42,7 @@ def headline(cell: Cell) -> str:
 def details(cell: Cell) -> list[str]:
     """Return the figures behind a cell. Of several tensors, they are those of the one that changed most."""
     lines = [
-        f"Only {when}: {listing(names, 2)}"
+        f"Only {when}: {text.listing(names, most=2)}"
         for when, names in (("after", cell.added), ("before", cell.removed))
         if names
     ]
@@ -89,10 +89,6 @@ def tokenizer(diff: Diff) -> Rows:
 def if_empty(diff: Diff) -> str:
     """Return what to say of a tokenizer or a template for which no change is listed."""
     return "not compared" if diff.tokenizer is None else "unchanged"
-
-
-def listing(names: list[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def _headline(change: TensorChange) -> str:

@@ -11,6 +11,7 @@ from textual.containers import Vertical
 
 from tpuchat.plot import number
 from tpuchat.session.scores import Difference, Score, ScoredDocument, ScoredToken
+from tpuchat.text import without_file_name
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.probability import BANDS, Shade, percent
 from tpuchat.tui.widgets.box import Box
@@ -101,7 +102,7 @@ class ScoreView(TokenView, can_focus=True):
 
     def cursor_moved(self, index: int) -> None:
         document, position = self._current, self._start + index
-        record = f"{document.where.partition(' of ')[0].capitalize()} · token" if len(self._shown) > 1 else "Token"
+        record = f"{without_file_name(document.where).capitalize()} · token" if len(self._shown) > 1 else "Token"
         self.flow.border_title = plain(f"{record} {position + 1:,} of {len(document.ids):,}")
         self._details.border_title = plain(f"Token {label(document.texts[position])}")
         self._details.show(self._describe(position))
@@ -193,7 +194,7 @@ class ScoreView(TokenView, can_focus=True):
         self._list.reveal(0)
 
     def _place_of(self, token: ScoredToken) -> str:
-        return token.where.partition(" of ")[0] if len(self._shown) > 1 else f"#{token.position + 1:,}"
+        return without_file_name(token.where) if len(self._shown) > 1 else f"#{token.position + 1:,}"
 
     def _describe(self, position: int) -> list[tuple[str, str]]:
         """Every token gets the same number of rows, so that the list below them stays still."""

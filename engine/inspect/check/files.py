@@ -7,10 +7,10 @@ from tpuchat.catalog import tensors, weight_files
 from tpuchat.catalog.source import Source
 from tpuchat.catalog.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tpuchat.doctor.findings import Finding
-from tpuchat.engine.inspect.check.reporting import collect, error_of, listing
+from tpuchat.engine.inspect.check.reporting import collect, error_of
 from tpuchat.engine.loading import leftovers, state_dict
 from tpuchat.errors import Failure
-from tpuchat.text import plural, size
+from tpuchat.text import listing, plural, size
 
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _SMALL_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "generation_config.json")

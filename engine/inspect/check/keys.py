@@ -9,14 +9,14 @@ from torch import Tensor
 
 from tpuchat.catalog import weight_files
 from tpuchat.doctor.findings import Finding
-from tpuchat.engine.inspect.check.reporting import collect, listing
+from tpuchat.engine.inspect.check.reporting import collect
 from tpuchat.engine.loading import dequantize, hf_config, load_report, quantization
 from tpuchat.engine.loading.checkpoint import Checkpoint
 from tpuchat.engine.loading.state_dict import StateDict
 from tpuchat.engine.loading.tokenizer_files import LocatedModel
 from tpuchat.engine.sharding.model_spec import wildcard
 from tpuchat.errors import summarize
-from tpuchat.text import plural, shape
+from tpuchat.text import listing, plural, shape
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,9 @@
 """Helpers that the checks share for making their findings."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tpuchat.doctor.findings import Finding
 from tpuchat.errors import Failure
-
-_MOST_NAMED = 4
 
 
 def error_of(subject: str, failure: Failure) -> Finding:
@@ -21,9 +19,3 @@ def collect(subject: str, findings: Iterable[Finding], if_none: str = "") -> lis
     except Failure as failure:
         found.append(error_of(subject, failure))
     return found or ([Finding("ok", subject, if_none)] if if_none else [])
-
-
-def listing(items: Sequence[str], separator: str = ", ") -> str:
-    """Join the first few items, and count the rest."""
-    rest = len(items) - _MOST_NAMED
-    return separator.join(items[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -10,10 +10,9 @@ from tpuchat.catalog.locate import locate
 from tpuchat.catalog.source import Source
 from tpuchat.doctor.findings import CheckReport, Finding, has_error, worst_first
 from tpuchat.engine.inspect.check.checker import Checker, OnProgress
-from tpuchat.engine.inspect.check.reporting import listing
 from tpuchat.errors import Failure
 from tpuchat.protocol.options import EngineOptions
-from tpuchat.text import plural
+from tpuchat.text import listing, plural
 
 
 def check(

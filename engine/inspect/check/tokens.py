@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from tpuchat.doctor.findings import Finding
-from tpuchat.engine.inspect.check.reporting import collect, listing
+from tpuchat.engine.inspect.check.reporting import collect
 from tpuchat.engine.loading.tokenizer import PADDING_SHARE
-from tpuchat.text import plural
+from tpuchat.text import listing, plural
 
 _MEDIA_TOKEN = re.compile(r"<.*(image|video|audio).*>")  # Gemma 3's text models have no row for theirs.
 _UNTRAINED_ROW = 1e-4  # As a share of the median row. Weight decay shrinks a row that no text ever used.

@@ -8,8 +8,8 @@ import torch
 from tpuchat.doctor.findings import Finding
 from tpuchat.engine.inspect.check import outliers, roles
 from tpuchat.engine.inspect.check.measure import Measures
-from tpuchat.engine.inspect.check.reporting import collect, listing
-from tpuchat.text import count, plural
+from tpuchat.engine.inspect.check.reporting import collect
+from tpuchat.text import count, listing, plural
 
 _DEAD_ROW_SHARE = 0.25  # An embedding's padding rows are fewer than this.
 _GO_BACK = "Go back to an earlier checkpoint, and train on with a lower learning rate or with gradient clipping."

@@ -1,6 +1,5 @@
 """Finds two checkpoints, pairs their weights, and puts together everything that differs."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -49,7 +48,7 @@ class Comparison:
         before, after = self._before, self._after
         for source in (*before.sources, *after.sources):
             fetch_weights(source, self._on_download)
-        wanted = sorted(filter(self._needs_comparing, self._pairs), key=_natural_order)
+        wanted = sorted(filter(self._needs_comparing, self._pairs), key=text.natural_order)
         done, total = 0, sum(self._old[name].elements for name in wanted)
         changes = []
         for name in wanted:
@@ -163,9 +162,5 @@ def _update_sizes(base: dict[str, Weight], adapted: dict[str, Weight]) -> dict[s
 
 
 def _unpaired(side: Side, paired: set[str]) -> list[str]:
-    return sorted((name for name in side.weights().keys() - paired if not side.is_implied(name)), key=_natural_order)
-
-
-def _natural_order(name: str) -> str:
-    """A sort key that puts layer 2 before layer 10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+    unpaired = (name for name in side.weights().keys() - paired if not side.is_implied(name))
+    return sorted(unpaired, key=text.natural_order)
