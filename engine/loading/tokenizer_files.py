@@ -32,6 +32,15 @@ class LocatedModel(Protocol):
     def config(self) -> Any: ...
 
 
+class ModelFiles(NamedTuple):
+    """A LocatedModel for the commands that read a model's files and make no LoadPlan."""
+
+    options: EngineOptions
+    source: Source
+    adapter: Source | None
+    config: Any
+
+
 class Found(NamedTuple):
     source: Source
     notice: str = ""  # Set if the choice is a guess of ours.

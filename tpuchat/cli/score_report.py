@@ -17,8 +17,7 @@ _PLOT_WIDTH, _PLOT_HEIGHT = 72, 11
 
 def notices_of(result: Score | list[Checkpoint]) -> list[str]:
     scores = [one.score for one in result if one.score] if isinstance(result, list) else [result]
-    others = [score.against.score for score in scores if score.against]
-    return list(dict.fromkeys(notice for score in scores + others for notice in score.notices))
+    return list(dict.fromkeys(notice for score in scores for notice in score.notices_of_both_sides))
 
 
 def print_score(score: Score) -> None:

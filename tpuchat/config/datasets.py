@@ -42,9 +42,7 @@ def _document(record: Record) -> Document:
 
 
 def _within_limit(document: Document) -> Document:
-    content = document.content
-    size = len(content) if isinstance(content, str) else sum(len(turn.content + turn.reasoning) for turn in content)
-    if size > MAX_MESSAGE_CHARACTERS:
+    if (size := document.characters) > MAX_MESSAGE_CHARACTERS:
         cause = f"There are {size:,} characters in {document.where}, and the limit is {MAX_MESSAGE_CHARACTERS:,}."
         raise BadInput(cause, "Give a part of it, or split it into the records of a JSON Lines file.")
     return document

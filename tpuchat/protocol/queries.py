@@ -116,6 +116,12 @@ class Document(Struct, frozen=True):
     content: str | list[Turn]
     where: str  # Its place, for messages, such as "line 58 of chats.jsonl".
 
+    @property
+    def characters(self) -> int:
+        if isinstance(self.content, str):
+            return len(self.content)
+        return sum(len(turn.content) + len(turn.reasoning) for turn in self.content)
+
 
 class Encoded(Struct, frozen=True):
     ids: list[int]

@@ -72,6 +72,10 @@ class Score:
         size = sum(document.bytes for document in self.documents)
         return self.loss * self.tokens / math.log(2) / max(size, 1)
 
+    @property
+    def notices_of_both_sides(self) -> list[str]:
+        return list(dict.fromkeys([*self.notices, *(self.against.score.notices if self.against else [])]))
+
     def token(self, document: int, entry: int) -> ScoredToken:
         one = self.documents[document]
         position = one.positions[entry]

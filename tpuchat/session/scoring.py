@@ -105,7 +105,7 @@ class Scoring:
             [session.names.with_adapter(setup), *(f"{name}={values.get(name) or 'off'}" for name in named)]
         )
         score, template = Score(label, setup, window, stride, [], []), settings.read_template()
-        for batch in _batches(self._documents, _characters_in, _CHARACTERS_AT_ONCE):
+        for batch in _batches(self._documents, lambda document: document.characters, _CHARACTERS_AT_ONCE):
             answers = await session.client.ask(Encode(batch, settings.templating, template), list[Encoded])
             for document, encoded in zip(batch, answers, strict=True):
                 score.documents.append(_unscored(document, encoded))
@@ -209,11 +209,6 @@ def _compared(score: Score, other: Score) -> Against:
     ours, theirs = (chain.from_iterable(one.guess_ids for one in side.documents) for side in (score, other))
     agreeing = sum(one == two for one, two in zip(ours, theirs, strict=True))
     return Against(other, sum(sum(one.kl) for one in score.documents) / score.tokens, agreeing / score.tokens)
-
-
-def _characters_in(document: Document) -> int:
-    content = document.content
-    return len(content) if isinstance(content, str) else sum(len(turn.content + turn.reasoning) for turn in content)
 
 
 def _batches(items: Iterable[_Item], size_of: Callable[[_Item], int], limit: int) -> Iterator[list[_Item]]:

@@ -21,9 +21,8 @@ class ScoreFigures(Lines):
 
     def lay_out(self, width: int) -> list[Content]:
         score = self._score
-        notices = dict.fromkeys([*score.notices, *(score.against.score.notices if score.against else [])])
         remarks = [
-            *(plain(f"! {notice}", "$text-warning") for notice in notices),
+            *(plain(f"! {notice}", "$text-warning") for notice in score.notices_of_both_sides),
             plain(wording.describe_divergence(score)),
             plain(wording.describe_method(score), MUTED),
         ]

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,20 +20,13 @@ from tpuchat.engine.inspect.check.measure import Measures, measure
 from tpuchat.engine.inspect.check.reporting import error_of
 from tpuchat.engine.loading import adapter_weights, adapters, hf_config
 from tpuchat.engine.loading.tokenizer import load_tokenizer
+from tpuchat.engine.loading.tokenizer_files import ModelFiles
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.errors import Failure
 from tpuchat.protocol.options import EngineOptions
 
 OnProgress = Callable[[str, int, int], None]  # Takes an activity, how much is done, and the total or else 0.
 _SUBJECTS = ("files", "keys", "values", "tokenizer", "template", "generation")
-
-
-@dataclass(frozen=True)
-class _Model:
-    options: EngineOptions
-    source: Source
-    adapter: Source | None
-    config: Any
 
 
 class Checker:
@@ -75,7 +67,7 @@ class Checker:
         of_model = self._check_weights(source, adapter, is_tied=config is not None and _is_tied(config))
         if config is not None and of_adapter is not None:
             with self._reporting("config"):
-                self._check_against_config(_Model(self._options, source, adapter, config), of_model, of_adapter)
+                self._check_against_config(ModelFiles(self._options, source, adapter, config), of_model, of_adapter)
 
     @contextmanager
     def _reporting(self, subject: str) -> Iterator[None]:
@@ -139,7 +131,9 @@ class Checker:
 
         return [measure(one, bool(roles.EMBEDDING.search(one.name)), advance) for one in stored if one.elements]
 
-    def _check_against_config(self, model: _Model, of_model: list[Measures] | None, of_adapter: list[Measures]) -> None:
+    def _check_against_config(
+        self, model: ModelFiles, of_model: list[Measures] | None, of_adapter: list[Measures]
+    ) -> None:
         source, adapter, trusted = model.source, model.adapter, model.options.trust_remote_code
         self._on_progress("Checking its keys and its tokenizer", 0, 0)
         with_tower = adapter is not None and adapters.needs_vision_tower(adapter)

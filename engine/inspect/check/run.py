@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tpuchat.catalog import contents, weight_files
 from tpuchat.catalog.locate import locate
+from tpuchat.catalog.runs import FINAL
 from tpuchat.catalog.source import Source
 from tpuchat.doctor.findings import CheckReport, Finding, has_error, worst_first
 from tpuchat.engine.inspect.check.checker import Checker, OnProgress
@@ -28,7 +29,7 @@ def check(
     inside = [] if source.commit or source.gguf else contents.checkpoints_in(source)
     has_weights = _has_weights(source)
     if inside and (every or not has_weights):
-        folders = {name: source.folder / name for name in inside} | ({"final": source.folder} if has_weights else {})
+        folders = {name: source.folder / name for name in inside} | ({FINAL: source.folder} if has_weights else {})
         findings = _of_run({name: checker.check(Source(str(path), path)) for name, path in folders.items()})
         return CheckReport(source.name, findings)
     findings = checker.check(source)

@@ -16,6 +16,7 @@ from tpuchat.engine.inspect.diff import settings
 from tpuchat.engine.inspect.diff.side import Side
 from tpuchat.engine.loading import tokenizer_files
 from tpuchat.engine.loading.tokenizer import load_tokenizer
+from tpuchat.engine.loading.tokenizer_files import ModelFiles
 from tpuchat.errors import BadInput
 from tpuchat.protocol.diff import Changes, TokenChanges
 from tpuchat.protocol.options import EngineOptions
@@ -32,13 +33,6 @@ class TokenizerDiff(NamedTuple):
     tokens: dict[str, TokenChanges]
     chat_template: list[str]
     notices: list[str]
-
-
-class _Located(NamedTuple):
-    options: EngineOptions
-    source: Source
-    adapter: Source | None
-    config: Any
 
 
 class _Summary(NamedTuple):
@@ -78,9 +72,9 @@ def compare(before: Side, after: Side) -> TokenizerDiff:
     return TokenizerDiff(settings.between(old.settings, new.settings), tokens, without_file_names, notices)
 
 
-def _located(side: Side) -> _Located:
+def _located(side: Side) -> ModelFiles:
     options = EngineOptions(trust_remote_code=side.trust_remote_code)
-    return _Located(options, side.model, side.adapter, side.config or PreTrainedConfig())
+    return ModelFiles(options, side.model, side.adapter, side.config or PreTrainedConfig())
 
 
 def _digests(source: Source) -> dict[str, bytes]:
@@ -89,7 +83,7 @@ def _digests(source: Source) -> dict[str, bytes]:
     return {name: hashlib.sha256(path.read_bytes()).digest() for name, path in paths.items() if path.is_file()}
 
 
-def _summarize(located: _Located) -> _Summary:
+def _summarize(located: ModelFiles) -> _Summary:
     tokenizer = load_tokenizer(located).tokenizer
     found = {"tokens": len(tokenizer), **tokenizer.special_tokens_map}
     found |= {name: getattr(tokenizer, name, None) for name in _ATTRIBUTES}
