@@ -1,6 +1,5 @@
 """`tpuchat activations` shows how large each layer's output is for a prompt, and where a NaN first arises."""
 
-import shutil
 from typing import Any
 
 import click
@@ -13,7 +12,7 @@ from tpuchat.session import probes
 from tpuchat.session.score_wording import describe_non_finite
 from tpuchat.text import quoted_token
 
-_PLOT_WIDTH, _PLOT_HEIGHT = 72, 9
+_PLOT_HEIGHT = 9
 
 
 @click.command("activations")
@@ -29,13 +28,12 @@ def command(prompt: str | None, keep: bool, as_json: bool, **options: Any) -> in
 
 
 def _print(found: Activations, texts: list[str]) -> None:
-    layers, width = found.layers, min(shutil.get_terminal_size().columns, _PLOT_WIDTH)
+    layers = found.layers
     norms, largest = [layer.norm for layer in layers], [layer.max for layer in layers]
     for title, values in (("Mean norm of a token's hidden state", norms), ("Largest absolute value", largest)):
         if any(value is not None for value in values):
-            output.report(f"{title}, by layer" + (", on a logarithmic scale:" if plot.is_logarithmic(values) else ":"))
-            lines = plot.plot([layer.layer for layer in layers], values, width, _PLOT_HEIGHT)
-            output.report("\n".join(map(str.rstrip, lines)) + "\n")
+            output.print_plot(f"{title}, by layer", [layer.layer for layer in layers], values, _PLOT_HEIGHT)
+            output.report()
     peaks = [(layer.max, layer.layer, layer.max_at) for layer in layers if layer.max and layer.max_at is not None]
     if peaks:
         value, layer, position = max(peaks)

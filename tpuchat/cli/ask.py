@@ -24,7 +24,7 @@ _ONLY_REASONING = "The reply ran out of tokens while it was still reasoning. Rai
 
 @click.command("ask")
 @click.argument("prompt", required=False)
-@click.option("-m", "--model", help="A Hub id or a folder")
+@flags.model_flag
 @output.json_flag
 @flags.for_chatting
 def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool, as_json: bool, **options: Any) -> int:

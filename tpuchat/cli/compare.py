@@ -1,6 +1,5 @@
 """`tpuchat compare` answers a file of prompts with two models or settings, and lists the replies that differ."""
 
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from tpuchat.cli import arguments, compare_report, flags, output
 from tpuchat.cli.running import Reporter, with_engine
 from tpuchat.config import prompts
 from tpuchat.errors import Failure
-from tpuchat.files import read_stream
 from tpuchat.session.compare_prompts import PromptComparison
 from tpuchat.session.session import Session
 from tpuchat.session.sides import parse_side, returning_to_settings
@@ -20,7 +18,7 @@ from tpuchat.session.sides import parse_side, returning_to_settings
 
 @click.command("compare")
 @click.argument("file", type=flags.FILE)
-@click.option("-m", "--model", help="A Hub id or a folder")
+@flags.model_flag
 @click.option(
     "--against",
     metavar="MODEL|NAME=VALUE",
@@ -39,11 +37,8 @@ def command(file: Path, against: tuple[str, ...], limit: int | None, keep: bool,
     """
     settings, given = flags.to_settings(options), parse_side(against)
     settings.changed(given)  # A bad value is refused before anything loads.
-    if file == Path("-"):
-        piped = read_stream(sys.stdin.buffer, "The piped input", prompts.MAX_FILE_BYTES)
-        comparison = PromptComparison(prompts.parse_prompts(piped, "the piped input")[:limit], given)
-    else:
-        comparison = PromptComparison(prompts.read_prompts(file)[:limit], given)
+    source, name = arguments.read_file_or_stdin(file, prompts.MAX_FILE_BYTES)
+    comparison = PromptComparison(prompts.parse_prompts(source, name)[:limit], given)
 
     async def work(session: Session, reporter: Reporter) -> list[str]:
         async with returning_to_settings(session) if keep else nullcontext():
@@ -51,10 +46,11 @@ def command(file: Path, against: tuple[str, ...], limit: int | None, keep: bool,
         return reporter.notices
 
     notices = with_engine(settings, keep, work)
-    for notice in (of_the_result := comparison.notices + compare_report.notices_of_replies(comparison)):
+    result_notices = comparison.notices + compare_report.notices_of_replies(comparison)
+    for notice in result_notices:
         output.note(notice)
     if as_json:
-        output.print_json(compare_report.as_json(comparison) | {"notices": notices + of_the_result})
+        output.print_json(compare_report.as_json(comparison) | {"notices": notices + result_notices})
     else:
         compare_report.print_differences(comparison)
     if all(pair.problem for pair in comparison.pairs) and (problem := comparison.pairs[0].problem):

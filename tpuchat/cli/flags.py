@@ -34,6 +34,7 @@ DECODING = ("drafting", "beams", "watermark")
 TEMPLATING = ("thinking", "template_args", "chat_template")
 OTHER = ("system", "raw", "logprobs", "theme", "keep_warm_minutes")
 FILE = click.Path(path_type=Path)
+model_flag = click.option("-m", "--model", help="A Hub id or a folder")
 keep_flag = click.option("--keep", is_flag=True, help="Leave the engine running for the next command")
 _METAVARS = {"tokenizer": "MODEL", "chat_template": "FILE"}
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from tpuchat import logs, paths
+from tpuchat import logs, paths, plot
 from tpuchat.errors import JSON_ERRORS_VARIABLE
 from tpuchat.protocol.records import Problem
 from tpuchat.text import visible
@@ -19,7 +19,7 @@ from tpuchat.text import visible
 if TYPE_CHECKING:
     from tpuchat.doctor.findings import Finding
 
-_WIDEST_PARAGRAPH = 100
+_WIDEST_PARAGRAPH, _WIDEST_PLOT = 100, 72
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON")
 
 
@@ -53,6 +53,12 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_plot(title: str, xs: Sequence[int], ys: Sequence[float | None], height: int) -> None:
+    report(title + (", on a logarithmic scale:" if plot.is_logarithmic(ys) else ":"))
+    for line in plot.plot(xs, ys, min(shutil.get_terminal_size().columns, _WIDEST_PLOT), height):
+        report(line.rstrip())
 
 
 def print_findings(findings: Iterable["Finding"]) -> None:

@@ -19,7 +19,7 @@ _Found = TypeVar("_Found")
 def prompt_and_model(command: _Command) -> _Command:
     command = flags.for_settings(*flags.ENGINE, *flags.SLICE, *flags.TEMPLATING, "system", "raw")(command)
     command = flags.keep_flag(output.json_flag(command))
-    command = click.option("-m", "--model", help="A Hub id or a folder")(command)
+    command = flags.model_flag(command)
     return click.argument("prompt", required=False)(command)
 
 

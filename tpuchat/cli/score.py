@@ -1,6 +1,5 @@
 """`tpuchat score` measures a model's loss on a text or a dataset."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ from tpuchat.cli import arguments, flags, output, score_report
 from tpuchat.cli.running import Reporter, with_engine
 from tpuchat.config import datasets
 from tpuchat.errors import Failure
-from tpuchat.files import read_stream
 from tpuchat.session.scores import Checkpoint, Score, best_of
 from tpuchat.session.scoring import Progress, Scoring, checkpoints_of
 from tpuchat.session.session import Session
@@ -51,11 +49,8 @@ def command(
     tokens count.
     """
     settings, other, windowing = flags.to_settings(options), parse_side(against), Windowing(window, stride)
-    if file == Path("-"):
-        piped = read_stream(sys.stdin.buffer, "The piped input", datasets.MAX_FILE_BYTES)
-        documents = datasets.parse_documents(piped, "the piped input")[:limit]
-    else:
-        documents = datasets.read_documents(file)[:limit]
+    source, name = arguments.read_file_or_stdin(file, datasets.MAX_FILE_BYTES)
+    documents = datasets.parse_documents(source, name)[:limit]
     windowing.check()
 
     async def work(session: Session, reporter: Reporter) -> tuple[Score | list[Checkpoint], list[str]]:

@@ -1,9 +1,7 @@
 """What `tpuchat score` prints."""
 
 import math
-import shutil
 
-from tpuchat import plot
 from tpuchat.catalog.runs import FINAL
 from tpuchat.cli import output
 from tpuchat.session import score_wording as wording
@@ -12,7 +10,7 @@ from tpuchat.text import quoted_token, without_file_name
 
 _LISTED, _LISTED_IN_JSON = 5, 20
 _CHARACTERS_BEFORE = 28
-_PLOT_WIDTH, _PLOT_HEIGHT = 72, 11
+_PLOT_HEIGHT = 11
 
 
 def notices_of(result: Score | list[Checkpoint]) -> list[str]:
@@ -45,9 +43,8 @@ def print_run(checkpoints: list[Checkpoint]) -> None:
     output.print_table(wording.run_table(checkpoints))
     steps, losses = zip(*wording.plotted_steps(checkpoints), strict=True)
     if len(steps) > 1:
-        _paragraph("Loss against step" + (", on a logarithmic scale:" if plot.is_logarithmic(losses) else ":"))
-        width = min(shutil.get_terminal_size().columns, _PLOT_WIDTH)
-        output.report("\n".join(line.rstrip() for line in plot.plot(steps, losses, width, _PLOT_HEIGHT)))
+        output.report()
+        output.print_plot("Loss against step", steps, losses, _PLOT_HEIGHT)
     verdict = f"The best is {best.name}, with a loss of {best.score.loss:.4f}."
     if against := best.score.against:
         verdict += f" {against.score.label} has {against.score.loss:.4f}."
