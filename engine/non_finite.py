@@ -4,19 +4,17 @@ from typing import Any
 
 from tpuchat.engine.distributed.control_group import ControlGroup
 from tpuchat.engine.shards import local
-from tpuchat.errors import Failure
-
-_WHERE = "/activations in the app, or `tpuchat activations`, finds the first module that gives a NaN."
+from tpuchat.errors import SEE_ACTIVATIONS, Failure
 
 
 class NonFiniteOutput(Failure):
     def __init__(self, weight: str | None = None) -> None:
         if weight:
             cause = f"The model's output is not a number, because its weight {weight} holds NaN or infinity."
-            fix = f"Load a checkpoint from before training diverged. `tpuchat check` lists such weights. {_WHERE}"
-            super().__init__(cause, fix)
+            fix = "Load a checkpoint from before training diverged. `tpuchat check` lists such weights."
+            super().__init__(cause, f"{fix} {SEE_ACTIVATIONS}")
         else:
-            fix = f"{_WHERE} If it is an overflow, try --dtype float32. /restart empties the cache."
+            fix = f"{SEE_ACTIVATIONS} If it is an overflow, try --dtype float32. /restart empties the cache."
             super().__init__("The model's output is not a number (NaN or infinity).", fix)
 
 

@@ -7,6 +7,7 @@ from textual.content import Content
 from textual.geometry import Region
 from textual.message import Message as Event
 
+from tpuchat.errors import SEE_ACTIVATIONS
 from tpuchat.protocol.records import Reply
 from tpuchat.session.session import Session
 from tpuchat.store.history import Message
@@ -170,8 +171,8 @@ class MessageView(Lines):
 
 
 def has_link(text: str) -> bool:
-    """Return whether a note with this text gets a line to click, as one whose fix is to see the activations does."""
-    return "/activations in the app" in text
+    """Return whether a note with this text gets a link to the Activations screen."""
+    return SEE_ACTIVATIONS in text
 
 
 def _link_in(text: str) -> list[Content]:
