@@ -9,7 +9,7 @@ from tpuchat import plot
 from tpuchat.cli import output, probing
 from tpuchat.protocol.queries import Activations
 from tpuchat.session import probes
-from tpuchat.session.score_wording import describe_non_finite
+from tpuchat.session.wording import describe_non_finite
 from tpuchat.text import quoted_token
 
 _PLOT_HEIGHT = 9

@@ -1,9 +1,8 @@
-"""Scores and activations in words and tables, which the commands and the app share."""
+"""Scores in words and tables, which the commands and the app share."""
 
 from collections.abc import Sequence
 
 from tpuchat.plot import number
-from tpuchat.protocol.queries import Activations
 from tpuchat.session.scores import KL_TOP_TOKENS, Checkpoint, Score
 from tpuchat.text import plural
 
@@ -63,15 +62,6 @@ def describe_kl_method(reference: str) -> str:
         f"KL is taken from {reference}, over its top {KL_TOP_TOKENS} tokens with the rest as one, "
         "so it is a lower bound."
     )
-
-
-def describe_non_finite(activations: Activations) -> str:
-    if not (found := activations.first_non_finite):
-        return "Every layer's output and the logits are finite for this prompt."
-    start = f"The first module that gives {'a NaN' if found.kind == 'NaN' else 'an infinity'} is {found.module}."
-    if found.weight:
-        return f"{start} Its weight {found.weight} holds NaN or infinity, so load an earlier checkpoint."
-    return f"{start} Its weights are finite, so a value has probably overflowed. Try the dtype bfloat16 or float32."
 
 
 def _figures(score: Score) -> Row:

@@ -1,8 +1,8 @@
-"""Describes models, hardware, compiles and watermark results in words, for both the app and the CLI."""
+"""Describes models, hardware, compiles, NaNs and watermark results in words, for both the app and the CLI."""
 
 from tpuchat import text
 from tpuchat.protocol.description import AdapterDescription, Description, LocalModel
-from tpuchat.protocol.queries import Detection
+from tpuchat.protocol.queries import Activations, Detection
 from tpuchat.protocol.records import Compile, Hardware
 
 
@@ -53,6 +53,15 @@ def describe_adapter(adapter: AdapterDescription, base_parameters: int) -> list[
 def adapter_tensors(adapter: AdapterDescription) -> list[tuple[str, str, str, str]]:
     """Return the name, shape, dtype and count of each of an adapter's tensors, with all layers in one row."""
     return [(row.label, text.shape(row.shape or []), row.dtype, f"×{row.repeats}") for row in adapter.modules]
+
+
+def describe_non_finite(activations: Activations) -> str:
+    if not (found := activations.first_non_finite):
+        return "Every layer's output and the logits are finite for this prompt."
+    start = f"The first module that gives {'a NaN' if found.kind == 'NaN' else 'an infinity'} is {found.module}."
+    if found.weight:
+        return f"{start} Its weight {found.weight} holds NaN or infinity, so load an earlier checkpoint."
+    return f"{start} Its weights are finite, so a value has probably overflowed. Try the dtype bfloat16 or float32."
 
 
 def describe_fit(model: LocalModel) -> str:

@@ -8,7 +8,7 @@ from tpuchat.plot import number
 from tpuchat.protocol.queries import ExplainPrompt, LayerActivation, Piece
 from tpuchat.protocol.records import Turn
 from tpuchat.session import probes
-from tpuchat.session.score_wording import describe_non_finite
+from tpuchat.session.wording import describe_non_finite
 from tpuchat.text import one_line, plural
 from tpuchat.tui import commands
 from tpuchat.tui.paint import plain
