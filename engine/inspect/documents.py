@@ -4,7 +4,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from tpuchat.engine.inspect.tokens import Speller
+from tpuchat.engine.inspect.tokens import TokenDecoder
 from tpuchat.engine.text import reply_format, template_settings, workarounds
 from tpuchat.engine.text.chat_template import PromptBuilder, common_prefix_len
 from tpuchat.engine.text.jinja_template import ChatTemplate
@@ -23,7 +23,7 @@ class Encoder:
 
     def __init__(self, query: Encode, vocabulary: Vocabulary, context: int) -> None:
         self._query, self._vocabulary, self._context = query, vocabulary, context
-        self._speller = Speller(vocabulary)
+        self._decoder = TokenDecoder(vocabulary)
 
     def encode(self, document: Document) -> Encoded:
         if isinstance(document.content, str):
@@ -91,11 +91,11 @@ class Encoder:
 
     def _size_of(self, ids: list[int]) -> int:
         """Special tokens stand for no text."""
-        return sum(len(self._speller.bytes_of(id)) for id in ids if id not in self._vocabulary.special_ids)
+        return sum(len(self._decoder.bytes_of(id)) for id in ids if id not in self._vocabulary.special_ids)
 
     def _encoded(self, ids: list[int], scored: list[int], size: int, notices: list[str]) -> Encoded:
         starts_with_bos = ids[:1] == [self._vocabulary.tokenizer.bos_token_id] and self._adds_bos
-        return Encoded(ids, self._speller.texts_of(ids), scored, size, starts_with_bos, notices)
+        return Encoded(ids, self._decoder.texts_of(ids), scored, size, starts_with_bos, notices)
 
     @cached_property
     def _adds_bos(self) -> bool:

@@ -10,7 +10,7 @@ from tpuchat.protocol.queries import Piece
 from tpuchat.protocol.records import Turn
 
 
-class Speller:
+class TokenDecoder:
     """Gives the bytes and the text of each token of long texts, by looking up each id only once."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:

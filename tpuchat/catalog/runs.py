@@ -15,13 +15,13 @@ FINAL = "final"  # The name of a model that was saved at the top of the run's fo
 _STEP = re.compile(r"(?:checkpoint|ckpt|step|iter|epoch)[-_=]?(\d+)$|^(\d+)$")
 
 
-class Saved(NamedTuple):
+class SavedCheckpoint(NamedTuple):
     name: str
     model: str  # What to load it by.
     step: int | None
 
 
-def checkpoints_of_run(model: str) -> list[Saved]:
+def checkpoints_of_run(model: str) -> list[SavedCheckpoint]:
     """List a local or a bucket's folder by step, with the model at its top last. Anything else is no run."""
     if gcs.is_url(model) and not model.endswith(".gguf"):
         source = locate_files(model, with_code=False, is_enough=lambda copy: copy.is_whole)
@@ -29,12 +29,16 @@ def checkpoints_of_run(model: str) -> list[Saved]:
         source = Source(model, Path(model))
     else:
         return []
-    inside = [Saved(name, f"{model}/{name}", _step(source, name)) for name in contents.checkpoints_in(source)]
+    inside = [SavedCheckpoint(name, f"{model}/{name}", _step(source, name)) for name in contents.checkpoints_in(source)]
     if not (source.is_adapter or weight_files.of_model(source)):
         return inside
     # Beside a model, a folder with no step is more likely its export for another runtime.
     inside = [one for one in inside if one.step is not None]
-    return [*inside, Saved(FINAL, model, next(_recorded_step(source, "trainer_state.json"), None))] if inside else []
+    return (
+        [*inside, SavedCheckpoint(FINAL, model, next(_recorded_step(source, "trainer_state.json"), None))]
+        if inside
+        else []
+    )
 
 
 def _step(source: Source, folder: str) -> int | None:

@@ -6,9 +6,9 @@ import click
 from msgspec.structs import asdict
 
 from tpuchat import plot
-from tpuchat.cli import output, probing
+from tpuchat.cli import one_prompt, output
 from tpuchat.protocol.queries import Activations
-from tpuchat.session import probes
+from tpuchat.session import internals
 from tpuchat.session.wording import describe_non_finite
 from tpuchat.text import quoted_token
 
@@ -16,10 +16,10 @@ _PLOT_HEIGHT = 9
 
 
 @click.command("activations")
-@probing.prompt_and_model
+@one_prompt.prompt_and_model
 def command(prompt: str | None, keep: bool, as_json: bool, **options: Any) -> int:
     """Plot each layer's output, and find the first NaN. Exits with 1 if there is one."""
-    encoded, found, notices = probing.probe(prompt, options, keep, probes.activations)
+    encoded, found, notices = one_prompt.measure_prompt(prompt, options, keep, internals.activations)
     if as_json:
         output.print_json(asdict(found) | {"token_ids": encoded.ids, "tokens": encoded.texts, "notices": notices})
     else:

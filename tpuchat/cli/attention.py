@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
-from tpuchat.cli import output, probing
+from tpuchat.cli import one_prompt, output
 from tpuchat.errors import BadInput
 from tpuchat.protocol.queries import Attention
-from tpuchat.session import probes
+from tpuchat.session import internals
 from tpuchat.session.session import Session
 from tpuchat.text import quoted_token
 
@@ -19,7 +19,7 @@ _BAR_CELLS = 30
 @click.option("--token", type=int, default=-1, metavar="N", help="The token's position, from 0 (default: -1, the last)")
 @click.option("--layer", type=click.IntRange(0, 2**31), metavar="N", help="One layer (default: the mean of all)")
 @click.option("--head", type=click.IntRange(0, 2**31), metavar="N", help="One head (default: the mean of all)")
-@probing.prompt_and_model
+@one_prompt.prompt_and_model
 def command(
     prompt: str | None, token: int, layer: int | None, head: int | None, keep: bool, as_json: bool, **options: Any
 ) -> None:
@@ -28,9 +28,9 @@ def command(
     async def measure(session: Session, ids: list[int]) -> Attention:
         if not -len(ids) <= token < len(ids):
             raise BadInput(f"The prompt has no token {token}.", f"Give a position from 0 to {len(ids) - 1}.")
-        return await probes.attention(session, ids[: token % len(ids) + 1], layer, head)
+        return await internals.attention(session, ids[: token % len(ids) + 1], layer, head)
 
-    encoded, found, notices = probing.probe(prompt, options, keep, measure)
+    encoded, found, notices = one_prompt.measure_prompt(prompt, options, keep, measure)
     weights, position = found.weights, len(found.weights) - 1
     if as_json:
         fields = {"token": position, "layer": layer, "head": head, "layers": found.layers, "heads": found.heads}

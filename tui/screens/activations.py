@@ -7,7 +7,7 @@ from textual.widgets import Static
 from tpuchat.plot import number
 from tpuchat.protocol.queries import ExplainPrompt, LayerActivation, Piece
 from tpuchat.protocol.records import Turn
-from tpuchat.session import probes
+from tpuchat.session import internals
 from tpuchat.session.wording import describe_non_finite
 from tpuchat.text import one_line, plural
 from tpuchat.tui import commands
@@ -71,7 +71,7 @@ class ActivationsScreen(Page):
         self.show_status("Running the model…")
         subject, ids, texts = await self._unfinished_reply() or await self._prompt()
         self.set_heading_detail(f"{subject} · {plural(len(ids), 'token')}")
-        found = await probes.activations(self.session, ids)
+        found = await internals.activations(self.session, ids)
         self.show_status()
         mark, style = ("✗", "$text-error") if found.first_non_finite else ("✓", "$text-success")
         self._verdict.update(plain(f"{mark} {describe_non_finite(found)}", style))
@@ -98,12 +98,12 @@ class ActivationsScreen(Page):
         asked = [index for index, turn in enumerate(turns) if turn.role == "user"]
         if self.argument or not (self._draft or asked):
             text = self.argument or _DEFAULT_PROMPT
-            subject, turns = f"“{one_line(text, _QUOTED_CHARACTERS)}”", probes.as_first_message(self.session, text)
+            subject, turns = f"“{one_line(text, _QUOTED_CHARACTERS)}”", internals.as_first_message(self.session, text)
         elif self._draft:
             subject, turns = "This chat with your unsent message", [*turns, Turn("user", self._draft)]
         else:
             subject, turns = "This chat's prompt", turns[: asked[-1] + 1]
-        encoded = await probes.encode_prompt(self.session, turns)
+        encoded = await internals.encode_prompt(self.session, turns)
         for notice in encoded.notices:
             self.notify(notice)
         return subject, encoded.ids, encoded.texts

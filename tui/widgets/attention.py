@@ -14,7 +14,7 @@ from textual.widgets import Static
 from tpuchat import logs
 from tpuchat.protocol.queries import Attention, ExplainPrompt, Piece
 from tpuchat.protocol.records import Problem
-from tpuchat.session import probes
+from tpuchat.session import internals
 from tpuchat.session.follower import Follower
 from tpuchat.store.history import Message
 from tpuchat.tui.paint import MUTED, bar, plain
@@ -152,7 +152,7 @@ class AttentionView(TokenView, can_focus=True):
     async def _ask(self, place: _Place) -> Attention:
         session = self._page.session
         session.tree.reply_from_current_model(self._message, same_adapter=True)  # The model may have changed since.
-        return await probes.attention(session, self._ids[: place.position], place.layer, place.head)
+        return await internals.attention(session, self._ids[: place.position], place.layer, place.head)
 
     def _follow(self) -> None:
         if self._ids:

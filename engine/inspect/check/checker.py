@@ -16,7 +16,7 @@ from tpuchat.catalog.source import Source
 from tpuchat.doctor.findings import Finding, has_error
 from tpuchat.engine.inspect import stored_tensors
 from tpuchat.engine.inspect.check import files, generation, keys, roles, template, tokens, training, values
-from tpuchat.engine.inspect.check.measure import Measures, measure
+from tpuchat.engine.inspect.check.measure import ValueStats, measure
 from tpuchat.engine.inspect.check.reporting import error_of
 from tpuchat.engine.loading import adapter_weights, adapters, hf_config
 from tpuchat.engine.loading.tokenizer import load_tokenizer
@@ -35,7 +35,7 @@ class Checker:
     def __init__(self, options: EngineOptions, download: bool, on_progress: OnProgress) -> None:
         """Without `download`, weights that are not on this host are left unread."""
         self._options, self._download, self._on_progress = options, download, on_progress
-        self._bases: dict[str, list[Measures]] = {}
+        self._bases: dict[str, list[ValueStats]] = {}
         self._found: list[Finding] = []
 
     def check(self, given: Source) -> list[Finding]:
@@ -63,11 +63,13 @@ class Checker:
         config = None
         with self._reporting("config"):
             config = hf_config.read_config(source, self._options.trust_remote_code)
-        of_adapter = self._check_weights(adapter) if adapter else []
-        of_model = self._check_weights(source, adapter, is_tied=config is not None and _is_tied(config))
-        if config is not None and of_adapter is not None:
+        adapter_stats = self._check_weights(adapter) if adapter else []
+        model_stats = self._check_weights(source, adapter, is_tied=config is not None and _is_tied(config))
+        if config is not None and adapter_stats is not None:
             with self._reporting("config"):
-                self._check_against_config(ModelFiles(self._options, source, adapter, config), of_model, of_adapter)
+                self._check_against_config(
+                    ModelFiles(self._options, source, adapter, config), model_stats, adapter_stats
+                )
 
     @contextmanager
     def _reporting(self, subject: str) -> Iterator[None]:
@@ -79,7 +81,7 @@ class Checker:
 
     def _check_weights(
         self, source: Source, adapter: Source | None = None, is_tied: bool = False
-    ) -> list[Measures] | None:
+    ) -> list[ValueStats] | None:
         """Check the files and values of an adapter, or of a model that may be the base of `adapter`.
 
         Return None if its weight files are not sound.
@@ -115,7 +117,7 @@ class Checker:
         report(*values.check(measured, is_tied))
         return measured
 
-    def _measure(self, source: Source) -> list[Measures]:
+    def _measure(self, source: Source) -> list[ValueStats]:
         if source.gguf:
             from tpuchat.engine.inspect.check import gguf_tensors  # It needs an optional package.
 
@@ -132,14 +134,14 @@ class Checker:
         return [measure(one, bool(roles.EMBEDDING.search(one.name)), advance) for one in stored if one.elements]
 
     def _check_against_config(
-        self, model: ModelFiles, of_model: list[Measures] | None, of_adapter: list[Measures]
+        self, model: ModelFiles, model_stats: list[ValueStats] | None, adapter_stats: list[ValueStats]
     ) -> None:
         source, adapter, trusted = model.source, model.adapter, model.options.trust_remote_code
         self._on_progress("Checking its keys and its tokenizer", 0, 0)
         with_tower = adapter is not None and adapters.needs_vision_tower(adapter)
         skeleton = hf_config.skeleton(copy.deepcopy(model.config), source.name, torch.float32, trusted, with_tower)
         rows = skeleton.get_input_embeddings().weight.shape[0]
-        if of_model is not None and (source.has_headers or source.is_whole):
+        if model_stats is not None and (source.has_headers or source.is_whole):
             self._found += keys.check(model, with_tower)
         if adapter:
             with self._reporting("adapter"):
@@ -155,7 +157,7 @@ class Checker:
                 fix = "transformers itself would not find them. Call the tokenizer's save_pretrained on this folder."
                 self._found.append(Finding("warning", "tokenizer", message, fix))
             vocabulary = Vocabulary(tokenizer, generation.eos_ids(source, model.config))
-            stored_rows = (one.row_peaks for one in (*of_adapter, *(of_model or ())) if one.row_peaks is not None)
+            stored_rows = (one.row_peaks for one in (*adapter_stats, *(model_stats or ())) if one.row_peaks is not None)
             markers, text_config = template.markers(vocabulary), model.config.get_text_config()
             self._found += tokens.check(tokenizer, rows, text_config, markers, next(stored_rows, None))
             self._found += template.check(vocabulary)

@@ -27,7 +27,7 @@ def check(source: Source, adapter: Source | None) -> list[Finding]:
     names = source.weight_files()
     total = size(sum(map(source.size, names)))
     if_none = f"{plural(len(names), 'weight file')} of {total}, with none missing or left over."
-    return collect("files", () if source.gguf else _disorder(source, adapter), if_none)
+    return collect("files", () if source.gguf else _faults(source, adapter), if_none)
 
 
 def _damage(source: Source) -> Iterator[Finding]:
@@ -45,7 +45,7 @@ def _damage(source: Source) -> Iterator[Finding]:
             yield error_of("files", failure)
 
 
-def _disorder(source: Source, adapter: Source | None) -> Iterator[Finding]:
+def _faults(source: Source, adapter: Source | None) -> Iterator[Finding]:
     used, files = source.weight_files(), source.files()
     applied = adapter.weight_files() if adapter and adapter.name == source.name else []
     has_idle_adapter = source.has(ADAPTER_CONFIG) and not (source.is_adapter or applied)

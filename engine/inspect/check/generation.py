@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from tpuchat.catalog.source import Source
 from tpuchat.doctor.findings import Finding
 from tpuchat.engine.inspect.check.reporting import collect
-from tpuchat.engine.inspect.check.tokens import spelled
+from tpuchat.engine.inspect.check.tokens import describe_token
 from tpuchat.engine.loading import generation_defaults
 from tpuchat.errors import BadInput, Failure, summarize
 
@@ -30,7 +30,7 @@ def eos_ids(source: Source, config: Any) -> frozenset[int]:
 def check(source: Source, config: Any, tokenizer: Any | None, rows: int) -> list[Finding]:
     """`rows` is the size of the embedding."""
     name = FILE if source.has(FILE) else "config.json"
-    stops = [spelled(tokenizer, id) if tokenizer else f"id {id}" for id in sorted(eos_ids(source, config))]
+    stops = [describe_token(tokenizer, id) if tokenizer else f"id {id}" for id in sorted(eos_ids(source, config))]
     ending = f"A reply ends at {' or '.join(stops)}." if stops else "There is no EOS, so only a limit ends a reply."
     return collect("generation", _faults(source, config, tokenizer, rows, name), f"{name} is consistent. {ending}")
 
@@ -85,7 +85,7 @@ def _eos_disagreements(settings: dict[str, Any], config: Any, tokenizer: Any | N
     stops = set(_ids(settings.get("eos_token_id")))
     in_config = set(_ids(getattr(config.get_text_config(), "eos_token_id", None)))
     if tokenizer and (own := tokenizer.eos_token_id) is not None and own not in stops:
-        whose, ignored = f"The tokenizer's EOS, {spelled(tokenizer, own)},", {own}
+        whose, ignored = f"The tokenizer's EOS, {describe_token(tokenizer, own)},", {own}
     elif in_config and in_config.isdisjoint(stops):
         whose, ignored = f"The EOS of config.json, id {min(in_config)},", in_config
     else:

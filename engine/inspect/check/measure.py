@@ -15,7 +15,7 @@ _E8M0_NAN = 255  # MXFP4 stores each scale as a bare exponent in a byte.
 
 
 @dataclass(frozen=True)
-class Measures:
+class ValueStats:
     """What is known of a tensor's values. Apart from the two counts, NaNs and infinities are taken as zero."""
 
     name: str
@@ -47,7 +47,7 @@ class Measures:
         return bool(roles.NORM.search(self.name)) and not self.is_matrix
 
 
-def measure(tensor: StoredTensor, keep_rows: bool, on_elements: Callable[[int], None]) -> Measures:
+def measure(tensor: StoredTensor, keep_rows: bool, on_elements: Callable[[int], None]) -> ValueStats:
     """`on_elements` is told how many more elements have been read. The tensor must not be empty."""
     nans = infinities = start = 0
     low, high, squares = math.inf, -math.inf, 0.0
@@ -73,7 +73,7 @@ def measure(tensor: StoredTensor, keep_rows: bool, on_elements: Callable[[int], 
         start += len(chunk)
         on_elements(len(chunk))
     sample = sample[sample > 0]
-    return Measures(
+    return ValueStats(
         name=tensor.name,
         shape=tensor.shape,
         dtype=tensor.dtype,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from tpuchat.engine.inspect.check import roles
-from tpuchat.engine.inspect.check.measure import Measures
+from tpuchat.engine.inspect.check.measure import ValueStats
 from tpuchat.engine.sharding.model_spec import wildcard
 
 # In SmolLM2 and distilgpt2, a matrix's RMS is at most 2 times above its peers' and 4 times below, a norm's at most 4
@@ -22,7 +22,7 @@ FLOAT16_MAX = 65504
 _NOT_A_PLAIN_MATRIX = re.compile(r"lora_|norm|conv")
 
 
-def describe(weights: list[Measures]) -> Iterator[str]:
+def describe(weights: list[ValueStats]) -> Iterator[str]:
     """Yield a phrase for each outlying tensor."""
     by_pattern = defaultdict(list)
     for one in weights:
@@ -45,20 +45,20 @@ def describe(weights: list[Measures]) -> Iterator[str]:
                 yield f"{one.name} {how}"
 
 
-def _is_plain_matrix(one: Measures) -> bool:
+def _is_plain_matrix(one: ValueStats) -> bool:
     """Whether this is a linear layer's or an embedding's own weight, all of which have values of a similar size."""
     is_unquantized_weight = one.name.endswith((".weight", "_proj")) and one.dtype.itemsize > 1
     return one.is_matrix and is_unquantized_weight and not _NOT_A_PLAIN_MATRIX.search(one.name)
 
 
-def _spike(one: Measures) -> str:
+def _spike(one: ValueStats) -> str:
     is_judged = one.is_matrix and one.dtype.itemsize > 1 and not roles.SCALE.search(one.name)
     if is_judged and 0 < _SPIKE * one.typical < one.peak:
         return f"has a value of {one.peak:.3g}, where most are under {one.typical:.2g}"
     return ""
 
 
-def _unlike_peers(one: Measures, ratio: float) -> str:
+def _unlike_peers(one: ValueStats, ratio: float) -> str:
     if one.is_matrix:
         is_outlying = not 1 / _SMALLER_THAN_PEERS < ratio < _LARGER_THAN_PEERS
     else:  # Biases differ too much between the layers of a healthy model.
@@ -66,19 +66,19 @@ def _unlike_peers(one: Measures, ratio: float) -> str:
     return f"is {_times(ratio)} than in other layers (RMS {one.rms:.3g})" if is_outlying else ""
 
 
-def _unlike_its_twin(one: Measures, twin: Measures, to_overall: float | None) -> str:
+def _unlike_its_twin(one: ValueStats, twin: ValueStats, to_overall: float | None) -> str:
     """Of just two peers, blame the one that is also unlike the other matrices. With no such guide, blame the larger."""
     is_to_blame = one.rms > twin.rms if to_overall is None else not 1 / _TIE_BREAK < to_overall < _TIE_BREAK
     return _unlike_peers(one, one.rms / twin.rms) if is_to_blame else ""
 
 
-def _unlike_all_matrices(one: Measures, ratio: float | None) -> str:
+def _unlike_all_matrices(one: ValueStats, ratio: float | None) -> str:
     if ratio is None or 1 / _UNLIKE_ALL_MATRICES < ratio < _UNLIKE_ALL_MATRICES:
         return ""
     return f"is {_times(ratio)} than the other matrices (RMS {one.rms:.3g})"
 
 
-def _too_large(one: Measures) -> str:
+def _too_large(one: ValueStats) -> str:
     overflows = one.peak > FLOAT16_MAX and not roles.SCALE.search(one.name)
     return f"has values up to {one.peak:.3g}" if overflows or (one.is_norm and one.rms > _LARGEST_NORM_RMS) else ""
 

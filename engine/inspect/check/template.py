@@ -6,7 +6,7 @@ from typing import Any
 
 from tpuchat.doctor.findings import Finding
 from tpuchat.engine.inspect.check.reporting import collect
-from tpuchat.engine.inspect.check.tokens import spelled
+from tpuchat.engine.inspect.check.tokens import describe_token
 from tpuchat.engine.text import reply_format, workarounds
 from tpuchat.engine.text.jinja_template import ANSWER, QUESTION, ChatTemplate
 from tpuchat.engine.text.template_settings import own_template
@@ -74,7 +74,9 @@ def _end_of_turn(vocabulary: Vocabulary, template: ChatTemplate) -> Iterator[Fin
         message = f"It ends a turn with {marker[1]}, which is not an EOS, nor even a token of this tokenizer."
         fix = "Use the template that goes with this tokenizer, or add the token and make it an EOS."
     elif (end_id := reply_format.of_template(template, vocabulary).end_of_turn_id) is not None:
-        message = f"It ends a turn with {spelled(tokenizer, end_id)}, which is not an EOS, so generate() writes on."
+        message = (
+            f"It ends a turn with {describe_token(tokenizer, end_id)}, which is not an EOS, so generate() writes on."
+        )
         fix = f"Set eos_token_id to {sorted({*eos_ids, end_id})} in generation_config.json."
     elif lacks_eos:
         message = "It ends a turn with no EOS, so a model that is trained with it does not learn to stop."

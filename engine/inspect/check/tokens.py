@@ -24,7 +24,7 @@ def check(tokenizer: Any, rows: int, config: Any, used_ids: set[int], row_peaks:
     return collect("tokenizer", faults, f"{len(tokenizer):,} tokens, for an embedding of {rows:,} rows.")
 
 
-def spelled(tokenizer: Any, token_id: int) -> str:
+def describe_token(tokenizer: Any, token_id: int) -> str:
     """Return a token as messages name it, with its id."""
     token = tokenizer.convert_ids_to_tokens(token_id) if 0 <= token_id < len(tokenizer) else None
     return f"{token} (id {token_id})" if token else f"id {token_id}"
@@ -49,13 +49,16 @@ def _bos_faults(tokenizer: Any, config: Any) -> Iterator[Finding]:
         message = f"A double BOS: the tokenizer by itself begins every text with {tokenizer.bos_token} twice."
         yield Finding("error", "tokenizer", message, "Remove one from the post_processor in tokenizer.json.")
     if own is not None and isinstance(declared, int) and own != declared:
-        message = f"Its BOS is {spelled(tokenizer, own)}, but that of config.json is {spelled(tokenizer, declared)}."
+        in_tokenizer, in_config = describe_token(tokenizer, own), describe_token(tokenizer, declared)
+        message = f"Its BOS is {in_tokenizer}, but that of config.json is {in_config}."
         yield Finding("warning", "tokenizer", message, f"If it is the right tokenizer, set bos_token_id to {own}.")
 
 
 def _untrained(tokenizer: Any, used_ids: set[int], row_peaks: Tensor) -> Iterator[Finding]:
     floor = _UNTRAINED_ROW * float(row_peaks.median())
-    if dead := [spelled(tokenizer, id) for id in sorted(used_ids) if id < len(row_peaks) and row_peaks[id] < floor]:
+    if dead := [
+        describe_token(tokenizer, id) for id in sorted(used_ids) if id < len(row_peaks) and row_peaks[id] < floor
+    ]:
         message = f"The embedding is zero, or nearly, for tokens that the chat template writes: {listing(dead)}."
         fix = "Train the embedding and the output layer too (modules_to_save in LoRA), or use tokens that it knows."
         yield Finding("warning", "tokenizer", message, fix)

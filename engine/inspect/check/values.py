@@ -7,7 +7,7 @@ import torch
 
 from tpuchat.doctor.findings import Finding
 from tpuchat.engine.inspect.check import outliers, roles
-from tpuchat.engine.inspect.check.measure import Measures
+from tpuchat.engine.inspect.check.measure import ValueStats
 from tpuchat.engine.inspect.check.reporting import collect
 from tpuchat.text import count, listing, plural
 
@@ -15,14 +15,14 @@ _DEAD_ROW_SHARE = 0.25  # An embedding's padding rows are fewer than this.
 _GO_BACK = "Go back to an earlier checkpoint, and train on with a lower learning rate or with gradient clipping."
 
 
-def check(measured: list[Measures], is_tied: bool) -> list[Finding]:
+def check(measured: list[ValueStats], is_tied: bool) -> list[Finding]:
     """`is_tied` says that the config ties the output layer to the embedding."""
     elements = sum(one.elements for one in measured)
     if_none = f"{count(elements)} in {plural(len(measured), 'tensor')}, with none NaN, infinite, dead or outlying."
     return collect("values", _faults(measured, is_tied), if_none)
 
 
-def _faults(measured: list[Measures], is_tied: bool) -> Iterator[Finding]:
+def _faults(measured: list[ValueStats], is_tied: bool) -> Iterator[Finding]:
     if nans := [f"{one.name} ({one.nans:,} of {one.elements:,})" for one in measured if one.nans]:
         yield Finding("error", "values", f"NaN in {plural(len(nans), 'tensor')}: {listing(nans)}.", _GO_BACK)
     learned = [one for one in measured if not roles.NOT_LEARNED.search(one.name)]
@@ -40,7 +40,7 @@ def _faults(measured: list[Measures], is_tied: bool) -> Iterator[Finding]:
         yield from _untied(weights)
 
 
-def _dead(weights: list[Measures]) -> Iterator[Finding]:
+def _dead(weights: list[ValueStats]) -> Iterator[Finding]:
     matrices = [one for one in weights if one.is_matrix and not _may_be_constant(one)]
     ups = [one for one in matrices if roles.LORA_UP.search(one.name)]
     if ups and not any(one.peak for one in ups):
@@ -59,29 +59,29 @@ def _dead(weights: list[Measures]) -> Iterator[Finding]:
         yield Finding("warning", "values", f"Dead rows or experts, which are all zeros, in {listing(partly)}.", fix)
 
 
-def _may_be_constant(one: Measures) -> bool:
+def _may_be_constant(one: ValueStats) -> bool:
     is_usable_scale = bool(one.peak and roles.SCALE.search(one.name))
     is_table = one.dtype in (torch.int64, torch.bool) or bool(roles.QUANTIZER_TABLE.search(one.name))
     return is_usable_scale or is_table or bool(roles.BIAS.search(one.name) or roles.NORM.search(one.name))
 
 
-def _dead_norms(weights: list[Measures]) -> list[Measures]:
+def _dead_norms(weights: list[ValueStats]) -> list[ValueStats]:
     """Some norms multiply by 1 + weight and start at zero, so a norm of zeros counts only if it is the exception."""
     norms = [one for one in weights if one.is_norm]
     zeros = [one for one in norms if not one.peak]
     return zeros if 2 * len(zeros) < len(norms) else []
 
 
-def _is_outer_layer(one: Measures) -> bool:
+def _is_outer_layer(one: ValueStats) -> bool:
     return bool(roles.EMBEDDING.search(one.name) or roles.OUTPUT_LAYER.search(one.name))
 
 
-def _is_partly_dead(one: Measures) -> bool:
+def _is_partly_dead(one: ValueStats) -> bool:
     is_stack_of_experts = len(one.shape) > 2 and "expert" in one.name
     return 0 < one.zero_rows < one.shape[0] and (is_stack_of_experts or one.zero_rows >= _DEAD_ROW_SHARE * one.shape[0])
 
 
-def _untied(weights: list[Measures]) -> Iterator[Finding]:
+def _untied(weights: list[ValueStats]) -> Iterator[Finding]:
     for head in (one for one in weights if roles.OUTPUT_LAYER.search(one.name)):
         embeddings = [one for one in weights if roles.EMBEDDING.search(one.name) and one.shape == head.shape]
         if embeddings and not any(math.isclose(one.rms, head.rms) for one in embeddings):

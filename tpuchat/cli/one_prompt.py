@@ -9,7 +9,7 @@ from tpuchat.cli import arguments, flags, output
 from tpuchat.cli.running import Reporter, with_engine
 from tpuchat.errors import BadInput
 from tpuchat.protocol.queries import Encoded
-from tpuchat.session import probes
+from tpuchat.session import internals
 from tpuchat.session.session import Session
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -23,7 +23,7 @@ def prompt_and_model(command: _Command) -> _Command:
     return click.argument("prompt", required=False)(command)
 
 
-def probe(
+def measure_prompt(
     prompt: str | None, options: dict[str, Any], keep: bool, measure: Callable[[Session, list[int]], Awaitable[_Found]]
 ) -> tuple[Encoded, _Found, list[str]]:
     """Load the model, and measure it on the prompt as `ask` would send it. Returns the notices last."""
@@ -33,7 +33,7 @@ def probe(
 
     async def work(session: Session, reporter: Reporter) -> tuple[Encoded, _Found, list[str]]:
         await session.controller.use(session.settings)
-        encoded = await probes.encode_prompt(session, probes.as_first_message(session, text))
+        encoded = await internals.encode_prompt(session, internals.as_first_message(session, text))
         for notice in encoded.notices:
             reporter.notice(notice)
         return encoded, await measure(session, encoded.ids), reporter.notices
