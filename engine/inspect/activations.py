@@ -17,7 +17,7 @@ from tpuchat.protocol.queries import Activations, LayerActivation, NonFinite
 _KINDS: tuple[Literal["NaN", "infinity"], ...] = ("NaN", "infinity")
 
 
-class _Sighting(NamedTuple):
+class _FirstSeen(NamedTuple):
     """Where one rank first met a value that is not finite, as numbers that the ranks can exchange."""
 
     order: float  # How many modules had been entered or left by then.
@@ -27,18 +27,17 @@ class _Sighting(NamedTuple):
 
 def measure(model: Any, ids: list[int], padded_length: int, group: ControlGroup) -> Activations:
     """Every rank calls this. The tensors are measured on the host, which compiles nothing and cannot overflow."""
-    # Any other padding might be the very token whose embedding holds a NaN.
+    # Pad with the last token, since any other might be the very one whose embedding holds a NaN.
     input_ids = torch.tensor([ids + ids[-1:] * (padded_length - len(ids))]).to(model.device)
-    last = torch.tensor([len(ids) - 1]).to(
-        model.device
-    )  # Given a count, Gemma 4 skips the other tokens in some layers.
+    # This is a position and not a count of logits, with which Gemma 4 would skip the other tokens in some layers.
+    last = torch.tensor([len(ids) - 1]).to(model.device)
     forward = partial(model, input_ids=input_ids, use_cache=False, logits_to_keep=last)
     names, blocks = {module: name for name, module in model.named_modules()}, layers_of(model)
     layers: list[LayerActivation] = []
 
     def record(block: nn.Module, _: Any, output: Any) -> None:
         if (hidden := _first_tensor(output)) is not None:
-            layers.append(_measured(len(layers), names[block], _by_token(hidden, padded_length)[: len(ids)]))
+            layers.append(_layer_stats(len(layers), names[block], _by_token(hidden, padded_length)[: len(ids)]))
 
     with ExitStack() as stack:
         for block in blocks:
@@ -47,19 +46,19 @@ def measure(model: Any, ids: list[int], padded_length: int, group: ControlGroup)
     if group.all_true(bool(logits.isfinite().all()) and all(layer.norm is not None for layer in layers)):
         return Activations(layers, None)
     # A layer with a finite output is not the cause, even if it holds an infinity on the way, as a mask does.
-    sound = {layer.name for layer in layers if layer.norm is not None}
-    skipped = {module for block in blocks if names[block] in sound for module in block.modules()}
+    finite = {layer.name for layer in layers if layer.norm is not None}
+    skipped = {module for block in blocks if names[block] in finite for module in block.modules()}
     return Activations(layers, _first_non_finite(model, forward, skipped, group))
 
 
 def layers_of(model: Any) -> list[nn.Module]:
-    """Some configs count their layers under another name. Then the largest list of modules stands for them."""
+    """Return the decoder layers. If the config's count matches no list of modules, take the largest list."""
     lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
     largest = max(lists, key=lambda one: sum(weight.numel() for weight in one.parameters()), default=nn.ModuleList())
     return list(decoder_layers(model) or largest)
 
 
-def _measured(index: int, name: str, hidden: Tensor) -> LayerActivation:
+def _layer_stats(index: int, name: str, hidden: Tensor) -> LayerActivation:
     if not hidden.isfinite().all():
         return LayerActivation(index, name, None, None, None)
     largest, position = hidden.abs().amax(-1).max(0)
@@ -78,7 +77,7 @@ def _first_non_finite(
     """Run the pass again, and look at what enters and leaves each module."""
     modules = list(model.named_modules())
     running: list[int] = []
-    first, order = _Sighting(torch.inf), 0
+    first, order = _FirstSeen(torch.inf), 0
 
     def look(value: Any, module: nn.Module, blamed: int) -> None:
         nonlocal first, order
@@ -86,7 +85,7 @@ def _first_non_finite(
         if first.order > order and module not in skipped:
             tensor = _first_tensor(value)
             if tensor is not None and not tensor.isfinite().all():
-                first = _Sighting(order, blamed, _KINDS.index("NaN" if tensor.isnan().any() else "infinity"))
+                first = _FirstSeen(order, blamed, _KINDS.index("NaN" if tensor.isnan().any() else "infinity"))
 
     def enter(index: int, module: nn.Module, arguments: Any) -> None:
         if running:  # A bad input that no module gave was computed by the caller, as in attention's softmax.

@@ -22,7 +22,8 @@ from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol.queries import Attention
 
 MOST_TOKENS_WITHOUT_A_CACHE = 512
-_CHUNKS = (256, 16, 1)  # Where each size compiles, a text is cut into these. Padding would enter a recurrent state.
+# On a device that compiles each new size, a text is cut into these. It is not padded, which recurrent state would keep.
+_CHUNKS = (256, 16, 1)
 _REASON = "The attention view"
 
 Weights = dict[int, Tensor]  # [heads, tokens] for each layer that has attention.
@@ -112,16 +113,19 @@ def _eager_attention(model: Any) -> Iterator[None]:
 
 
 def _by_layer(found: list[Tensor], config: Any) -> dict[int, Tensor]:
-    """Most hybrid models return nothing for a layer without attention, but some return its recurrent state."""
+    """Match the returned weights to their layers.
+
+    Most hybrid models return nothing for a layer without attention, but some return its recurrent state.
+    """
     kinds = getattr(config, "layer_types", None) or ()
     attending = [index for index, kind in enumerate(kinds) if "attention" in kind and "linear" not in kind]
     if len(found) == len(attending):
         return dict(zip(attending, found, strict=True))
-    is_by_layer = len(found) == len(kinds)
-    return {index: one for index, one in enumerate(found) if not (is_by_layer and "linear" in kinds[index])}
+    has_one_per_layer = len(found) == len(kinds)
+    return {index: one for index, one in enumerate(found) if not (has_one_per_layer and "linear" in kinds[index])}
 
 
 def _all_heads(own: Tensor, config: Any, layer: int, group: ControlGroup) -> Tensor:
-    """Each rank has a share of the heads, in order, unless the plan leaves attention whole."""
+    """Gather the heads. Each rank has a share of them, in order, unless the plan leaves attention unsharded."""
     is_whole = group.size == 1 or len(own) >= config.per_layer_config[layer].num_attention_heads
     return own if is_whole else group.concatenate(own)

@@ -73,7 +73,7 @@ class Encoder:
         return range(max(start, 1), end + self._length_of_ending(ids[end : end + _LONGEST_ENDING]))
 
     def _length_of_ending(self, following: list[int]) -> int:
-        """Count the tokens after an answer up to its end of turn. If none is known as that, the first marker is it."""
+        """Count the tokens after an answer up to its end of turn, or failing that up to the first added token."""
         vocabulary, markers = self._vocabulary, []
         for count, token in enumerate(following, 1):
             if token in self._ends_of_turn:
@@ -90,7 +90,7 @@ class Encoder:
         return self._vocabulary.encode(template.render(turns, for_reply=False))
 
     def _size_of(self, ids: list[int]) -> int:
-        """Special tokens stand for no text."""
+        """Count the UTF-8 bytes of these tokens' text. Special tokens have none."""
         return sum(len(self._decoder.bytes_of(id)) for id in ids if id not in self._vocabulary.special_ids)
 
     def _encoded(self, ids: list[int], scored: list[int], size: int, notices: list[str]) -> Encoded:
@@ -99,7 +99,7 @@ class Encoder:
 
     @cached_property
     def _adds_bos(self) -> bool:
-        """Some tokenizers call the template's start of a turn their BOS, though no text needs it."""
+        """Whether every text gets a BOS. Some tokenizers give that name to the template's start of a turn."""
         tokenizer = self._vocabulary.tokenizer
         return bool(tokenizer.encode("")[:1] == [tokenizer.bos_token_id])
 

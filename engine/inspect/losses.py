@@ -11,34 +11,38 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _ROWS_AT_ONCE = 256  # With 150,000 tokens in the vocabulary, this many rows of float32 logits take 150 MiB.
-KEPT_ROWS = 8
+_KEPT_ROWS = 8  # At least as many as the self-check compares.
 
 
 class Inputs(NamedTuple):
     ids: Tensor  # [1, tokens]
     rows: Tensor  # [rows], the positions after which to predict.
-    wanted: Tensor  # [rows, any], the tokens whose logprobs to report. The first is the one that came next.
+    wanted: Tensor  # [rows, wanted], the tokens whose logprobs to report. The first is the one that came next.
 
 
 class Outputs(NamedTuple):
-    wanted_logprobs: Tensor  # [rows, any]
+    wanted_logprobs: Tensor  # [rows, wanted]
     top_logprobs: Tensor  # [rows, top], in descending order.
     top_ids: Tensor  # [rows, top]
-    first_logits: Tensor  # [KEPT_ROWS, vocabulary]. They are fetched only to check a compiled program.
+    first_logits: Tensor  # [_KEPT_ROWS, vocabulary]. They are fetched only to check a compiled program.
 
 
 def predict(model: Any, inputs: Inputs, top: int) -> Outputs:
     """Run one forward pass with no cache."""
-    parts = []
-    for logits, wanted in zip(_logits(model, inputs), inputs.wanted.split(_ROWS_AT_ONCE), strict=True):
-        parts.append(summarize(logits, wanted, top))
-    wanted_logprobs, top_logprobs, top_ids = (torch.cat([part[field] for part in parts]) for field in range(3))
-    return Outputs(wanted_logprobs, top_logprobs, top_ids, parts[0].first_logits)
+    chunks = zip(_logits(model, inputs), inputs.wanted.split(_ROWS_AT_ONCE), strict=True)
+    parts = [summarize(logits, wanted, top) for logits, wanted in chunks]
+    return Outputs(
+        wanted_logprobs=torch.cat([part.wanted_logprobs for part in parts]),
+        top_logprobs=torch.cat([part.top_logprobs for part in parts]),
+        top_ids=torch.cat([part.top_ids for part in parts]),
+        first_logits=parts[0].first_logits,
+    )
 
 
 def summarize(logits: Tensor, wanted: Tensor, top: int) -> Outputs:
+    """Reduce logits [rows, vocabulary] to the few numbers that leave the device."""
     logprobs = logits.float().log_softmax(-1)
-    return Outputs(logprobs.gather(1, wanted), *_top(logprobs, top), logits[:KEPT_ROWS].clone())
+    return Outputs(logprobs.gather(1, wanted), *_top(logprobs, top), logits[:_KEPT_ROWS].clone())
 
 
 def kl_over_top_tokens(reference: Tensor, logprobs: Tensor) -> Tensor:
@@ -48,7 +52,7 @@ def kl_over_top_tokens(reference: Tensor, logprobs: Tensor) -> Tensor:
     """
 
     def with_the_rest(top: Tensor) -> Tensor:
-        rest = (1 - top.double().exp().sum(-1, keepdim=True)).clamp(min=1e-7)  # Float32 logprobs tell no less.
+        rest = (1 - top.double().exp().sum(-1, keepdim=True)).clamp(min=1e-7)  # That is float32's precision.
         return torch.cat([top.double(), rest.log()], -1)
 
     p, q = with_the_rest(reference), with_the_rest(logprobs)
@@ -58,8 +62,8 @@ def kl_over_top_tokens(reference: Tensor, logprobs: Tensor) -> Tensor:
 def _logits(model: Any, inputs: Inputs) -> Iterator[Tensor]:
     """Yield the logits a few rows at a time. The model's own forward makes each part, with any scaling or capping."""
     decoder = model.get_decoder()
-    has_head_apart = model.get_output_embeddings() not in {None, *decoder.modules()}
-    if not (has_head_apart and "logits_to_keep" in inspect.signature(model.forward).parameters):
+    has_separate_head = model.get_output_embeddings() not in {None, *decoder.modules()}
+    if not (has_separate_head and "logits_to_keep" in inspect.signature(model.forward).parameters):
         logits = model(input_ids=inputs.ids, use_cache=False).logits[0]
         yield from (logits.index_select(0, rows) for rows in inputs.rows.split(_ROWS_AT_ONCE))
         return

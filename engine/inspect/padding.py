@@ -1,4 +1,4 @@
-"""The few lengths that a pass over any text is padded to, where each new length would compile."""
+"""Pads a text to one of a few lengths, on devices that would compile again for each new length."""
 
 from tpuchat.engine.runtime.warmup import Warmup
 
@@ -6,12 +6,13 @@ _SHORTEST = 128
 
 
 def is_padded(warmup: Warmup) -> bool:
-    """Only a model that the static loop serves has been seen to ignore the tokens after the last real one."""
+    """Whether to pad. It is safe only for a model that the static loop serves, which is known to ignore padding."""
     return warmup.runner is not None and warmup.runner.backend.compiles_eager_ops
 
 
 def padded_length(warmup: Warmup, tokens: int, longest: int | None = None) -> int:
-    """Round up to a power of two, or to `longest` if that is less. It is the context unless it is given."""
+    """Round up to a power of two, but not past `longest`, which defaults to the context."""
     if not (warmup.runner and is_padded(warmup)):
         return tokens
-    return max(tokens, min(longest or warmup.runner.context, max(_SHORTEST, 1 << (tokens - 1).bit_length())))
+    power_of_two = max(_SHORTEST, 1 << (tokens - 1).bit_length())
+    return max(tokens, min(power_of_two, longest or warmup.runner.context))

@@ -42,14 +42,14 @@ class Predicted(NamedTuple):
 
 
 class Scorer:
-    """Where every shape compiles, windows are padded to a few lengths, and each length becomes one program."""
+    """Scores windows. On a device that compiles every shape, they are padded to a few lengths, with a program each."""
 
     def __init__(
         self, model: Any, backend: Backend, group: ControlGroup, warmup: Warmup, compiles: CompileLog, emit: Emit
     ) -> None:
         self._model, self._backend, self._group = model, backend, group
         self._warmup, self._compiles, self._emit = warmup, compiles, emit
-        self._vocabulary: int = model.config.get_text_config().vocab_size
+        self._vocab_size: int = model.config.get_text_config().vocab_size
         self._passes: dict[_Sizes, _Pass] = {}
 
     def run(self, query: ScoreWindows) -> list[Predicted]:
@@ -72,7 +72,7 @@ class Scorer:
             top = TopTokens(top_ids.int().numpy().tobytes(), top_logprobs.numpy().tobytes()) if query.keep_top else None
             answers.append(
                 WindowScore(
-                    losses=(0 - wanted_logprobs[:, 0]).tolist(),
+                    losses=(0 - wanted_logprobs[:, 0]).tolist(),  # Negating would give a loss of -0.0.
                     guess_ids=guess_ids,
                     guesses=[texts[id] for id in guess_ids],
                     kl=self._kl(window, wanted_logprobs[:, 1:]),
@@ -82,8 +82,9 @@ class Scorer:
         return answers
 
     def _launch(self, window: Window, query: ScoreWindows) -> tuple[Tensor, ...]:
+        """Start one window's pass, and return the fields of a Predicted while they are still on the device."""
         ids, targets, top = torch.tensor(window.ids), torch.tensor(window.targets), query.keep_top or 1
-        wanted = torch.cat([ids[targets, None], _reference_of(window)[0].clamp(max=self._vocabulary - 1)], 1)
+        wanted = torch.cat([ids[targets, None], _reference_of(window)[0].clamp(max=self._vocab_size - 1)], 1)
         inputs = Inputs(ids[None], targets - 1, wanted)
         if not is_padded(self._warmup):
             with self._compiles.expected_once("score", f"{len(ids)} tokens", _REASON):
@@ -141,29 +142,32 @@ class Scorer:
     def _example(self, wanted: int) -> Inputs:
         """The tokens of the self-check, whose logits are known from a plain forward pass."""
         ids, rows = torch.tensor([self._warmup.check.reference_ids]), torch.tensor(self._warmup.check.checked_positions)
-        return Inputs(ids, rows, torch.arange(len(rows) * wanted).view(len(rows), wanted) % self._vocabulary)
+        return Inputs(ids, rows, torch.arange(len(rows) * wanted).view(len(rows), wanted) % self._vocab_size)
 
     def _is_right(self, outputs: Outputs, example: Inputs, top: int) -> bool:
-        """Check the logits against the plain pass, and what the device made of them against the host."""
+        """Check the logits against the plain pass, and the device's softmax and top tokens against the host's."""
         rows = len(self._warmup.check.checked_positions)
         fetched = Outputs(*(tensor.cpu()[:rows] for tensor in outputs))
         logits = fetched.first_logits.float()
         expected = losses.summarize(logits, example.wanted[:rows], top)
         at_top_ids = logits.log_softmax(-1).gather(1, fetched.top_ids.long().clamp(0, logits.shape[1] - 1))
-        pairs = (*zip(fetched[:2], expected[:2], strict=True), (at_top_ids, expected.top_logprobs))
-        # The compiler may keep the logits in more bits on their way to the softmax than it returns them in.
+        pairs = (
+            (fetched.wanted_logprobs, expected.wanted_logprobs),
+            (fetched.top_logprobs, expected.top_logprobs),
+            (at_top_ids, expected.top_logprobs),
+        )
+        # The compiler may feed the softmax logits of a higher precision than those that it returns.
         rounding = 0.01 + torch.finfo(self._model.dtype).eps * float(logits.nan_to_num(0, 0, 0).abs().max())
-        is_summed_up = all(torch.allclose(ours, theirs, rtol=0, atol=rounding) for ours, theirs in pairs)
-        return is_summed_up and self._warmup.check.is_near_reference(logits)
+        agrees_with_host = all(torch.allclose(ours, theirs, rtol=0, atol=rounding) for ours, theirs in pairs)
+        return agrees_with_host and self._warmup.check.is_near_reference(logits)
 
     def _kl(self, window: Window, logprobs: Tensor) -> list[float]:
         if not window.reference:
             return []
         ids, reference = _reference_of(window)
-        unknown = ids >= self._vocabulary  # Only the other model has these tokens, so they count among the rest.
-        return losses.kl_over_top_tokens(
-            *(one.masked_fill(unknown, -torch.inf) for one in (reference, logprobs))
-        ).tolist()
+        unknown = ids >= self._vocab_size  # Only the other model has these tokens, so they count among the rest.
+        reference, logprobs = reference.masked_fill(unknown, -torch.inf), logprobs.masked_fill(unknown, -torch.inf)
+        return losses.kl_over_top_tokens(reference, logprobs).tolist()
 
 
 def _reference_of(window: Window) -> tuple[Tensor, Tensor]:

@@ -29,7 +29,7 @@ def parse_documents(source: str, name: str) -> list[Document]:
 
 
 def _document(record: Record) -> Document:
-    """A record that has both is read as a chat, since its `text` is then usually the chat after a template."""
+    """`messages` outranks `text`, which in a record with both is usually the chat as a template rendered it."""
     if transcripts.is_chat(record):
         turns = transcripts.turns_of(record)
         if not any(turn.role == "assistant" for turn in turns):

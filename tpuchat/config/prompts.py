@@ -50,13 +50,13 @@ def parse_prompts(source: str, name: str) -> list[Prompt]:
 
 
 def notices_of(prompts: list[Prompt]) -> list[str]:
-    """Say what of the file is not sent to the model."""
+    """Tell the user about any part of the file that is not sent to the model."""
     count = sum(prompt.had_reply for prompt in prompts)
     return [f"The assistant's last message is left out of {plural(count, 'chat')}."] if count else []
 
 
 def _prompt(record: Record) -> Prompt:
-    """A record that has both is read as a chat, since its `prompt` is then usually the chat's first message."""
+    """`messages` outranks `prompt`, which in a record with both is usually just the chat's first message."""
     chat = record if transcripts.is_chat(record) else transcripts.chat_of_prompt(record)
     if chat is None:
         raise BadInput(transcripts.lacks(record, "`prompt` or list of `messages`"), _SHAPE)

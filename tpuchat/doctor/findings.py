@@ -1,4 +1,4 @@
-"""The results of the doctor's checks of a host, and of `tpuchat check`'s of a checkpoint."""
+"""What `tpuchat doctor` finds about a host, and `tpuchat check` about a checkpoint."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -13,7 +13,7 @@ class Finding(Struct, frozen=True):
     level: Level
     subject: str
     message: str
-    fix: str = ""  # The doctor's is a command to paste. Empty when all is well.
+    fix: str = ""  # Empty when all is well. From the doctor, it is a command to paste.
 
 
 class Report(Struct, frozen=True):

@@ -115,9 +115,8 @@ class PromptComparison:
     def notices(self) -> list[str]:
         """What the user must know to read the result."""
         notices = []
-        if sampled := [
-            name for name, side in zip(("left", "right"), self.loaded_sides, strict=False) if side.is_sampled
-        ]:
+        named_sides = zip(("left", "right"), self.loaded_sides, strict=False)
+        if sampled := [name for name, side in named_sides if side.is_sampled]:
             subject = "Replies are" if len(sampled) == len(self.loaded_sides) else f"The {sampled[0]} side is"
             notices.append(f"{subject} sampled, not greedy, so some differences may be chance.")
         return notices + prompt_files.notices_of(self.prompts)

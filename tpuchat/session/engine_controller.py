@@ -41,7 +41,7 @@ class EngineController:
         self._on_change = on_change
         self._chat_has_saved_settings = False
         self._default_model: str | None = None  # What the engine chose when the settings named no model.
-        self._own_engine: EngineOptions | None = None  # The user's options, while `use` has others in their place.
+        self._users_options: EngineOptions | None = None  # The user's options, while `use` has others in their place.
         self._changing_engine = asyncio.Lock()
 
     def continue_with(self, chat: Chat) -> None:
@@ -105,12 +105,12 @@ class EngineController:
 
     async def use(self, settings: Settings) -> None:
         """Run with these settings for a while, and wait until the model has loaded. The chat does not record them."""
-        if settings.engine.model is None and self._default_model:  # They were taken before it had loaded.
+        if settings.engine.model is None and self._default_model:  # They date from before the default model loaded.
             settings = settings.inheriting({"model": self._default_model})
         async with self._changing_engine:
             before, self.settings, client, wanted = self.settings, settings, self._client, settings.engine
-            own = self._own_engine or before.engine
-            self._own_engine = None if wanted == own else own
+            own = self._users_options or before.engine
+            self._users_options = None if wanted == own else own
             try:
                 if not client.is_attached:
                     await client.start(wanted, self._keep_warm_s, check=partial(_check_names, wanted))
@@ -135,7 +135,7 @@ class EngineController:
     def record_loaded(self, loaded: Loaded) -> None:
         """Remember the model and the adapter that the engine has loaded."""
         model = loaded.options.model or loaded.setup.model
-        if self._own_engine in (None, loaded.options):
+        if self._users_options in (None, loaded.options):
             remember(model=model)
         if (adapter := loaded.setup.adapter) and adapter not in self.adapters:
             self.adapters.append(adapter)
@@ -143,7 +143,7 @@ class EngineController:
             self.settings, self._default_model = self.settings.inheriting({"model": model}), model
 
     def _apply(self, values: Values) -> None:
-        self.settings, self._own_engine = self.settings.changed(values), None
+        self.settings, self._users_options = self.settings.changed(values), None
         self._on_change(values)
 
     async def _load(self, wanted: EngineOptions) -> None:

@@ -1,4 +1,4 @@
-"""Keeps a costly query, such as the logit lens, up with the user's cursor."""
+"""Runs a costly query, such as the logit lens, for wherever the user's cursor comes to rest."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable

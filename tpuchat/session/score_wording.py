@@ -35,7 +35,7 @@ def plotted_steps(checkpoints: Sequence[Checkpoint]) -> list[tuple[int, float | 
 
 
 def by_step(checkpoints: Sequence[Checkpoint]) -> list[tuple[int, Checkpoint]]:
-    """Each checkpoint after its step. If fewer than two steps are known, their order stands in for the steps."""
+    """Return pairs of step and checkpoint. If fewer than two steps are known, number the checkpoints instead."""
     known = [(one.step, one) for one in checkpoints if one.step is not None]
     return sorted(known, key=lambda pair: pair[0]) if len(known) > 1 else list(enumerate(checkpoints, 1))
 

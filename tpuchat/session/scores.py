@@ -87,7 +87,7 @@ class Score:
         return self._highest(count, [document.losses for document in self.documents])
 
     def differences(self, count: int) -> list["Difference"]:
-        """The tokens at which the two sides' predictions are furthest apart. None if they cannot be compared."""
+        """The tokens at which the two sides' predictions are furthest apart, if they can be compared."""
         if not self.against or self.against.kl is None:
             return []
         other, kl = self.against.score, [document.kl for document in self.documents]
@@ -106,7 +106,7 @@ class Score:
 
 @dataclass
 class Against:
-    """The side that a score is compared with. The last two are None if the sides read different tokens."""
+    """The side that a score is compared with. Both figures are None if the sides read different tokens."""
 
     score: Score
     kl: float | None  # In nats a token, from this side's distribution to the other's, over its `KL_TOP_TOKENS`.

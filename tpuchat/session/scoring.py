@@ -101,9 +101,8 @@ class Scoring:
         setup = self._loaded().setup
         window, stride = self._windowing.within(setup.context)
         values = settings.values | msgspec.structs.asdict(setup) | {"tp": setup.tp_size}
-        label = " · ".join(
-            [session.names.with_adapter(setup), *(f"{name}={values.get(name) or 'off'}" for name in named)]
-        )
+        differences = [f"{name}={values.get(name) or 'off'}" for name in named]
+        label = " · ".join([session.names.with_adapter(setup), *differences])
         score, template = Score(label, setup, window, stride, [], []), settings.read_template()
         for batch in _batches(self._documents, lambda document: document.characters, _CHARACTERS_AT_ONCE):
             answers = await session.client.ask(Encode(batch, settings.templating, template), list[Encoded])
@@ -168,6 +167,7 @@ class _Reference:
 
 
 def _named_settings(against: Values) -> list[str]:
+    """Return the settings that both labels are to show. A label begins with the model and adapter anyway."""
     return [name for name in against if name not in ("model", "adapter")]
 
 

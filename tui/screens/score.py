@@ -98,7 +98,7 @@ class ScoreScreen(Page):
             self._set_scoring(False)
 
     async def _documents(self, request: ScoreRequest) -> tuple[str, list[Document]]:
-        """Return what is to be scored, after the words for it."""
+        """Return the screen's heading, and what is to be scored."""
         if request.file or request.text:
             subject = str(request.file or f"“{one_line(request.text, _QUOTED_CHARACTERS)}”")
             documents = (await asyncio.to_thread(_read, request))[: request.limit]
@@ -141,9 +141,9 @@ class ScoreScreen(Page):
 
 
 def _read(request: ScoreRequest) -> list[Document]:
-    return (
-        datasets.read_documents(request.file) if request.file else datasets.parse_documents(request.text, "your text")
-    )
+    if request.file:
+        return datasets.read_documents(request.file)
+    return datasets.parse_documents(request.text, "your text")
 
 
 async def _checkpoints(run: str) -> list[Checkpoint]:

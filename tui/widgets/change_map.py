@@ -113,10 +113,10 @@ class ChangeMapView(Lines, can_focus=True):
     def _place(self) -> tuple[int, int] | None:
         """Return the cursor's row and column, or None while there is no map."""
         self.lines(self.size.width)
-        rows = (row.cells for _, row in self._rows)
-        return next(
-            ((index, cells.index(self.cursor)) for index, cells in enumerate(rows) if self.cursor in cells), None
-        )
+        for index, (_, row) in enumerate(self._rows):
+            if self.cursor in row.cells:
+                return index, row.cells.index(self.cursor)
+        return None
 
     def _scroll_to_cursor(self) -> None:
         if self.is_attached and (place := self._place()):

@@ -1,4 +1,4 @@
-"""The view of one score: its figures, the text shaded by loss, and the tokens that stand out."""
+"""The view of one score: the text shaded by loss, and the tokens that stand out."""
 
 import asyncio
 from bisect import bisect_left, bisect_right

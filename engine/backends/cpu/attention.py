@@ -73,7 +73,7 @@ def _kernel_takes_cache(keys: Tensor, values: Tensor) -> bool:
 
 
 def _mask(*args: Any, **kwargs: Any) -> Any:
-    """With a static cache, always build the mask. Left out at position 0, it would make the layer compile again.
+    """With a static cache, always build the mask. Leaving it out at position 0 would compile the layer again.
 
     A long pass with no cache, as in scoring, is better off without one: torch then skips the masked half.
     """

@@ -84,7 +84,7 @@ class Checker:
     ) -> list[ValueStats] | None:
         """Check the files and values of an adapter, or of a model that may be the base of `adapter`.
 
-        Return None if its weight files are not sound.
+        Return each tensor's statistics, an empty list if the values were not read, or None if the files are damaged.
         """
         is_base = adapter is not None
 

@@ -28,7 +28,7 @@ def eos_ids(source: Source, config: Any) -> frozenset[int]:
 
 
 def check(source: Source, config: Any, tokenizer: Any | None, rows: int) -> list[Finding]:
-    """`rows` is the size of the embedding."""
+    """`rows` is the number of rows in the embedding."""
     name = FILE if source.has(FILE) else "config.json"
     stops = [describe_token(tokenizer, id) if tokenizer else f"id {id}" for id in sorted(eos_ids(source, config))]
     ending = f"A reply ends at {' or '.join(stops)}." if stops else "There is no EOS, so only a limit ends a reply."

@@ -10,7 +10,7 @@ from torch import Tensor
 from tpuchat.engine.inspect.check import roles
 from tpuchat.engine.inspect.stored_tensors import StoredTensor
 
-_SAMPLE = 4096  # About this many values stand for the whole tensor in `typical`.
+_SAMPLE = 4096  # `typical` is estimated from about this many values.
 _E8M0_NAN = 255  # MXFP4 stores each scale as a bare exponent in a byte.
 
 
@@ -26,7 +26,7 @@ class ValueStats:
     low: float
     high: float
     rms: float
-    typical: float  # The magnitude that nine in ten of the values stay under, not counting zeros.
+    typical: float  # The 90th percentile of the magnitudes that are not zero.
     row_peaks: Tensor | None  # The largest magnitude in each row, if that was asked for.
     zero_rows: int  # Along the first axis, so in a stack of experts these are whole experts.
 
@@ -67,7 +67,7 @@ def measure(tensor: StoredTensor, keep_rows: bool, on_elements: Callable[[int], 
         chunk_low, chunk_high = values.aminmax()
         low, high, squares = min(low, float(chunk_low)), max(high, float(chunk_high)), squares + chunk_squares
         magnitudes = values.abs_()
-        _raise_row_peaks(row_peaks, magnitudes, start, row_length)
+        _update_row_peaks(row_peaks, magnitudes, start, row_length)
         picked = magnitudes[-start % stride :: stride]
         sample[math.ceil(start / stride) :][: len(picked)] = picked
         start += len(chunk)
@@ -88,7 +88,7 @@ def measure(tensor: StoredTensor, keep_rows: bool, on_elements: Callable[[int], 
     )
 
 
-def _raise_row_peaks(row_peaks: Tensor, magnitudes: Tensor, start: int, row_length: int) -> None:
+def _update_row_peaks(row_peaks: Tensor, magnitudes: Tensor, start: int, row_length: int) -> None:
     """Take in a chunk that begins at element `start`. It may begin and end in the middle of a row."""
     head = min(-start % row_length, len(magnitudes))
     whole_rows, tail = divmod(len(magnitudes) - head, row_length)

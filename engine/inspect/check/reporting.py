@@ -11,7 +11,7 @@ def error_of(subject: str, failure: Failure) -> Finding:
 
 
 def collect(subject: str, findings: Iterable[Finding], if_none: str = "") -> list[Finding]:
-    """Run a check, with any Failure as its last finding. `if_none` says what is well if it finds nothing."""
+    """Run a check, with any Failure as its last finding. `if_none` is the message if it finds nothing wrong."""
     found: list[Finding] = []
     try:
         for finding in findings:

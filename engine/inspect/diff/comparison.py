@@ -32,7 +32,7 @@ class Request:
 
 
 class Comparison:
-    """Two checkpoints that can be compared. Making one refuses any that cannot, before their weights are downloaded."""
+    """Compares two checkpoints. The constructor refuses an unsuitable pair before their weights are downloaded."""
 
     def __init__(self, request: Request, on_download: OnProgress = no_progress) -> None:
         self._request, self._on_download = request, on_download
@@ -94,7 +94,7 @@ class Comparison:
         return locate(model_key(name), revision, with_code=self._request.trust_remote_code)
 
     def _with_base(self, source: Source, other: Source | None) -> tuple[Source, Source | None]:
-        """An adapter goes on the base that it names. If that is not to be had, it goes on the other side's model."""
+        """An adapter goes on the base that it names. If that is not available, it goes on the other side's model."""
         if not source.is_adapter:
             return source, leftovers.adapter_beside(source)
         declared = adapters.declared_base(source)
@@ -105,13 +105,13 @@ class Comparison:
         with suppress(Failure):
             if not (base := self._find(declared, source.table(ADAPTER_CONFIG).get("revision"))).is_adapter:
                 if other and not other.is_adapter and other.name != base.name:
-                    self._notices.append(
-                        f"{source.name} is merged into its own base, {base.name}. --base names another."
-                    )
+                    notice = f"{source.name} is merged into its own base, {base.name}. --base names another."
+                    self._notices.append(notice)
                 return base, source
-        cause = (
-            f"The base of {source.name}, {declared}, is not available." if declared else f"{source.name} names no base."
-        )
+        if declared:
+            cause = f"The base of {source.name}, {declared}, is not available."
+        else:
+            cause = f"{source.name} names no base."
         if not other or other.is_adapter:
             raise BadInput(cause, "Name the model that it was trained on, with `tpuchat diff --base MODEL`.")
         self._notices.append(f"{cause} It is merged into {other.name} instead.")
@@ -144,7 +144,8 @@ class Comparison:
         return not (self._before.is_implied(name) and self._after.is_implied(self._pairs[name]))
 
     def _compare(self, name: str) -> TensorChange:
-        return (measure if self._is_comparable(name) else describe)(name, self._old[name], self._new[self._pairs[name]])
+        old, new = self._old[name], self._new[self._pairs[name]]
+        return measure(name, old, new) if self._is_comparable(name) else describe(name, old, new)
 
     def _with_updates(self, changes: list[TensorChange]) -> list[TensorChange]:
         """Add the size of each adapter's own update, against which their difference can be judged."""

@@ -25,12 +25,12 @@ def stored_parts(skeleton: Any, stored: dict[str, Weight]) -> dict[str, list[str
     found, converted = defaultdict(list), set()
     for key in stored:
         name, pattern = hf.rename_source_key(key, renamings, converters, skeleton.base_model_prefix, own)
+        numbers = [int(part) for part in key.split(".") if part.isdigit()]
         if pattern is None:
             found[name].append((0, 0, key))
-        elif _only_stacks(by_pattern[pattern]) and (
-            numbers := [int(part) for part in key.split(".") if part.isdigit()]
-        ):
-            found[name].append((numbers[-1], by_pattern[pattern].source_patterns.index(pattern), key))
+        elif numbers and _only_stacks(by_pattern[pattern]):
+            expert, place_in_expert = numbers[-1], by_pattern[pattern].source_patterns.index(pattern)
+            found[name].append((expert, place_in_expert, key))
         else:
             converted.add(key)
     parts = {name: [key] for name, key in names.pair(own, stored.keys() - converted).items()}
@@ -65,5 +65,6 @@ def split(whole: Weight, parts: dict[str, Weight]) -> dict[str, Weight]:
 
 
 def _only_stacks(converter: Any) -> bool:
+    """Whether a converter only stacks the experts, and perhaps joins each one's gate and up projections."""
     steps = [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations]
     return steps in ([(hf.MergeModulelist, 0)], [(hf.MergeModulelist, 0), (hf.Concatenate, 1)])

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-# transformers has moved the text model between these in models that can see, and a bare model's keys lack them.
+# transformers has moved the text model between these in multimodal models, and a bare model's keys lack them.
 _CONTAINERS = re.compile(r"^((model|language_model)\.)+")
 
 

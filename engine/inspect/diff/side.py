@@ -16,7 +16,7 @@ from tpuchat.errors import BadInput
 
 
 class Side:
-    """Opening one reads names and shapes. No values are read until a weight's blocks are asked for."""
+    """The constructor reads only names and shapes. No values are read until a weight's blocks are asked for."""
 
     def __init__(self, model: Source, adapter: Source | None, trust_remote_code: bool, on_download: OnProgress) -> None:
         self.model, self.adapter, self.trust_remote_code = model, adapter, trust_remote_code
@@ -94,9 +94,8 @@ class Side:
         base = {name: layout.joined([stored[key] for key in parts[name]], tuple(own[name].shape)) for name in parts}
         self.notices += adapters.check(self.adapter, self.model, skeleton).notices
         for name, weight in lora.merged_weights(self.adapter, skeleton, base).items():
-            self.adapted |= layout.split(
-                weight, {key: stored[key] for key in parts[name]} if name in parts else {name: weight}
-            )
+            as_stored = {key: stored[key] for key in parts[name]} if name in parts else {name: weight}
+            self.adapted |= layout.split(weight, as_stored)
 
 
 def _stored_weights(model: Source, module_names: set[str]) -> dict[str, Weight]:

@@ -14,11 +14,11 @@ ReadRows = Callable[[int, int], Tensor]  # Returns a new float64 tensor of the r
 
 @dataclass(frozen=True)
 class Weight:
-    """Its rows run along the last axis, so that a stack of experts has short ones. A vector has one value in each."""
+    """A row runs along the last axis, which keeps it short in a stack of experts. In a vector it is one value."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    open: Callable[[], ReadRows]  # What reading needs, such as a LoRA's factors, stays in memory only with the result.
+    open: Callable[[], ReadRows]  # Loads what reading needs, such as a LoRA's factors, for as long as the reader lives.
 
     @staticmethod
     def of(stored: StoredTensor) -> "Weight":
