@@ -57,9 +57,7 @@ def details(cell: Cell) -> list[str]:
         return [*lines, stored]
     lines.append(f"{stored} · {change.changed_values:,} of {text.plural(change.compared_values, 'value')} changed")
     norms = _arrow(f"{change.before_norm:.5g}", f"{change.after_norm:.5g}")
-    lines.append(
-        f"Norm {norms} · of the difference {change.difference_norm:.4g} · largest step {change.max_difference:.3g}"
-    )
+    lines.append(f"Norm {norms} · difference: norm {change.difference_norm:.4g}, max {change.max_difference:.3g}")
     if change.before_update or change.after_update:
         lines.append(
             f"Each adapter's update: {percent(change.before_update or 0)} → {percent(change.after_update or 0)}"

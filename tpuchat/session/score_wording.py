@@ -43,7 +43,7 @@ def by_step(checkpoints: Sequence[Checkpoint]) -> list[tuple[int, Checkpoint]]:
 def describe_method(score: Score) -> str:
     what = "the text" if len(score.documents) == 1 else plural(len(score.documents), "record")
     windows = f"windows of up to {score.window:,} tokens, with a stride of {score.stride:,}"
-    return f"Loss is in nats a token. The model read {what} in {windows}."
+    return f"Loss is in nats per token. The model read {what} in {windows}."
 
 
 def describe_divergence(score: Score) -> str:
@@ -53,7 +53,7 @@ def describe_divergence(score: Score) -> str:
     other = score.against.score.label
     return (
         f"The likeliest token is the same at {score.against.top1_agreement:.1%} of the positions. "
-        f"The KL divergence is {number(score.against.kl)} nats a token. {describe_kl_method(other)}"
+        f"The KL divergence is {number(score.against.kl)} nats per token. {describe_kl_method(other)}"
     )
 
 

@@ -60,7 +60,7 @@ class Score:
 
     @cached_property
     def loss(self) -> float:
-        """In nats a token."""
+        """In nats per token."""
         return math.fsum(math.fsum(document.losses) for document in self.documents) / self.tokens
 
     @property
@@ -109,7 +109,7 @@ class Against:
     """The side that a score is compared with. Both figures are None if the sides read different tokens."""
 
     score: Score
-    kl: float | None  # In nats a token, from this side's distribution to the other's, over its `KL_TOP_TOKENS`.
+    kl: float | None  # In nats per token, from this side's distribution to the other's, over its `KL_TOP_TOKENS`.
     top1_agreement: float | None  # The share of tokens at which both sides find the same token likeliest.
 
 
