@@ -7,6 +7,7 @@ import importlib.util
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
@@ -124,8 +125,7 @@ def check(adapter: Source, base: Source, skeleton: Any) -> Fit:
     try:
         with torch.device("meta"):
             adapted = peft.get_peft_model(skeleton, config, low_cpu_mem_usage=True)
-        state = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-        optional = peft.get_peft_model_state_dict(adapted, save_embedding_layers=True)
+        state, optional = _would_save(adapted, embeddings_too=False), _would_save(adapted, embeddings_too=True)
         # peft renames and fuses the weights of an adapter that was trained on an older layout of the model.
         on_meta = {name: tensor.on_meta() for name, tensor in stored.items()}
         converted = convert_peft_adapter_state_dict_for_transformers(adapted, config, on_meta, "default")
@@ -144,6 +144,15 @@ def check(adapter: Source, base: Source, skeleton: Any) -> Fit:
             )
     unties = tied_layers is not None and _outer_layers(skeleton) != tied_layers  # peft has wrapped one of them.
     return Fit(hot_swap.plain_scales(adapted, set(stored)), vocabulary, unties, tuple(notices))
+
+
+def _would_save(adapted: Any, embeddings_too: bool) -> Any:
+    """Return the weights that peft would save for the model's only adapter."""
+    from peft.utils import save_and_load
+
+    # peft's search for the weights of other adapters is quadratic in the number of layers, and would find none.
+    with patch.object(save_and_load, "_filter_state_dict_for_adapter_name", lambda state, *_: state):
+        return save_and_load.get_peft_model_state_dict(adapted, save_embedding_layers=embeddings_too)
 
 
 def _outer_layers(model: Any) -> tuple[Any, Any]:

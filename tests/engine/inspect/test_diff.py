@@ -1,3 +1,4 @@
+import cProfile
 import json
 import math
 import shutil
@@ -239,6 +240,20 @@ def test_an_update_of_a_tied_embedding_leaves_the_output_layer_alone(saved, tmp_
     changes = by_name(diff(None, tmp_path / "lora", base=saved("qwen3")))
     assert changes[EMBEDDING].relative_change == pytest.approx(relative(merged["lm_head.weight"], merged[EMBEDDING]))
     assert "lm_head.weight" not in changes
+
+
+def test_the_work_for_an_adapter_is_linear_in_the_layers(tmp_path):
+    def calls(layers):
+        base, lora = tmp_path / f"base-{layers}", tmp_path / f"lora-{layers}"
+        tiny.model("llama", num_hidden_layers=layers).save_pretrained(base)
+        trained(lora, base)
+        with cProfile.Profile() as profile:
+            diff(None, lora)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(2)  # This one imports what the others need.
+    one, five, nine = map(calls, (1, 5, 9))
+    assert nine - five == pytest.approx(five - one, rel=0.1)
 
 
 def test_two_adapters_are_compared_as_merged(saved, tmp_path):
