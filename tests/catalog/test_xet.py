@@ -21,6 +21,7 @@ from tests.catalog.files import (
     weights_of,
 )
 from tests.support.driving import PATIENCE, TPUCHAT, refusal, tpuchat_json
+from tpuchat.catalog import tensors
 from tpuchat.catalog.download import fetch_weights
 from tpuchat.catalog.locate import locate
 
@@ -111,9 +112,11 @@ def test_a_cache_without_symlinks_holds_the_weights_once(hub, tmp_path, monkeypa
     assert not list(tmp_path.glob("hub/*/blobs/*"))
 
 
-def test_a_mirror_that_lists_no_sizes_still_gets_progress_and_a_check_of_the_disk(hub, set_free_bytes):
+def test_a_mirror_that_lists_no_sizes_still_gets_headers_progress_and_a_check_of_the_disk(hub, set_free_bytes):
     hub.repos["team/model"], hub.lists_sizes, progress = model(), False, []
     source = locate("team/model")
+    assert source.size("model.safetensors") == len(weights())
+    assert tensors.read_all(source)
     set_free_bytes(1000)
     assert "needs 195 KiB of disk" in refusal(fetch_weights, source)
     set_free_bytes(10**6)

@@ -54,7 +54,7 @@ def fetch_files(remote: Remote, paths: Iterable[str], on_progress: OnProgress = 
         return
     remote.remove_orphans()
     done = {path: remote.bytes_kept(path) for path in missing}
-    total = sum(remote.sizes[path] for path in missing)
+    total = sum(map(remote.size, missing))
     if (needed := total - sum(done.values())) > (free := shutil.disk_usage(remote.snapshot).free):
         cause = f"{remote.name} needs {text.size(needed)} of disk, and {text.size(free)} is free."
         raise Failure(cause, remote.cache.space_fix)
@@ -67,7 +67,7 @@ def fetch_files(remote: Remote, paths: Iterable[str], on_progress: OnProgress = 
             done[path] = file_bytes
 
         remote.fetch(path, report)
-        done[path] = remote.sizes[path]
+        done[path] = remote.size(path)
 
     def show() -> None:
         nonlocal shown

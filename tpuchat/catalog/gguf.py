@@ -20,7 +20,7 @@ def folder_with_head(source: Source) -> Path:
         raise BadInput("GGUF files need the gguf package.", install_hint("gguf"))
     if (path := source.folder / source.gguf).is_file():
         return source.folder
-    if source.gguf not in source.remote_sizes:
+    if source.gguf not in source.remote_files:
         raise BadInput(f"{source.name} is no longer there.", "Download or copy it again.")
     if path not in _heads:
         _heads[path] = _sparse_copy(source, source.gguf)

@@ -31,6 +31,11 @@ class HubCommit(Remote):
         self._retries = retries
         self._known_metadata: dict[str, HfFileMetadata] = {}
 
+    def size(self, path: str) -> int:
+        """Some mirrors leave sizes out of their listings, and then the file itself is asked for its size."""
+        with hub.translate_errors(self.name):
+            return self.sizes[path] or self._metadata(path).size or 0
+
     def link_if_cached(self, path: str) -> bool:
         from huggingface_hub import hf_hub_download
 
@@ -91,7 +96,7 @@ class HubCommit(Remote):
                 return
             if metadata.xet_file_data and self._goes_through_xet(path):
                 self._partial(path).unlink(missing_ok=True)
-                xet.download(metadata.xet_file_data, self.sizes[path], blob, report, f"{path} of {self.name}")
+                xet.download(metadata.xet_file_data, self.size(path), blob, report, f"{path} of {self.name}")
             else:
                 self._fetch_resumably(path, report)
 
@@ -128,7 +133,6 @@ class HubCommit(Remote):
             if not (metadata.commit_hash and re.fullmatch(r"[\w=+-][\w=+.-]*", metadata.etag or "")):
                 raise ValueError(f"it gives no commit or ETag for {path}.")
             self._known_metadata[path] = metadata
-            self.sizes[path] = metadata.size or self.sizes[path]  # Some mirrors leave sizes out of their listings.
         return self._known_metadata[path]
 
     def _goes_through_xet(self, path: str) -> bool:

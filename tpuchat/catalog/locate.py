@@ -29,9 +29,9 @@ class _Address(NamedTuple):
     def source(self, snapshot: Path, remote: Remote | None = None) -> Source:
         prefix = f"{self.subfolder}/" if self.subfolder else ""
         listed = remote.sizes if remote else {}
-        sizes = {path.removeprefix(prefix): size for path, size in listed.items() if path.startswith(prefix)}
+        files = frozenset(path.removeprefix(prefix) for path in listed if path.startswith(prefix))
         name = f"{self.root}/{self.subfolder}" if self.subfolder else self.root
-        return Source(name, snapshot / self.subfolder, snapshot.name, sizes, subfolder=self.subfolder, remote=remote)
+        return Source(name, snapshot / self.subfolder, snapshot.name, files, subfolder=self.subfolder, remote=remote)
 
 
 def locate(
@@ -115,11 +115,11 @@ def _latest(address: _Address, revision: str, with_code: bool, retries: bool) ->
     root = address.root
     remote = bucket_folder.BucketFolder(root, revision) if gcs.is_url(root) else HubCommit(root, revision, retries)
     source = address.source(remote.snapshot, remote)
-    if address.subfolder and not source.remote_sizes:
+    if address.subfolder and not source.remote_files:
         raise BadInput(f"{root} has no folder {address.subfolder}.", "Check the name.")
     suffixes = (*_SMALL_SUFFIXES, ".py") if with_code else _SMALL_SUFFIXES
     folders = ("", "additional_chat_templates", *(["custom_generate"] if with_code else []))
-    small = (name for name in source.remote_sizes if name.endswith(suffixes) and name.rpartition("/")[0] in folders)
+    small = (name for name in source.remote_files if name.endswith(suffixes) and name.rpartition("/")[0] in folders)
     try:
         source.folder.mkdir(parents=True, exist_ok=True)
         download.fetch_files(remote, filter(remote.wants_before_planning, map(source.path_in_repo, small)))
@@ -167,7 +167,7 @@ def _as_model(source: Source, gguf: str | None) -> Source:
 
 def _as_gguf(source: Source, name: str | None) -> Source:
     """Narrow a source to the GGUF file `name`, or to its only GGUF file."""
-    files = sorted(file for file in {*source.remote_sizes, *source.files()} if file.endswith(".gguf"))
+    files = sorted(file for file in {*source.remote_files, *source.files()} if file.endswith(".gguf"))
     choices = f"Name one of its files, such as {source.name}/{files[0]}." if files else ""
     if name and not source.has(name):
         raise BadInput(f"{source.name} has no file {name}.", choices or "Check the name.")

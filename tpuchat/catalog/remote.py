@@ -32,6 +32,9 @@ class Remote(ABC):
     def snapshot(self) -> Path:
         return self.cache.snapshot(self.commit)
 
+    def size(self, path: str) -> int:
+        return self.sizes[path]
+
     def wants_before_planning(self, path: str) -> bool:
         """Whether to fetch a file that has the suffix of a config or tokenizer file."""
         return True

@@ -24,13 +24,13 @@ class Source:
     name: str
     folder: Path
     commit: str | None = None  # None for a local folder.
-    # The size of every file in the repo, or in its subfolder, if the Hub or the bucket answered.
-    remote_sizes: dict[str, int] = field(default_factory=dict)
+    # Every file in the repo, or in its subfolder, if the Hub or the bucket answered.
+    remote_files: frozenset[str] = frozenset()
     fallback_reason: Problem | None = None  # Why the latest version could not be had, if a cached one stands in.
     gguf: str | None = None  # The file's name, if the model is a single GGUF file.
     subfolder: str = ""  # Where `folder` is within the Hub repo.
     as_adapter: bool = False  # Whether this stands for the folder's adapter, even if a full model lies beside it.
-    remote: Remote | None = field(default=None, compare=False)  # Where to fetch the files in `remote_sizes`.
+    remote: Remote | None = field(default=None, compare=False)  # Where to fetch the files in `remote_files`.
 
     @property
     def repo(self) -> str:
@@ -73,18 +73,19 @@ class Source:
         raise contents.refusal_without_weights(self)
 
     def size(self, name: str) -> int:
-        path = self.folder / name
-        return path.stat().st_size if path.is_file() else self.remote_sizes.get(name, 0)
+        if (path := self.folder / name).is_file():
+            return path.stat().st_size
+        return self.remote.size(self.path_in_repo(name)) if self.remote and name in self.remote_files else 0
 
     def has(self, name: str) -> bool:
         """Return whether the model has this file, locally or remotely."""
-        return name in self.remote_sizes or (self.folder / name).is_file()
+        return name in self.remote_files or (self.folder / name).is_file()
 
     def files(self, depth: int = 1) -> set[str]:
         """Return the model's files, locally or remotely. A depth of 1 leaves out those in subfolders."""
         paths = (path for level in range(depth) for path in self.folder.glob("*/" * level + "*"))
         local = {str(path.relative_to(self.folder)) for path in paths if os.path.isfile(path)}
-        return local | {name for name in self.remote_sizes if name.count("/") < depth}
+        return local | {name for name in self.remote_files if name.count("/") < depth}
 
     def text(self, name: str) -> str:
         """Return the text of a small file, or "" if the model lacks it."""
