@@ -16,8 +16,8 @@ LATIN_1 = os.fsdecode(b"caf\xe9")
     [
         (["history", "rename", "ID", LATIN_1], "not UTF-8"),
         (["history", "search", LATIN_1], "not UTF-8"),
-        (["history", "list", "--limit", "9" * 21], "not in the range"),
-        (["history", "search", "a", "--limit", 2**63], "not in the range"),
+        (["history", "list", "--limit", "9" * 21], "is too large"),
+        (["history", "search", "a", "--limit", 2**63], "is too large"),
         (["models", "search", LATIN_1], "not UTF-8"),
         (["models", "search", "a/" * 40_000], "too long"),
         (["models", "download", "/" + "a" * 256], "too long"),

@@ -8,9 +8,24 @@ import click
 from tpuchat.files import read_stream, read_text
 from tpuchat.text import one_line
 
-COUNT = click.IntRange(1, 2**63 - 1)  # SQLite holds no larger integer.
+_LARGEST_NUMBER = 2**63 - 1  # SQLite and the messages to the engine hold no larger integer.
 _LONGEST_PATH = 4095
 _LONGEST_FILE_NAME = 255
+
+
+def count(value: str) -> int:
+    """Return a whole number from 1 up. Unlike a click.IntRange, this keeps the huge upper limit out of the help."""
+    return _whole_number(value, least=1)
+
+
+def index(value: str) -> int:
+    return _whole_number(value, least=0)
+
+
+def _whole_number(value: str, least: int) -> int:
+    if (number := click.IntRange(least)(value)) > _LARGEST_NUMBER:
+        raise click.BadParameter(f"{one_line(value, 40)} is too large.")
+    return number
 
 
 def utf8(value: str) -> str:

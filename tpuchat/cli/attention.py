@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from tpuchat.cli import one_prompt, output
+from tpuchat.cli import arguments, one_prompt, output
 from tpuchat.errors import BadInput
 from tpuchat.protocol.queries import Attention
 from tpuchat.session import internals
@@ -17,8 +17,8 @@ _BAR_CELLS = 30
 
 @click.command("attention")
 @click.option("--token", type=int, default=-1, metavar="N", help="The token's position, from 0 (default: -1, the last)")
-@click.option("--layer", type=click.IntRange(0, 2**31), metavar="N", help="One layer (default: the mean of all)")
-@click.option("--head", type=click.IntRange(0, 2**31), metavar="N", help="One head (default: the mean of all)")
+@click.option("--layer", type=arguments.index, metavar="N", help="One layer (default: the mean of all)")
+@click.option("--head", type=arguments.index, metavar="N", help="One head (default: the mean of all)")
 @one_prompt.prompt_and_model
 def command(
     prompt: str | None, token: int, layer: int | None, head: int | None, keep: bool, as_json: bool, **options: Any

@@ -26,7 +26,7 @@ from tpuchat.session.sides import parse_side, returning_to_settings
     required=True,
     help="The other side: a model, or settings such as adapter=off (repeats)",
 )
-@click.option("--limit", type=arguments.COUNT, metavar="N", help="Answer only the first N prompts")
+@click.option("--limit", type=arguments.count, metavar="N", help="Answer only the first N prompts")
 @flags.keep_flag
 @output.json_flag
 @flags.for_settings(*flags.ENGINE, *flags.SLICE, *flags.SAMPLING, *flags.DECODING, *flags.TEMPLATING, "system", "raw")

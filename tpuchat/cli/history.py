@@ -14,7 +14,7 @@ from tpuchat.session.conversation import Conversation
 from tpuchat.store import search as searching
 from tpuchat.store.history import Chat, History
 
-_limit_flag = click.option("--limit", type=arguments.COUNT, help="At most this many chats")
+_limit_flag = click.option("--limit", type=arguments.count, metavar="N", help="At most this many chats")
 
 
 @click.group("history")

@@ -25,9 +25,9 @@ from tpuchat.session.windows import Windowing
     multiple=True,
     help="Compare with another model, or with other settings such as quantize=int8 (repeats)",
 )
-@click.option("--window", type=arguments.COUNT, metavar="N", help="Tokens read at once (default: 2048, or the context)")
-@click.option("--stride", type=arguments.COUNT, metavar="N", help="New tokens in each later window (default: all)")
-@click.option("--limit", type=arguments.COUNT, metavar="N", help="Score only the first N records")
+@click.option("--window", type=arguments.count, metavar="N", help="Tokens read at once (default: 2048, or the context)")
+@click.option("--stride", type=arguments.count, metavar="N", help="New tokens in each later window (default: all)")
+@click.option("--limit", type=arguments.count, metavar="N", help="Score only the first N records")
 @click.option("--no-checkpoints", is_flag=True, help="In a run's folder, score only the model at its top")
 @flags.keep_flag
 @output.json_flag
