@@ -19,7 +19,7 @@ from tpuchat import files
         (b"%PDF-1.7\n", "pdftotext"),
         (gzip.compress(b"text"), "is an archive"),
         (b'\x08\0\0\0\0\0\0\0{"a":{}}', "is a file of tensors"),
-        (b"caf\xe9", "Save it as UTF-8"),
+        (b"caf\xe9", "saved as UTF-8"),
     ],
 )
 def test_a_binary_file_is_refused_by_its_kind(tmp_path, data, advice):

@@ -30,6 +30,8 @@ def read_text(path: Path, limit: int = MAX_MESSAGE_BYTES) -> str:
     try:
         with _expanded(path).open("rb") as file:
             return read_stream(file, str(path), limit)
+    except IsADirectoryError as error:
+        raise BadInput(f"Cannot read {path}: it is a folder.", "Give a text file.") from error
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from error
 
@@ -44,7 +46,7 @@ def read_stream(stream: BinaryIO, name: str, limit: int = MAX_MESSAGE_BYTES) -> 
     try:
         return text.decode(data)
     except ValueError as error:
-        raise BadInput(f"Cannot read {name} as text: {error}.", "Save it as UTF-8.") from error
+        raise BadInput(f"Cannot read {name} as text: {error}.", "Give a text file that is saved as UTF-8.") from error
 
 
 def write_new(path: Path, content: str) -> Path:

@@ -56,7 +56,12 @@ def test_a_file_is_read_as_its_records_or_as_one_text(name, source, contents):
         (b" \n", "a.jsonl is empty."),
         (b"\x89PNG\r\n", "a.jsonl is an image, not text."),
         (b"\x00\x01\xfe\xff" * 9, "Cannot read a.jsonl as text"),
-        (b'{"text": "a"}\n\n{"text": "b}\n', "a.jsonl is not JSON at line 3"),
+        (
+            b'{"text": "a"}\n\n{"text": "b}\n',
+            "a.jsonl is not JSON at line 3, column 13: The line ends inside a string.",
+        ),
+        (b'{"text": "b}', "a.jsonl is not JSON at line 1, column 10: Unterminated string."),
+        (b'{"text": null}', "There is no `text` or list of `messages` in line 1 of a.jsonl. It has text (null)."),
         (
             b'{"text": "a"}\n{"body": "b"}',
             "There is no `text` or list of `messages` in line 2 of a.jsonl. It has body.",
@@ -68,7 +73,7 @@ def test_a_file_is_read_as_its_records_or_as_one_text(name, source, contents):
         ),
         (json.dumps({"text": "a" * 4_000_001}).encode(), "There are 4,000,001 characters in line 1 of a.jsonl"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, data, cause):
     (path := tmp_path / "a.jsonl").write_bytes(data)

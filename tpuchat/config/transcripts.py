@@ -99,7 +99,8 @@ def chat_of_prompt(record: Record) -> Record | None:
 
 def lacks(record: Record, wanted: str) -> str:
     """Say that a record has none of the `wanted` fields, and which ones it has."""
-    names = ", ".join(record.value) if isinstance(record.value, dict) else ""
+    fields = record.value if isinstance(record.value, dict) else {}
+    names = ", ".join(f"{name} (null)" if value is None else name for name, value in fields.items())
     return f"There is no {wanted} in {record.where}." + (f" It has {one_line(names, 80)}." if names else "")
 
 
@@ -134,7 +135,7 @@ def json_values(source: str, path: str, fix: str = _SHAPE) -> Iterator[Record]:
             value, end = decoder.raw_decode(source, start)
         except json.JSONDecodeError as error:
             within = f", in the value that begins on line {line}" if error.lineno != line else ""
-            cause = f"{path} is not JSON at line {error.lineno}, column {error.colno}{within}: {error.msg}."
+            cause = f"{path} is not JSON at line {error.lineno}, column {error.colno}{within}: {_reason(error)}."
             raise BadInput(cause, fix) from error
         except RecursionError as error:
             raise BadInput(f"The value on {where} is nested too deeply to be a chat.", fix) from error
@@ -150,6 +151,13 @@ def json_records(source: str, path: str, fix: str) -> list[Record]:
     if isinstance(items, list) and items and not _is_message(items[0]):
         return [Record(item, f"record {number} of {path}") for number, item in enumerate(items, 1)]
     return records
+
+
+def _reason(error: json.JSONDecodeError) -> str:
+    """Return Python's reason as words that can stand alone. Some of them end in "at", to be followed by the place."""
+    if error.msg.startswith("Invalid control") and error.doc[error.pos] == "\n":
+        return "The line ends inside a string"
+    return error.msg.removesuffix(" at").removesuffix(" starting")
 
 
 def _is_message(value: Any) -> bool:
