@@ -80,6 +80,11 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, data, cause):
     assert refusal(read_documents, path).replace(str(path), "a.jsonl").startswith(cause)
 
 
+@pytest.mark.parametrize("source", ['{"prompt": "a", "completion": "b"}\n', '[\n  {\n    "prompt": "a"\n  }\n]'])
+def test_records_of_another_kind_are_not_scored_as_text_when_they_are_piped_in(source):
+    assert refusal(parse_documents, source, "the piped input").startswith("There is no `text` or list of `messages`")
+
+
 def test_the_other_side_is_a_model_or_settings():
     assert parse_side(["runs/lr=3", "fast-path=off"]) == {"model": "runs/lr=3", "fast_path": "off"}
     assert "nearest valid one is dtype" in refusal(parse_side, ["dtpye=float32"])

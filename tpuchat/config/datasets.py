@@ -12,7 +12,7 @@ from tpuchat.protocol.queries import Document
 
 MAX_FILE_BYTES = 64 * 1024**2
 _SHAPE = 'Write each line as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}, ...]}.'
-_STARTS_WITH_A_RECORD = re.compile(r'\s*\{.{0,4096}"(text|messages|conversations)"\s*:')
+_STARTS_WITH_A_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def read_documents(path: Path) -> list[Document]:
