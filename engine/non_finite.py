@@ -11,7 +11,7 @@ class NonFiniteOutput(Failure):
     def __init__(self, weight: str | None = None) -> None:
         if weight:
             cause = f"The model's output is not a number, because its weight {weight} holds NaN or infinity."
-            fix = "Load a checkpoint from before training diverged. `tpuchat check` lists such weights."
+            fix = "Load another checkpoint. `tpuchat check` lists such weights."
             super().__init__(cause, f"{fix} {SEE_ACTIVATIONS}")
         else:
             fix = f"{SEE_ACTIVATIONS} If it is an overflow, try --dtype float32. /restart empties the cache."

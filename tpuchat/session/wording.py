@@ -60,7 +60,7 @@ def describe_non_finite(activations: Activations) -> str:
         return "Every layer's output and the logits are finite for this prompt."
     start = f"The first module that gives {'a NaN' if found.kind == 'NaN' else 'an infinity'} is {found.module}."
     if found.weight:
-        return f"{start} Its weight {found.weight} holds NaN or infinity, so load an earlier checkpoint."
+        return f"{start} Its weight {found.weight} holds NaN or infinity, so load another checkpoint."
     return f"{start} Its weights are finite, so a value has probably overflowed. Try the dtype bfloat16 or float32."
 
 

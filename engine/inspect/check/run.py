@@ -76,5 +76,13 @@ def _of_run(by_checkpoint: dict[str, list[Finding]]) -> list[Finding]:
     if not broken:
         return [Finding("ok", "run", f"No errors in {plural(len(sound), 'checkpoint')}."), *worst_first(merged)]
     message = f"Errors in {len(broken)} of {plural(len(by_checkpoint), 'checkpoint')}: {listing(broken)}."
-    fix = f"The last one with no errors is {sound[-1]}." if sound else "Fix the errors below, and check again."
-    return [Finding("error", "run", message, fix), *worst_first(merged)]
+    return [Finding("error", "run", message, _advice(list(by_checkpoint), sound)), *worst_first(merged)]
+
+
+def _advice(names: list[str], sound: list[str]) -> str:
+    """Both lists are in the order of training."""
+    if not sound:
+        return "Fix the errors below, and check again."
+    if sound[-1] == names[-1]:
+        return "A later one has none, so suspect the files and not the training. `tpuchat score` ranks the others."
+    return f"The last one with no errors is {sound[-1]}."

@@ -12,7 +12,7 @@ from tpuchat.engine.inspect.check.reporting import collect
 from tpuchat.text import count, listing, plural
 
 _DEAD_ROW_SHARE = 0.25  # An embedding's padding rows are fewer than this.
-_GO_BACK = "Go back to an earlier checkpoint, and train on with a lower learning rate or with gradient clipping."
+_GO_BACK = "Use another checkpoint. If training diverged, resume with a lower learning rate or gradient clipping."
 
 
 def check(measured: list[ValueStats], is_tied: bool) -> list[Finding]:
