@@ -132,6 +132,8 @@ def test_score_reads_texts_and_chats_in_the_stated_windows(warm, tmp_path):
     assert f"Skipped 1 record with no token to predict, first line 2 of {path}." in found["notices"]
     too_long = tpuchat("score", path, "--window=20000", "--keep", *flags_for(warm), status=2)
     assert "The window of 20,000 tokens is longer than the context of 16,384." in too_long.stderr
+    no_effect = tpuchat("score", path, "--against=temperature=0.5", "--keep", *flags_for(warm), status=2)
+    assert "temperature has no effect on a score" in no_effect.stderr
 
 
 def test_the_activations_and_attention_commands(warm):

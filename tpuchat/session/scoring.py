@@ -14,8 +14,10 @@ from typing import IO, NamedTuple, TypeVar
 
 import msgspec
 
+from tpuchat.config import fields
 from tpuchat.config.settings import Settings, Values
 from tpuchat.errors import BadInput, Failure
+from tpuchat.protocol.options import EngineOptions, Templating
 from tpuchat.protocol.queries import Document, Encode, Encoded, ScoreWindows, TopTokens, Window, WindowScore
 from tpuchat.protocol.records import Loaded
 from tpuchat.session import sides, windows
@@ -75,6 +77,10 @@ class Scoring:
     async def _reference(self, against: Values, file: IO[bytes], may_be_current: bool = False) -> "_Reference | None":
         if not against:
             return None
+        for name in against:
+            if fields.find(name).owner not in (EngineOptions, Templating):
+                fix = "Compare with another model, or with a setting such as dtype=float32 or quantize=int8."
+                raise BadInput(f"{name} has no effect on a score, so both sides would be the same.", fix)
         side = await sides.other_side(self._session, against, may_be_current)
         score = await self._encode(side, _named_settings(against))
         reference = _Reference(score, file)
