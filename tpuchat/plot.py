@@ -58,9 +58,10 @@ def _share(value: float, low: float, high: float) -> float:
 
 
 def _x_labels(xs: Sequence[int], places: list[int], columns: int) -> str:
-    """Name as many points as there is room for."""
-    line = ""
-    for x, place in sorted(zip(xs, places, strict=True)):
+    """Name every point, or every second or third one, as there is room."""
+    points, line = sorted(zip(xs, places, strict=True)), ""
+    cells_each = max(len(str(x)) for x in xs) + 2
+    for x, place in points[:: math.ceil(cells_each * (len(points) - 1) / (columns - 1)) or 1]:
         start = min(place, columns - len(str(x)))
         if not line or start > len(line) + 1:
             line = line.ljust(start) + str(x)

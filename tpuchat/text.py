@@ -33,6 +33,8 @@ def one_line(text: str, limit: int) -> str:
 
 def quoted_token(text: str) -> str:
     """Show a token on one line, in quotes that make its spaces visible."""
+    if not text:  # A character that is split over several tokens goes to the last of them.
+        return "(part of a character)"
     return '"' + text.replace("\n", "\\n").replace("\t", "\\t") + '"'
 
 

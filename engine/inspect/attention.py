@@ -58,7 +58,9 @@ def select(weights: Weights, layer: int | None, head: int | None) -> Attention:
     if not weights:
         raise Failure("This model gives no attention weights.", "It may have no attention, or not return its weights.")
     if layer is not None and layer not in weights:
-        raise BadInput(f"There is no attention in layer {layer}.", f"Choose from {', '.join(map(str, weights))}.")
+        has_gaps = list(weights) != list(range(len(weights)))
+        layers = ", ".join(map(str, weights)) if has_gaps else f"0 to {len(weights) - 1}"
+        raise BadInput(f"There is no attention in layer {layer}.", f"Choose from {layers}.")
     chosen = list(weights.values()) if layer is None else [weights[layer]]
     heads = min(map(len, chosen))
     if head is not None and not 0 <= head < heads:

@@ -75,6 +75,7 @@ class Scorer:
                     losses=(0 - wanted_logprobs[:, 0]).tolist(),  # Negating would give a loss of -0.0.
                     guess_ids=guess_ids,
                     guesses=[texts[id] for id in guess_ids],
+                    guess_logprobs=top_logprobs[:, 0].tolist(),
                     kl=self._kl(window, wanted_logprobs[:, 1:]),
                     top=top,
                 )

@@ -130,6 +130,8 @@ def test_score_reads_texts_and_chats_in_the_stated_windows(warm, tmp_path):
         rel=1e-4,
     )
     assert f"Skipped 1 record with no token to predict, first line 2 of {path}." in found["notices"]
+    printed = " ".join(tpuchat("score", path, "--window=12", "--stride=5", "--keep", *flags_for(warm)).stdout.split())
+    assert "In a chat, only the assistant's tokens count." in printed
     too_long = tpuchat("score", path, "--window=20000", "--keep", *flags_for(warm), status=2)
     assert "The window of 20,000 tokens is longer than the context of 16,384." in too_long.stderr
     no_effect = tpuchat("score", path, "--against=temperature=0.5", "--keep", *flags_for(warm), status=2)

@@ -85,8 +85,8 @@ async def test_a_text_and_the_chat_are_scored(warm, folder):
 
         await user.say("w9")
         settings = user.session.settings
-        await user.enter("/score against=top_k=2")
-        await user.sees("top_k=2", "the same at 100.0% of the positions", "top 64 tokens", "k Loss or KL")
+        await user.enter("/score against=thinking=off")
+        await user.sees("thinking=off", "the same at 100.0% of the positions", "top 64", "k Loss or KL")
         await user.press("left")
         await user.sees("not the assistant's", "Esc Back")
         assert user.session.settings is settings
@@ -97,7 +97,7 @@ async def test_a_million_tokens_in_many_records_can_be_moved_through(warm, folde
         zeros, guesses = array("f", [0.5]) * (size - 1), ["guess"] * (size - 1)
         where = f"line {line} of held"
         return ScoredDocument(
-            where, range(size), [" t"] * size, range(1, size), size, False, zeros, [], guesses, zeros[:]
+            where, range(size), [" t"] * size, range(1, size), size, False, False, zeros, [], guesses, zeros, zeros[:]
         )
 
     async def of_model(*_):

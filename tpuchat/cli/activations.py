@@ -32,7 +32,8 @@ def _print(found: Activations, texts: list[str]) -> None:
     norms, largest = [layer.norm for layer in layers], [layer.max for layer in layers]
     for title, values in (("Mean norm of a token's hidden state", norms), ("Largest absolute value", largest)):
         if any(value is not None for value in values):
-            output.print_plot(f"{title}, by layer", [layer.layer for layer in layers], values, _PLOT_HEIGHT)
+            numbers = [layer.layer for layer in layers]
+            output.print_plot(f"{title}, by layer", numbers, values, _PLOT_HEIGHT, missing="not finite")
             output.report()
     peaks = [(layer.max, layer.layer, layer.max_at) for layer in layers if layer.max and layer.max_at is not None]
     if peaks:

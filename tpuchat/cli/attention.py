@@ -39,9 +39,8 @@ def command(
         return
     layers = f"the mean of {len(found.layers)} layers" if layer is None else f"layer {layer}"
     heads = f"the mean of {found.heads} heads" if head is None else f"head {head}"
-    output.paragraph(
-        f"What token {position}, {quoted_token(encoded.texts[position])}, attends to most ({layers}, {heads}):"
-    )
+    subject = f"token {position}, {quoted_token(encoded.texts[position])},"
+    output.paragraph(f"What {subject} attends to most, in the order of the text ({layers}, {heads}):")
     highest = sorted(range(len(weights)), key=weights.__getitem__, reverse=True)[:_LISTED]
     rows = [
         (at, quoted_token(encoded.texts[at]), f"{weights[at]:.1%}", "█" * round(_BAR_CELLS * weights[at]))

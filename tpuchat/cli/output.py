@@ -55,8 +55,11 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def print_plot(title: str, xs: Sequence[int], ys: Sequence[float | None], height: int) -> None:
-    report(title + (", on a logarithmic scale:" if plot.is_logarithmic(ys) else ":"))
+def print_plot(title: str, xs: Sequence[int], ys: Sequence[float | None], height: int, missing: str) -> None:
+    """`missing` says what a y of None means."""
+    scale = ", on a log scale" if plot.is_logarithmic(ys) else ""
+    legend = f" ({plot.MISSING} {missing})" if None in ys else ""
+    report(f"{title}{scale}{legend}:")
     for line in plot.plot(xs, ys, min(shutil.get_terminal_size().columns, _WIDEST_PLOT), height):
         report(line.rstrip())
 

@@ -9,8 +9,9 @@ from tpuchat.session.scores import KL_TOP_TOKENS, Checkpoint, Score, ScoredToken
 from tpuchat.text import quoted_token, without_file_name
 
 _LISTED, _LISTED_IN_JSON = 5, 20
-_CHARACTERS_BEFORE = 28
+_CHARACTERS_BEFORE = 24
 _PLOT_HEIGHT = 11
+_KL_OF_ROUNDING = 1e-6
 
 
 def notices_of(result: Score | list[Checkpoint]) -> list[str]:
@@ -20,36 +21,43 @@ def notices_of(result: Score | list[Checkpoint]) -> list[str]:
 
 def print_score(score: Score) -> None:
     output.print_table(wording.figures_table(score))
-    _paragraph(f"{wording.describe_method(score)} {wording.describe_divergence(score)}")
-    if differences := score.differences(_LISTED):
-        _paragraph("Where the two differ most, with the token that each finds likeliest:")
-        rows = [
-            (f"{kl:.3g}", *_place(score, token), *map(quoted_token, (token.guess, other.guess)))
-            for kl, token, other in differences
-        ]
-        output.print_table([("KL", "AT", "AFTER", "MODEL", "AGAINST"), *rows])
-    else:
-        _paragraph("The tokens with the highest loss:")
-        rows = [
-            (f"{token.loss:.2f}", *_place(score, token), *map(quoted_token, (token.text, token.guess)))
-            for token in score.worst(_LISTED)
-        ]
-        output.print_table([("LOSS", "AT", "AFTER", "TOKEN", "EXPECTED"), *rows])
+    _paragraph(wording.describe_method(score))
+    differences = score.differences(_LISTED)
+    if not (score.against and differences):
+        _print_worst(score)
+        return
+    _paragraph(wording.describe_divergence(score))
+    if differences[0].kl < _KL_OF_ROUNDING:
+        _paragraph("The two agree at every token, to within rounding.")
+        return
+    _paragraph(f"Where they differ most, with each one's likeliest token. AGAINST is {score.against.score.label}.")
+    rows = [(f"{kl:#.3g}", *_place(score, ours), _guess(ours), _guess(theirs)) for kl, ours, theirs in differences]
+    output.print_table([("KL", "AT", "CONTEXT", "MODEL", "AGAINST"), *rows])
+
+
+def _print_worst(score: Score) -> None:
+    _paragraph("The tokens with the highest loss:")
+    rows = [
+        (f"{token.loss:.2f}", *_place(score, token), quoted_token(token.text), _guess(token))
+        for token in score.worst(_LISTED)
+    ]
+    output.print_table([("LOSS", "AT", "CONTEXT", "TOKEN", "EXPECTED"), *rows])
 
 
 def print_run(checkpoints: list[Checkpoint]) -> None:
     best = best_of(checkpoints)
     assert best and best.score  # noqa: PT018
-    output.print_table(wording.run_table(checkpoints))
+    rows, method = wording.run_table(checkpoints), wording.describe_method(best.score)
+    if against := best.score.against:
+        rows.append(wording.reference_row(against.score, len(rows[0])))
+        method += "" if against.kl is None else f" {wording.describe_kl_method(against.score.label)}"
+    output.print_table(rows)
     steps, losses = zip(*wording.plotted_steps(checkpoints), strict=True)
     if len(steps) > 1:
         output.report()
-        output.print_plot("Loss against step", steps, losses, _PLOT_HEIGHT)
-    verdict = f"The best is {best.name}, with a loss of {best.score.loss:.4f}."
-    if against := best.score.against:
-        verdict += f" {against.score.label} has {against.score.loss:.4f}."
-        verdict += "" if against.kl is None else f" {wording.describe_kl_method(against.score.label)}"
-    _paragraph(f"{verdict} {wording.describe_method(best.score)}")
+        output.print_plot("Loss against step", steps, losses, _PLOT_HEIGHT, missing="failed")
+    _paragraph(f"The best is {best.name}, with a loss of {best.score.loss:.4f}.")
+    _paragraph(method)
     for checkpoint in checkpoints:
         if checkpoint.problem:
             _paragraph(f"{checkpoint.name} failed. {checkpoint.problem.cause} {checkpoint.problem.fix}")
@@ -104,8 +112,12 @@ def _token(token: ScoredToken) -> dict[str, object]:
 def _place(score: Score, token: ScoredToken) -> tuple[str, str]:
     """The token's line in the file, and the text that comes before it."""
     at = without_file_name(token.where) if len(score.documents) > 1 else f"token {token.position:,}"
-    before = " ".join(token.before.split())
+    before = " ".join(token.before.replace("\n", "\\n").split())
     return at, before if len(before) <= _CHARACTERS_BEFORE else "…" + before[1 - _CHARACTERS_BEFORE :]
+
+
+def _guess(token: ScoredToken) -> str:
+    return f"{quoted_token(token.guess)} {math.exp(token.guess_logprob):.0%}"
 
 
 def _paragraph(text: str) -> None:

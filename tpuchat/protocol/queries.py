@@ -159,6 +159,7 @@ class WindowScore(Struct, frozen=True):
     losses: list[float]  # In nats.
     guess_ids: list[int]  # The token that the model found likeliest.
     guesses: list[str]  # Its text.
+    guess_logprobs: list[float]
     kl: list[float]  # From the reference's distribution to the model's. Empty without a reference.
     top: TopTokens | None
 

@@ -24,9 +24,15 @@ def run_table(checkpoints: Sequence[Checkpoint]) -> list[Row]:
     for name, _, step, score, _ in checkpoints:
         row = (name, "" if step is None else str(step), *(_figures(score) if score else ("", "failed")))
         if score and score.against and score.against.kl is not None:
-            row += (number(score.against.kl), f"{score.against.top1_agreement:.1%}")
+            row += (_kl(score.against.kl), f"{score.against.top1_agreement:.1%}")
         rows.append(row + ("",) * (len(heading) - len(row)))
     return rows
+
+
+def reference_row(against: Score, columns: int) -> Row:
+    """A last row for `run_table`, of the model that the checkpoints are compared with."""
+    row = (against.label, "", *_figures(against))
+    return row + ("",) * (columns - len(row))
 
 
 def plotted_steps(checkpoints: Sequence[Checkpoint]) -> list[tuple[int, float | None]]:
@@ -43,7 +49,8 @@ def by_step(checkpoints: Sequence[Checkpoint]) -> list[tuple[int, Checkpoint]]:
 def describe_method(score: Score) -> str:
     what = "the text" if len(score.documents) == 1 else plural(len(score.documents), "record")
     windows = f"windows of up to {score.window:,} tokens, with a stride of {score.stride:,}"
-    return f"Loss is in nats per token. The model read {what} in {windows}."
+    counted = " In a chat, only the assistant's tokens count." if any(one.is_chat for one in score.documents) else ""
+    return f"Loss is in nats per token. The model read {what} in {windows}.{counted}"
 
 
 def describe_divergence(score: Score) -> str:
@@ -53,16 +60,21 @@ def describe_divergence(score: Score) -> str:
     other = score.against.score.label
     return (
         f"The likeliest token is the same at {score.against.top1_agreement:.1%} of the positions. "
-        f"The KL divergence is {number(score.against.kl)} nats per token. {describe_kl_method(other)}"
+        f"The KL divergence is {_kl(score.against.kl)} nats per token. {describe_kl_method(other)}"
     )
 
 
 def describe_kl_method(reference: str) -> str:
     return (
-        f"KL is taken from {reference}, over its top {KL_TOP_TOKENS} tokens with the rest as one, "
-        "so it is a lower bound."
+        f"KL has {reference} as its reference. It is a lower bound, since all but that side's top {KL_TOP_TOKENS} "
+        "tokens count as one."
     )
 
 
 def _figures(score: Score) -> Row:
-    return f"{score.tokens:,}", f"{score.loss:.4f}", number(score.perplexity), f"{score.bits_per_byte:.4f}"
+    perplexity = f"{score.perplexity:.2f}" if score.perplexity < 1000 else number(score.perplexity)
+    return f"{score.tokens:,}", f"{score.loss:.4f}", perplexity, f"{score.bits_per_byte:.4f}"
+
+
+def _kl(kl: float) -> str:
+    return f"{kl:.4f}" if kl >= 0.001 else f"{kl:.2g}"

@@ -25,9 +25,11 @@ class ScoredDocument:
     positions: Sequence[int]  # Of the scored tokens, in `ids`.
     bytes: int  # The size of the scored tokens' text in UTF-8.
     starts_with_bos: bool
+    is_chat: bool
     losses: "array[float]" = field(default_factory=lambda: array("f"))  # In nats.
     guess_ids: "array[int]" = field(default_factory=lambda: array("i"))  # The token that the model found likeliest.
     guesses: list[str] = field(default_factory=list)  # Its text.
+    guess_logprobs: "array[float]" = field(default_factory=lambda: array("f"))
     kl: "array[float]" = field(default_factory=lambda: array("f"))  # Empty unless there is a side to compare with.
 
 
@@ -40,6 +42,7 @@ class ScoredToken(NamedTuple):
     text: str
     loss: float
     guess: str
+    guess_logprob: float
 
 
 @dataclass
@@ -80,7 +83,8 @@ class Score:
         one = self.documents[document]
         position = one.positions[entry]
         before, text = "".join(one.texts[max(position - _TOKENS_BEFORE, 0) : position]), one.texts[position]
-        return ScoredToken(document, entry, one.where, position, before, text, one.losses[entry], one.guesses[entry])
+        prediction = (one.losses[entry], one.guesses[entry], one.guess_logprobs[entry])
+        return ScoredToken(document, entry, one.where, position, before, text, *prediction)
 
     def worst(self, count: int) -> list[ScoredToken]:
         """The tokens with the highest loss."""

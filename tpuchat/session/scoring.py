@@ -178,15 +178,17 @@ def _named_settings(against: Values) -> list[str]:
 
 
 def _unscored(document: Document, encoded: Encoded) -> ScoredDocument:
-    """Arrays and shared strings keep a token's record under 40 bytes."""
+    """Arrays and shared strings keep a token's record to about 40 bytes."""
     ids, positions, texts = array("i", encoded.ids), array("i", encoded.scored), list(map(sys.intern, encoded.texts))
-    return ScoredDocument(document.where, ids, texts, positions, encoded.scored_bytes, encoded.starts_with_bos)
+    is_chat = not isinstance(document.content, str)
+    return ScoredDocument(document.where, ids, texts, positions, encoded.scored_bytes, encoded.starts_with_bos, is_chat)
 
 
 def _add(document: ScoredDocument, answer: WindowScore) -> None:
     document.losses.extend(answer.losses)
     document.guess_ids.extend(answer.guess_ids)
     document.guesses.extend(map(sys.intern, answer.guesses))
+    document.guess_logprobs.extend(answer.guess_logprobs)
     document.kl.extend(answer.kl)
 
 

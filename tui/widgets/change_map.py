@@ -104,7 +104,7 @@ class ChangeMapView(Lines, can_focus=True):
             drawn = block.fill(symbol)
             style = _STYLES.get(symbol, "")
             if cell is self.cursor:
-                drawn, style = block.fill(_CURSOR if symbol in LEVELS else symbol), "bold reverse"
+                drawn, style = block.fill(_CURSOR if symbol in LEVELS else symbol), f"bold reverse {style}"
             content = plain(drawn).stylize(style, 0, max(block.cell_width - 1, 1))
             cells.append(clickable(content, f"pick({index}, {column})") if cell else content)
         label = plain(block.label(row.label), "bold $text-primary" if self.cursor in row.cells else "")

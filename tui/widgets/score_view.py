@@ -206,5 +206,8 @@ class ScoreView(TokenView, can_focus=True):
             why = "not the assistant's" if position else "it is the first token"
             return [("Unscored", why), *[("", "")] * (len(names) - 1)]
         sides = [side.token(self._document, entry) for side in (self._score, other) if side]
-        values = [text for one in sides for text in (f"{one.loss:.2f} nats · {percent(-one.loss)}", label(one.guess))]
+        values = []
+        for one in sides:
+            values.append(f"{one.loss:.2f} nats · {percent(-one.loss)}")
+            values.append(f"{label(one.guess)} · {percent(one.guess_logprob)}")
         return list(zip(names, values + ([f"{number(document.kl[entry])} nats"] if other else []), strict=True))
