@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tpuchat.engine.inspect.tokens import TokenDecoder
 from tpuchat.engine.text import reply_format, template_settings, workarounds
-from tpuchat.engine.text.chat_template import PromptBuilder, common_prefix_len
+from tpuchat.engine.text.chat_template import PromptBuilder, common_prefix_len, whole_messages
 from tpuchat.engine.text.jinja_template import ChatTemplate
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.errors import BadInput
@@ -50,27 +50,29 @@ class Encoder:
         template, _, notices = self._configured
         if template is None:
             raise BadInput("The model has no chat template.")
-        turns, _, changes = workarounds.acceptable(template, turns, for_reply=False)
+        turns, _, changes = workarounds.acceptable(template, whole_messages(turns), for_reply=False)
         ids = self._ids(template, turns)
         answers = (index for index, turn in enumerate(turns) if turn.role == "assistant")
         scored = sorted({position for index in answers for position in self._answer(template, turns, index, ids)})
         return self._encoded(ids, scored, self._size_of([ids[position] for position in scored]), notices + changes)
 
     def _answer(self, template: ChatTemplate, turns: list[Turn], index: int, ids: list[int]) -> range:
-        """The positions of one answer, with its reasoning and the token that ends its turn.
+        """The positions of one answer, with its reasoning and, unless it was cut off, the token that ends its turn.
 
         Few templates mark their answers, so these are the tokens that change when the answer is replaced by another.
         """
-        start, end = len(ids), 0
+        turn, start, end = turns[index], len(ids), 0
         for stand_in in _STAND_INS:
-            answer = replace(turns[index], content=stand_in, reasoning=turns[index].reasoning and stand_in)
+            content = "" if turn.cut_off and not turn.content else stand_in  # It may have stopped while reasoning.
+            answer = replace(turn, content=content, reasoning=turn.reasoning and stand_in)
             other = self._ids(template, [*turns[:index], answer, *turns[index + 1 :]])
             if other != ids:
                 start = min(start, common_prefix_len(ids, other))
                 end = max(end, len(ids) - common_prefix_len(ids[::-1], other[::-1]))
         if not end:  # The template leaves this answer out.
             return range(0)
-        return range(max(start, 1), end + self._length_of_ending(ids[end : end + _LONGEST_ENDING]))
+        ending = 0 if turn.cut_off else self._length_of_ending(ids[end : end + _LONGEST_ENDING])
+        return range(max(start, 1), end + ending)
 
     def _length_of_ending(self, following: list[int]) -> int:
         """Count the tokens after an answer up to its end of turn, or failing that up to the first added token."""

@@ -88,7 +88,7 @@ class PromptBuilder:
             text = "".join(turn.content for turn in turns)
             ids = vocabulary.tokenizer.encode(text)
             return Prompt(ids, text, len(ids))
-        turns, text, notices = workarounds.acceptable(template, _whole_messages(turns))
+        turns, text, notices = workarounds.acceptable(template, whole_messages(turns))
         ids = template.sanitized_ids(turns) if vocabulary.sanitizes else vocabulary.encode(text)
         history, prefill = turns, ""
         if turns[-1].role == "assistant":
@@ -114,7 +114,7 @@ class PromptBuilder:
         return notices
 
 
-def _whole_messages(turns: list[Turn]) -> list[Turn]:
+def whole_messages(turns: list[Turn]) -> list[Turn]:
     """Join each continuation to the message that it continues, and leave out earlier replies that have no answer."""
     joined: list[Turn] = []
     for turn in turns:
@@ -122,6 +122,7 @@ def _whole_messages(turns: list[Turn]) -> list[Turn]:
             start = joined.pop()
             # If the reply went on reasoning, then the start's text had opened a block of reasoning.
             thought, answer = TagSplitter("").feed(start.content, last=True) if turn.reasoning else ("", start.content)
-            turn = Turn("assistant", answer + turn.content, start.reasoning + thought + turn.reasoning)
+            reasoning = start.reasoning + thought + turn.reasoning
+            turn = Turn("assistant", answer + turn.content, reasoning, cut_off=turn.cut_off)
         joined.append(turn)
     return [turn for turn in joined if turn.content or turn.role != "assistant" or turn is joined[-1]]

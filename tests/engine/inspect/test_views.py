@@ -202,6 +202,19 @@ def test_a_chat_is_scored_on_the_assistants_tokens_as_transformers_marks_them():
     assert ("".join(text.texts), text.scored_bytes) == ("Tea or café ☕?\n", len(scored_text(text).encode()))
 
 
+@pytest.mark.parametrize(
+    ("replies", "scored"),
+    [
+        ([Turn("assistant", "w10 w11", cut_off=True)], "w10w11"),
+        ([Turn("assistant", "w10", cut_off=True), Turn("assistant", " w11", continues=True)], "w10w11<end>"),
+        ([Turn("assistant", "w10", cut_off=True), Turn("assistant", " w11", continues=True, cut_off=True)], "w10w11"),
+    ],
+)
+def test_a_reply_is_scored_as_the_model_wrote_it(replies, scored):
+    found = encoded(tiny.tokenizer(), [Turn("user", "w9"), *replies], eos_ids=[1])
+    assert (found.ids, scored_text(found)) == ([3, 9, 1, 4, 10, 11, 1], scored)
+
+
 def test_a_chat_without_a_template_is_refused_with_its_line():
     chat = [Turn("user", "w9"), Turn("assistant", "w10 w11")]
     assert scored_text(encoded(tiny.tokenizer(), chat, eos_ids=[1])) == "w10w11<end>"
