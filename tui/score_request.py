@@ -25,6 +25,7 @@ _END_OF_OPTIONS = "--"
 _WORD = re.compile(r"""(?:"[^"\n]*"|'[^'\n]*'|\S)+""")
 _QUOTED = re.compile(r"""(?:^|(?<==))(["'])(.*)\1$""")
 _LIKE_AN_OPTION = re.compile(r"\w+=")
+_LIKE_A_FLAG = re.compile(r"--?[a-z]")
 _LIKE_A_PATH = re.compile(r"(~|\.{0,2})/\S+|\S+\.(txt|md|json|jsonl|ndjson|csv)", re.IGNORECASE)
 _LONGEST_WITH_A_FILE = 8192
 _MOST_DIGITS = 9
@@ -43,9 +44,14 @@ class ScoreRequest(NamedTuple):
 
 def parse(line: str) -> ScoreRequest:
     options, file, text = _split(line)
+    if file and os.path.isdir(os.path.expanduser(file)):
+        raise BadInput(f"{file} is a folder, not a text.", f"To score its checkpoints, write /score FILE run={file}.")
     given: dict[str, str] = {}
     against = []
     for name, _, value in (option.partition("=") for option in options):
+        if _LIKE_A_FLAG.match(name):
+            fix = "Its options are written as in against=MODEL, run=FOLDER or window=512. /model changes the model."
+            raise BadInput(f"/score takes no flags such as {name}.", fix)
         if name not in OPTIONS:
             fix = f"To compare with a setting, write against={name}={value}. The options are {', '.join(OPTIONS)}."
             raise BadInput(f"/score has no option {name}.", nearest(name, OPTIONS, fix))
@@ -86,14 +92,24 @@ def _split(line: str) -> tuple[list[str], Path | None, str]:
             break
     if len(words) > 1 and _is_file(words[-1][0]) and all(_LIKE_AN_OPTION.match(word[0]) for word in words[:-1]):
         return options + [word[0] for word in words[:-1]], typed_path(words[-1][0]), ""  # One is misspelt.
+    if flag := _flag_beside_a_file([word[0] for word in words]):
+        return [*options, flag], None, ""
     return options, None, rest
+
+
+def _flag_beside_a_file(words: list[str]) -> str | None:
+    """Find the flag in a line that is written as for `tpuchat score`, which would otherwise be scored as text."""
+    if len(words) > 1 and _is_file(words[0]) and _LIKE_A_FLAG.match(words[1]):
+        return words[1]
+    if len(words) > 1 and _LIKE_A_FLAG.match(words[0]) and _is_file(words[-1]):
+        return words[0]
+    return None
 
 
 def _is_file(name: str) -> bool:
     """A word that only looks like a path counts too, so that a mistyped name is reported and not scored."""
     name = name.strip("\"'")
-    path = os.path.expanduser(name)
-    return bool(_LIKE_A_PATH.fullmatch(name)) or os.path.isfile(path) or ("/" in name and os.path.isdir(path))
+    return bool(_LIKE_A_PATH.fullmatch(name)) or os.path.exists(os.path.expanduser(name))
 
 
 def _count(given: dict[str, str], name: str) -> int | None:

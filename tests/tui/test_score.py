@@ -24,6 +24,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("held", "my notes.txt", "lr=3.txt"):
         (tmp_path / name).write_text("w9 w10 w11")
+    (tmp_path / "run").mkdir()
     return tmp_path
 
 
@@ -32,7 +33,7 @@ def folder(tmp_path, monkeypatch):
     [
         ("", None, "", {}),
         ("held", "held", "", {}),
-        ("./", ".", "", {}),
+        ("ls -l held", None, "ls -l held", {}),
         ("lr=3.txt", "lr=3.txt", "", {}),
         ("mistyped.jsonl", "mistyped.jsonl", "", {}),
         ("my notes.txt against=a/b", "my notes.txt", "", {"model": "a/b"}),
@@ -54,6 +55,9 @@ def test_text_is_never_taken_for_options(folder, line, file, text, against):
         ("held agianst=x", "The nearest valid one is against."),
         ("windwo=8 held", "The nearest valid one is window."),
         ("held dtype=float32", "write against=dtype=float32"),
+        ("held -m run", "takes no flags such as -m."),
+        ("--against=gpt2 held", "takes no flags such as --against."),
+        ("run", "write /score FILE run=run"),
         ("window=0 held", "window=0 is not a whole number"),
         ("window=8 stride=9 held", "would skip tokens"),
         ("run= held", "run= has no value"),
