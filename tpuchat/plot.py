@@ -20,8 +20,10 @@ def plot(
     is_log = is_logarithmic(ys)
     scale = math.log if is_log else float
     rows = max(height - 2, 2)
-    middle = math.sqrt(low * high) if is_log else (low + high) / 2
-    labels = {0: number(high), rows - 1: number(low)} | ({rows // 2: number(middle)} if rows % 2 else {})
+    labels = {0: number(high), rows - 1: number(low)}
+    if rows > 2:
+        share = 1 - (rows // 2) / (rows - 1)
+        labels[rows // 2] = number(low * (high / low) ** share if is_log else low + (high - low) * share)
     if high == low:
         labels = {rows - 1: number(low)}
     margin = max(map(len, labels.values()))

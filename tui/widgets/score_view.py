@@ -200,7 +200,7 @@ class ScoreView(TokenView, can_focus=True):
         """Every token gets the same number of rows, so that the list below them stays still."""
         document, against = self._current, self._score.against
         other = against.score if against and against.kl is not None else None
-        names = ["Loss", "Expected", *(["Against", "Expected", "KL"] if other else [])]
+        names = ["Loss", "Expected", *(["Against", "Its pick", "KL"] if other else [])]
         entry = bisect_left(document.positions, position)
         if entry == len(document.positions) or document.positions[entry] != position:
             why = "not the assistant's" if position else "it is the first token"
