@@ -124,9 +124,13 @@ def _play(loop):
 
 def _check_views(loop, prepared):
     ids = [max(id, 7) for id in tiny.ids(35)]
+    model = _plain_model(hf_config.auto_class(prepared.config, prepared.source.name), prepared.source.folder, "float32")
+    try:
+        views.losses(model, ids)
+    except ValueError as error:
+        return Result("refused", f"Plain transformers cannot score a text with it: {error}")
     with mock.patch.object(losses, "_ROWS_AT_ONCE", 16):  # So that even this short text takes several parts.
         found = loop.views(ids)
-    model = _plain_model(hf_config.auto_class(prepared.config, prepared.source.name), prepared.source.folder, "float32")
     errors = views.largest_errors(model, ids, *found)
     if wrong := {name: round(error, 4) for name, error in errors.items() if error > _LOGPROB_TOLERANCE}:
         return Result("wrong", str(wrong))
