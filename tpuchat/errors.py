@@ -10,7 +10,7 @@ from tpuchat.protocol.records import Problem
 
 JSON_ERRORS_VARIABLE = "TPUCHAT_JSON_ERRORS"  # The app sets this for the commands that it runs.
 # The app puts a link to the Activations screen under any message that has this sentence.
-SEE_ACTIVATIONS = "/activations in the app, or `tpuchat activations`, finds the first module that gives a NaN."
+SEE_ACTIVATIONS = "The Activations screen, or `tpuchat activations`, finds the first module that gives a NaN."
 _CLOSE_ENOUGH = 0.7  # As difflib measures it. Two swapped letters in a word of four give 0.75.
 _SHORTEST_PART = 4
 _MOST_LISTED = 24

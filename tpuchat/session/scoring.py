@@ -13,6 +13,7 @@ from itertools import chain
 from typing import IO, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from tpuchat.config import fields
 from tpuchat.config.settings import Settings, Values
@@ -84,7 +85,11 @@ class Scoring:
         side = await sides.other_side(self._session, against, may_be_current)
         score = await self._encode(side, _named_settings(against))
         reference = _Reference(score, file)
-        await self._run(score, reference.save)
+        try:
+            await self._run(score, reference.save)
+        except Failure as failure:
+            cause = f"The other side, {score.label}, failed. {failure.problem.cause}"
+            raise Failure.of(replace(failure.problem, cause=cause)) from failure
         return reference
 
     async def _score(self, settings: Settings, named: list[str], reference: "_Reference | None") -> Score:
@@ -106,7 +111,7 @@ class Scoring:
         await session.controller.use(settings)
         setup = self._loaded().setup
         window, stride = self._windowing.within(setup.context)
-        values = settings.values | msgspec.structs.asdict(setup) | {"tp": setup.tp_size}
+        values = settings.values | asdict(setup) | {"tp": setup.tp_size}
         differences = [f"{name}={values.get(name) or 'off'}" for name in named]
         label = " · ".join([session.names.with_adapter(setup), *differences])
         score, template = Score(label, setup, window, stride, [], []), settings.read_template()

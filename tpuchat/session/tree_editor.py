@@ -169,13 +169,13 @@ class TreeEditor:
             raise BadInput("No tokens were recorded for that message.", "Choose a reply that a model wrote here.")
         setup, loaded = reply.setup, self._client.state.loaded
         if setup.model != (loaded.setup.model if loaded else self._get_settings().engine.model):
-            raise BadInput(f"That reply was written by {Path(setup.model).name}.", f"/model {setup.model}")
+            raise BadInput(f"That reply was written by {Path(setup.model).name}.", f"Load it with /model {setup.model}")
         if loaded and setup.tokenizer != loaded.setup.tokenizer:
-            raise BadInput(
-                "That reply was written with another tokenizer.", f"/set tokenizer {setup.tokenizer or 'off'}"
-            )
+            fix = f"Change to it with /set tokenizer {setup.tokenizer or 'off'}"
+            raise BadInput("That reply was written with another tokenizer.", fix)
         if same_adapter and loaded and setup.adapter != loaded.setup.adapter:
-            raise BadInput("That reply was written with another adapter.", f"/adapter {setup.adapter or 'off'}")
+            fix = f"Change to it with /adapter {setup.adapter or 'off'}"
+            raise BadInput("That reply was written with another adapter.", fix)
         return reply
 
     def _last_message(self) -> Message:

@@ -178,7 +178,8 @@ def has_link(text: str) -> bool:
 def _link_in(text: str) -> list[Content]:
     if not has_link(text):
         return []
-    return [clickable(plain("▸ Show the activations", "bold"), "app.command('activations')").pad_left(2)]
+    link = clickable(plain("▸ Show the activations", "bold"), "app.command('activations')")
+    return [(link + plain(" (or Ctrl+P, activations)", MUTED)).pad_left(2)]
 
 
 def _marked(text: str, mark: str, style: str, width: int) -> list[Content]:

@@ -37,7 +37,9 @@ def _size_faults(tokenizer: Any, rows: int) -> Iterator[Finding]:
         names = listing(sorted(beyond, key=ids.get))
         message = f"{sizes}, so {plural(len(beyond), 'token')} would crash the model: {names}."
         resize = "If you added them, call model.resize_token_embeddings(len(tokenizer)) before training."
-        yield Finding("error", "tokenizer", message, f"{resize} If not: {_COPY_THE_TOKENIZER}")
+        yield Finding(
+            "error", "tokenizer", message, f"{resize} Otherwise the tokenizer is the wrong one. {_COPY_THE_TOKENIZER}"
+        )
     elif len(tokenizer) < (1 - PADDING_SHARE) * rows:
         message = f"{sizes}, which is more than padding explains. It may be another model's."
         yield Finding("warning", "tokenizer", message, _COPY_THE_TOKENIZER)
