@@ -3,8 +3,8 @@
     python -m benchmarks.check_and_diff [--layers 12] [--hidden 576] [--format safetensors|bin]
 
 The two models have the same largest tensor, which is SmolLM2-135M's embedding, and the second has ten times the bytes.
-Memory is given beyond that of a process that only imports what the command imported, and time is taken after those
-imports. The files have just been written, so they are read from the page cache.
+Memory is given beyond that of a process that only imports what the command imported, and time is the median of three
+runs, after those imports. The files have just been written, so they are read from the page cache.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from benchmarks.common import SMOL, fresh_home
@@ -109,7 +110,8 @@ def main() -> None:
             imports = None
             for size, model in sizes.items():
                 line = [modules, command, "--json", *(home / size / name for name in operands)]
-                used, seconds = run(RUN, *line), float(run(IMPORT + TIME, *line).errors.split()[-1])
+                used = run(RUN, *line)
+                seconds = median(float(run(IMPORT + TIME, *line).errors.split()[-1]) for _ in range(3))
                 imports = imports or run(IMPORT, modules)
                 extra = used.peak_bytes - imports.peak_bytes
                 cells = (
