@@ -86,11 +86,11 @@ def _split(line: str) -> tuple[list[str], Path | None, str]:
     # A file's name may have spaces and equals signs, so the longest run of words that names one is taken.
     words = list(_WORD.finditer(rest))
     for end in range(len(words), 0, -1):
-        if _is_file(name := rest[: words[end - 1].end()]):
+        if _is_path(name := rest[: words[end - 1].end()]):
             return options + [word[0] for word in words[end:]], typed_path(name), ""
         if not _LIKE_AN_OPTION.match(words[end - 1][0]):
             break
-    if len(words) > 1 and _is_file(words[-1][0]) and all(_LIKE_AN_OPTION.match(word[0]) for word in words[:-1]):
+    if len(words) > 1 and _is_path(words[-1][0]) and all(_LIKE_AN_OPTION.match(word[0]) for word in words[:-1]):
         return options + [word[0] for word in words[:-1]], typed_path(words[-1][0]), ""  # One is misspelt.
     if flag := _flag_beside_a_file([word[0] for word in words]):
         return [*options, flag], None, ""
@@ -99,14 +99,14 @@ def _split(line: str) -> tuple[list[str], Path | None, str]:
 
 def _flag_beside_a_file(words: list[str]) -> str | None:
     """Find the flag in a line that is written as for `tpuchat score`, which would otherwise be scored as text."""
-    if len(words) > 1 and _is_file(words[0]) and _LIKE_A_FLAG.match(words[1]):
+    if len(words) > 1 and _is_path(words[0]) and _LIKE_A_FLAG.match(words[1]):
         return words[1]
-    if len(words) > 1 and _LIKE_A_FLAG.match(words[0]) and _is_file(words[-1]):
+    if len(words) > 1 and _LIKE_A_FLAG.match(words[0]) and _is_path(words[-1]):
         return words[0]
     return None
 
 
-def _is_file(name: str) -> bool:
+def _is_path(name: str) -> bool:
     """A word that only looks like a path counts too, so that a mistyped name is reported and not scored."""
     name = name.strip("\"'")
     return bool(_LIKE_A_PATH.fullmatch(name)) or os.path.exists(os.path.expanduser(name))

@@ -57,13 +57,13 @@ class Encoder:
         return self._encoded(ids, scored, self._size_of([ids[position] for position in scored]), notices + changes)
 
     def _answer(self, template: ChatTemplate, turns: list[Turn], index: int, ids: list[int]) -> range:
-        """The positions of one answer, with its reasoning and, unless it was cut off, the token that ends its turn.
+        """The positions of one answer, with its reasoning and, unless it was cut short, the token that ends its turn.
 
         Few templates mark their answers, so these are the tokens that change when the answer is replaced by another.
         """
         turn, start, end = turns[index], len(ids), 0
         for stand_in in _STAND_INS:
-            content = "" if turn.cut_off and not turn.content else stand_in  # It may have stopped while reasoning.
+            content = "" if turn.cut_short and not turn.content else stand_in  # It may have stopped while reasoning.
             answer = replace(turn, content=content, reasoning=turn.reasoning and stand_in)
             other = self._ids(template, [*turns[:index], answer, *turns[index + 1 :]])
             if other != ids:
@@ -71,7 +71,7 @@ class Encoder:
                 end = max(end, len(ids) - common_prefix_len(ids[::-1], other[::-1]))
         if not end:  # The template leaves this answer out.
             return range(0)
-        ending = 0 if turn.cut_off else self._length_of_ending(ids[end : end + _LONGEST_ENDING])
+        ending = 0 if turn.cut_short else self._length_of_ending(ids[end : end + _LONGEST_ENDING])
         return range(max(start, 1), end + ending)
 
     def _length_of_ending(self, following: list[int]) -> int:

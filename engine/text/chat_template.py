@@ -123,6 +123,6 @@ def whole_messages(turns: list[Turn]) -> list[Turn]:
             # If the reply went on reasoning, then the start's text had opened a block of reasoning.
             thought, answer = TagSplitter("").feed(start.content, last=True) if turn.reasoning else ("", start.content)
             reasoning = start.reasoning + thought + turn.reasoning
-            turn = Turn("assistant", answer + turn.content, reasoning, cut_off=turn.cut_off)
+            turn = Turn("assistant", answer + turn.content, reasoning, cut_short=turn.cut_short)
         joined.append(turn)
     return [turn for turn in joined if turn.content or turn.role != "assistant" or turn is joined[-1]]

@@ -59,7 +59,7 @@ def _alternate(turns: list[Turn]) -> list[Turn]:
 
 def _merge(run: list[Turn]) -> Turn:
     reasoning = "\n\n".join(turn.reasoning for turn in run if turn.reasoning)
-    return Turn(run[0].role, "\n\n".join(turn.content for turn in run), reasoning, cut_off=run[-1].cut_off)
+    return Turn(run[0].role, "\n\n".join(turn.content for turn in run), reasoning, cut_short=run[-1].cut_short)
 
 
 def _fold_system(turns: list[Turn]) -> list[Turn]:

@@ -28,7 +28,7 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     content: str
     reasoning: str = ""
     continues: bool = False  # Whether this is the rest of the assistant's message before it.
-    cut_off: bool = False  # Whether it is a reply that stopped before the model ended its turn.
+    cut_short: bool = False  # Whether it is a reply that stopped before the model ended its turn.
 
     def as_reply(self) -> "Reply":
         """Return a finished reply that has no tokens and no setup, for a turn that no model wrote here."""

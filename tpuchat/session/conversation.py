@@ -161,7 +161,9 @@ class Conversation:
     def _as_turn(self, message: Message) -> Turn:
         if not (reply := self.reply(message)):
             return Turn(message.role, message.content)
-        return Turn(message.role, message.content, reply.reasoning, reply.continues, reply.finish_reason != "eos")
+        return Turn(
+            message.role, message.content, reply.reasoning, reply.continues, cut_short=reply.finish_reason != "eos"
+        )
 
     def _link(self, message: Message) -> None:
         self._messages[message.id] = message

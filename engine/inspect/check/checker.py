@@ -91,10 +91,10 @@ class Checker:
         def report(*findings: Finding) -> None:
             self._found += [structs.replace(one, subject=f"base {one.subject}") if is_base else one for one in findings]
 
-        damage = files.check_whole(source)
+        damage = files.find_damage(source)
         if not damage and source.commit and self._download and not is_base:
             fetch_weights(source, partial(self._on_progress, "Downloading"))
-            damage = files.check_whole(source)
+            damage = files.find_damage(source)
         report(*damage or files.check(source, adapter))
         if damage:
             return None

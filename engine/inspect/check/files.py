@@ -17,7 +17,7 @@ _SMALL_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_token
 _UNFINISHED = (".tmp", ".part", ".partial", ".incomplete", ".gstmp")
 
 
-def check_whole(source: Source) -> list[Finding]:
+def find_damage(source: Source) -> list[Finding]:
     """Return the errors that keep the weights from being read at all."""
     return collect("files", _damage(source))
 

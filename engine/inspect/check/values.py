@@ -12,7 +12,7 @@ from tpuchat.engine.inspect.check.reporting import collect
 from tpuchat.text import count, listing, plural
 
 _DEAD_ROW_SHARE = 0.25  # An embedding's padding rows are fewer than this.
-_GO_BACK = "Use another checkpoint. If training diverged, resume with a lower learning rate or gradient clipping."
+_USE_ANOTHER = "Use another checkpoint. If training diverged, resume with a lower learning rate or gradient clipping."
 
 
 def check(measured: list[ValueStats], is_tied: bool) -> list[Finding]:
@@ -24,12 +24,12 @@ def check(measured: list[ValueStats], is_tied: bool) -> list[Finding]:
 
 def _faults(measured: list[ValueStats], is_tied: bool) -> Iterator[Finding]:
     if nans := [f"{one.name} ({one.nans:,} of {one.elements:,})" for one in measured if one.nans]:
-        yield Finding("error", "values", f"NaN in {plural(len(nans), 'tensor')}: {listing(nans)}.", _GO_BACK)
+        yield Finding("error", "values", f"NaN in {plural(len(nans), 'tensor')}: {listing(nans)}.", _USE_ANOTHER)
     learned = [one for one in measured if not roles.NOT_LEARNED.search(one.name)]
     if infinite := [one for one in learned if one.infinities]:
         names = [f"{one.name} ({one.infinities:,} of {one.elements:,})" for one in infinite]
         overflowed = f"If it was converted to float16, which ends at {outliers.FLOAT16_MAX:,}, use bfloat16 instead."
-        fix = f"{_GO_BACK} {overflowed}" if infinite[0].dtype == torch.float16 else _GO_BACK
+        fix = f"{_USE_ANOTHER} {overflowed}" if infinite[0].dtype == torch.float16 else _GO_BACK
         yield Finding("error", "values", f"Infinities in {plural(len(names), 'tensor')}: {listing(names)}.", fix)
     weights = [one for one in learned if not (one.nans or one.infinities)]
     yield from _dead(weights)

@@ -205,9 +205,12 @@ def test_a_chat_is_scored_on_the_assistants_tokens_as_transformers_marks_them():
 @pytest.mark.parametrize(
     ("replies", "scored"),
     [
-        ([Turn("assistant", "w10 w11", cut_off=True)], "w10w11"),
-        ([Turn("assistant", "w10", cut_off=True), Turn("assistant", " w11", continues=True)], "w10w11<end>"),
-        ([Turn("assistant", "w10", cut_off=True), Turn("assistant", " w11", continues=True, cut_off=True)], "w10w11"),
+        ([Turn("assistant", "w10 w11", cut_short=True)], "w10w11"),
+        ([Turn("assistant", "w10", cut_short=True), Turn("assistant", " w11", continues=True)], "w10w11<end>"),
+        (
+            [Turn("assistant", "w10", cut_short=True), Turn("assistant", " w11", continues=True, cut_short=True)],
+            "w10w11",
+        ),
     ],
 )
 def test_a_reply_is_scored_as_the_model_wrote_it(replies, scored):
