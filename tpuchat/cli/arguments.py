@@ -1,11 +1,7 @@
 """Types for command-line arguments, which refuse what could not be stored, sent or printed as JSON."""
 
-import sys
-from pathlib import Path
-
 import click
 
-from tpuchat.files import read_stream, read_text
 from tpuchat.text import one_line
 
 _LARGEST_NUMBER = 2**63 - 1  # SQLite and the messages to the engine hold no larger integer.
@@ -45,16 +41,3 @@ def name(value: str) -> str:
         limits = f"{_LONGEST_PATH:,} bytes, and {_LONGEST_FILE_NAME} between slashes"
         raise click.BadParameter(f"{one_line(value, 40)!r} is too long. Give at most {limits}.")
     return value
-
-
-def read_file_or_stdin(file: Path, limit: int) -> tuple[str, str]:
-    """Return a file's text, and what messages call it. `-` stands for standard input."""
-    if file == Path("-"):
-        return read_stream(sys.stdin.buffer, "The piped input", limit), "the piped input"
-    return read_text(file, limit), str(file)
-
-
-def with_piped_input(prompt: str | None) -> str:
-    """Return the prompt, after any text that is piped in."""
-    piped = "" if sys.stdin is None or sys.stdin.isatty() else read_stream(sys.stdin.buffer, "The piped input")
-    return "\n\n".join(part for part in (piped.rstrip("\n"), prompt) if part)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tpuchat.cli import arguments, flags, output
+from tpuchat.cli import flags, inputs, output
 from tpuchat.config.transcripts import read_turns
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol import messages as m
@@ -30,7 +30,7 @@ _ONLY_REASONING = "The reply ran out of tokens while it was still reasoning. Rai
 def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool, as_json: bool, **options: Any) -> int:
     """Print one reply. Piped input is the prompt, or goes before it."""
     settings = flags.to_settings(options)
-    text = arguments.with_piped_input(prompt)
+    text = inputs.with_piped_input(prompt)
     printer = Printer(streams=not as_json)
     printer.session = session = Session(settings, printer, keep_warm=keep)
     if resume:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from tpuchat.cli import arguments, compare_report, flags, output
+from tpuchat.cli import arguments, compare_report, flags, inputs, output
 from tpuchat.cli.running import Reporter, with_engine
 from tpuchat.config import prompts
 from tpuchat.errors import Failure
@@ -37,7 +37,7 @@ def command(file: Path, against: tuple[str, ...], limit: int | None, keep: bool,
     """
     settings, given = flags.to_settings(options), parse_side(against)
     settings.changed(given)  # A bad value is refused before anything loads.
-    source, name = arguments.read_file_or_stdin(file, prompts.MAX_FILE_BYTES)
+    source, name = inputs.read_file_or_stdin(file, prompts.MAX_FILE_BYTES)
     comparison = PromptComparison(prompts.parse_prompts(source, name)[:limit], given)
 
     async def work(session: Session, reporter: Reporter) -> list[str]:

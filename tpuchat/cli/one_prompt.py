@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from tpuchat.cli import arguments, flags, output
+from tpuchat.cli import arguments, flags, inputs, output
 from tpuchat.cli.running import Reporter, with_engine
 from tpuchat.errors import BadInput
 from tpuchat.protocol.queries import Encoded
@@ -27,7 +27,7 @@ def measure_prompt(
     prompt: str | None, options: dict[str, Any], keep: bool, measure: Callable[[Session, list[int]], Awaitable[_Found]]
 ) -> tuple[Encoded, _Found, list[str]]:
     """Load the model, and measure it on the prompt as `ask` would send it. Returns the notices last."""
-    settings, text = flags.to_settings(options), arguments.with_piped_input(prompt and arguments.utf8(prompt))
+    settings, text = flags.to_settings(options), inputs.with_piped_input(prompt and arguments.utf8(prompt))
     if not text.strip():
         raise BadInput("There is no prompt.", "Give one as an argument, or pipe one in.")
 

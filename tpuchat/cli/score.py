@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tpuchat.cli import arguments, flags, output, score_report
+from tpuchat.cli import arguments, flags, inputs, output, score_report
 from tpuchat.cli.running import Reporter, with_engine
 from tpuchat.config import datasets
 from tpuchat.errors import Failure
@@ -49,7 +49,7 @@ def command(
     tokens count.
     """
     settings, other, windowing = flags.to_settings(options), parse_side(against), Windowing(window, stride)
-    source, name = arguments.read_file_or_stdin(file, datasets.MAX_FILE_BYTES)
+    source, name = inputs.read_file_or_stdin(file, datasets.MAX_FILE_BYTES)
     documents = datasets.parse_documents(source, name)[:limit]
     windowing.check()
 
