@@ -135,7 +135,10 @@ def test_score_reads_texts_and_chats_in_the_stated_windows(warm, tmp_path):
     too_long = tpuchat("score", path, "--window=20000", "--keep", *flags_for(warm), status=2)
     assert "The window of 20,000 tokens is longer than the context of 16,384." in too_long.stderr
     no_effect = tpuchat("score", path, "--against=temperature=0.5", "--keep", *flags_for(warm), status=2)
-    assert "temperature has no effect on a score" in no_effect.stderr
+    assert "does not use the setting temperature" in no_effect.stderr
+    (template := tmp_path / "fussy.jinja").write_text("{{ raise_exception('No chats here') }}")
+    failed = tpuchat("score", path, f"--against=chat_template={template}", "--keep", *flags_for(warm), status=2)
+    assert f"The other side, chat_template={template}, failed. The chat in line 3" in failed.stderr
 
 
 def test_the_activations_and_attention_commands(warm):

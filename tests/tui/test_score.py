@@ -90,7 +90,9 @@ async def test_a_text_and_the_chat_are_scored(warm, folder):
         await user.say("w9")
         settings = user.session.settings
         await user.enter("/score against=thinking=off")
-        await user.sees("thinking=off", "the same at 100.0% of the positions", "top 64", "k Loss or KL")
+        await user.sees(
+            "thinking=default", "thinking=off", "the same at 100.0% of the positions", "top 64", "k Loss or KL"
+        )
         reply = user.session.conversation.reply(user.session.conversation.branch[-1])
         assert reply.finish_reason == "length"
         await user.sees(f"thinking=off {len(reply.token_ids)} ")  # The template's end of turn is not counted.

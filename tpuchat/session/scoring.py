@@ -1,7 +1,7 @@
 """Scoring documents with the engine: one model, one model against another, or every checkpoint of a run.
 
-The engine holds one model at a time. So the side to compare with goes first, and its likeliest tokens at each position
-wait in a temporary file until the other side has been loaded.
+The engine holds one model at a time. So the other side, which `against` describes, goes first. Its likeliest tokens at
+each position wait in a temporary file until the main model has been loaded.
 """
 
 import asyncio
@@ -81,14 +81,14 @@ class Scoring:
         for name in against:
             if fields.find(name).owner not in (EngineOptions, Templating):
                 fix = "Compare with another model, or with a setting such as dtype=float32 or quantize=int8."
-                raise BadInput(f"{name} has no effect on a score, so both sides would be the same.", fix)
+                raise BadInput(f"Scoring does not use the setting {name}.", fix)
         side = await sides.other_side(self._session, against, may_be_current)
-        score = await self._encode(side, _named_settings(against))
-        reference = _Reference(score, file)
         try:
-            await self._run(score, reference.save)
+            reference = _Reference(await self._encode(side, _named_settings(against)), file)
+            await self._run(reference.score, reference.save)
         except Failure as failure:
-            cause = f"The other side, {score.label}, failed. {failure.problem.cause}"
+            given = " ".join(str(value) if name == "model" else f"{name}={value}" for name, value in against.items())
+            cause = f"The other side, {given}, failed. {failure.problem.cause}"
             raise Failure.of(replace(failure.problem, cause=cause)) from failure
         return reference
 
@@ -111,8 +111,9 @@ class Scoring:
         await session.controller.use(settings)
         setup = self._loaded().setup
         window, stride = self._windowing.within(setup.context)
-        values = settings.values | asdict(setup) | {"tp": setup.tp_size}
-        differences = [f"{name}={values.get(name) or 'off'}" for name in named]
+        in_effect = asdict(setup) | {"tp": setup.tp_size, "quantize": setup.quantize or "off"}
+        values = asdict(settings.engine) | asdict(settings.templating) | in_effect
+        differences = [f"{name}={'default' if values[name] is None else values[name] or 'off'}" for name in named]
         label = " · ".join([session.names.with_adapter(setup), *differences])
         score, template = Score(label, setup, window, stride, [], []), settings.read_template()
         for batch in _batches(self._documents, lambda document: document.characters, _CHARACTERS_AT_ONCE):
