@@ -80,9 +80,9 @@ def _of_run(by_checkpoint: dict[str, list[Finding]]) -> list[Finding]:
 
 
 def _advice(names: list[str], sound: list[str]) -> str:
-    """Both lists are in the order of training."""
+    """Both lists are in the order of training. The final model may be a copy of the best checkpoint, not the last."""
     if not sound:
         return "Fix the errors below, and check again."
-    if sound[-1] == names[-1]:
-        return "A later one has none, so suspect the files and not the training. `tpuchat score` ranks the others."
+    if {names[-1], [name for name in names if name != FINAL][-1]} <= set(sound):
+        return "Later checkpoints are sound, so suspect the files and not the training. `tpuchat score` ranks them all."
     return f"The last one with no errors is {sound[-1]}."

@@ -286,7 +286,9 @@ def test_a_run_names_its_broken_checkpoints_and_its_last_sound_one(folder, tmp_p
     assert "grad_norm of nan since step 130" in diverged
     shutil.copytree(folder, run, dirs_exist_ok=True)
     assert faults(run) == []
-    assert "1 of 4 checkpoints: checkpoint-150. A later one has none, so suspect" in faults(run, every=True)[0]
+    assert "1 of 4 checkpoints: checkpoint-150. The last one with no errors is final." in faults(run, every=True)[0]
+    shutil.copytree(folder, run / "checkpoint-200")
+    assert "checkpoint-150. Later checkpoints are sound, so suspect the files" in faults(run, every=True)[0]
 
 
 def test_weights_on_the_hub_are_downloaded_unless_that_is_turned_off(folder, hub):
