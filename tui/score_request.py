@@ -92,8 +92,8 @@ def _split(line: str) -> tuple[list[str], Path | None, str]:
             break
     if len(words) > 1 and _is_path(words[-1][0]) and all(_LIKE_AN_OPTION.match(word[0]) for word in words[:-1]):
         return options + [word[0] for word in words[:-1]], typed_path(words[-1][0]), ""  # One is misspelt.
-    if flag := _flag_beside_a_file([word[0] for word in words]):
-        return [*options, flag], None, ""
+    if flag := _flag_beside_a_file([word[0] for word in words if not _LIKE_AN_OPTION.match(word[0])]):
+        return [*options, flag], None, ""  # `parse` refuses it. Completion comes here too, so this must not raise.
     return options, None, rest
 
 
@@ -107,7 +107,7 @@ def _flag_beside_a_file(words: list[str]) -> str | None:
 
 
 def _is_path(name: str) -> bool:
-    """A word that only looks like a path counts too, so that a mistyped name is reported and not scored."""
+    """A folder or a word that only looks like a path counts too, so that a mistyped name is reported and not scored."""
     name = name.strip("\"'")
     return bool(_LIKE_A_PATH.fullmatch(name)) or os.path.exists(os.path.expanduser(name))
 

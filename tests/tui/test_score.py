@@ -55,7 +55,7 @@ def test_text_is_never_taken_for_options(folder, line, file, text, against):
         ("held agianst=x", "The nearest valid one is against."),
         ("windwo=8 held", "The nearest valid one is window."),
         ("held dtype=float32", "write against=dtype=float32"),
-        ("held -m run", "takes no flags such as -m."),
+        ("held window=8 -m run", "takes no flags such as -m."),
         ("--against=gpt2 held", "takes no flags such as --against."),
         ("run", "write /score FILE run=run"),
         ("window=0 held", "window=0 is not a whole number"),
