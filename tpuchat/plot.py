@@ -60,10 +60,11 @@ def _share(value: float, low: float, high: float) -> float:
 
 
 def _x_labels(xs: Sequence[int], places: list[int], columns: int) -> str:
-    """Name every point, or every second or third one, as there is room."""
+    """Name evenly spaced points, as many as there is room for."""
     points, line = sorted(zip(xs, places, strict=True)), ""
     cells_each = max(len(str(x)) for x in xs) + 2
-    for x, place in points[:: math.ceil(cells_each * (len(points) - 1) / (columns - 1)) or 1]:
+    step = max(math.ceil(cells_each * (len(points) - 1) / (columns - 1)), 1)
+    for x, place in points[::step]:
         start = min(place, columns - len(str(x)))
         if not line or start > len(line) + 1:
             line = line.ljust(start) + str(x)

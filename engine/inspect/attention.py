@@ -18,7 +18,7 @@ from tpuchat.engine.runtime.kv_cache import KVCache
 from tpuchat.engine.runtime.model_runner import ModelRunner
 from tpuchat.engine.runtime.support import position_arguments
 from tpuchat.engine.runtime.warmup import Warmup
-from tpuchat.errors import BadInput, Failure
+from tpuchat.errors import SEE_ACTIVATIONS, BadInput, Failure
 from tpuchat.protocol.queries import Attention
 
 MOST_TOKENS_WITHOUT_A_CACHE = 512
@@ -67,7 +67,7 @@ def select(weights: Weights, layer: int | None, head: int | None) -> Attention:
         raise BadInput(f"There is no head {head}.", f"Choose from 0 to {heads - 1}.")
     mean = torch.stack([rows.mean(0) if head is None else rows[head] for rows in chosen]).mean(0)
     if not mean.isfinite().all():
-        raise Failure("These attention weights are not numbers.", "The activations show where the first NaN arises.")
+        raise Failure("These attention weights are not numbers.", SEE_ACTIVATIONS)
     return Attention(mean.tolist(), list(weights), heads)
 
 

@@ -121,6 +121,7 @@ def test_score_reads_texts_and_chats_in_the_stated_windows(warm, tmp_path):
     of_chat = views.losses(model, [3, 9, 10, 1, 4, 11, 12, 1])[-3:]  # The answer, and the end of its turn.
     expected = torch.cat([*of_text, of_chat])
     size = len(tiny.words(20)) - len(f"w{ids[0]}") + len("w11w12")
+    assert all(-token["loss"] <= token["guess_logprob"] < 0 for token in found["worst"])
     assert (found["tokens"], found["window"], found["stride"]) == (19 + 3, 12, 5)
     assert [found["loss"], found["perplexity"], found["bits_per_byte"], found["worst"][0]["loss"]] == pytest.approx(
         [

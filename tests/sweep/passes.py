@@ -126,7 +126,7 @@ def _check_views(loop, prepared):
     ids = [max(id, 7) for id in tiny.ids(35)]
     model = _plain_model(hf_config.auto_class(prepared.config, prepared.source.name), prepared.source.folder, "float32")
     try:
-        views.losses(model, ids)
+        views.losses(model, ids)  # This is only to learn whether it can run on text alone.
     except ValueError as error:
         return Result("refused", f"Plain transformers cannot score a text with it: {error}")
     with mock.patch.object(losses, "_ROWS_AT_ONCE", 16):  # So that even this short text takes several parts.

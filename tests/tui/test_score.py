@@ -105,9 +105,9 @@ async def test_a_million_tokens_in_many_records_can_be_moved_through(warm, folde
     def document(line, size):
         zeros, guesses = array("f", [0.5]) * (size - 1), ["guess"] * (size - 1)
         where = f"line {line} of held"
-        return ScoredDocument(
-            where, range(size), [" t"] * size, range(1, size), size, False, False, zeros, [], guesses, zeros, zeros[:]
-        )
+        figures = {"losses": zeros, "guesses": guesses, "guess_logprobs": zeros[:], "kl": zeros[:]}
+        tokens = {"ids": range(size), "texts": [" t"] * size, "positions": range(1, size)}
+        return ScoredDocument(where, bytes=size, starts_with_bos=False, is_chat=False, **tokens, **figures)
 
     async def of_model(*_):
         documents = [document(1, 900_000), document(2, 0), *(document(line, 3) for line in range(3, 50_001))]
@@ -125,7 +125,7 @@ async def test_a_million_tokens_in_many_records_can_be_moved_through(warm, folde
             (["up"], "token 124,000 of"),
             (["]"], "Line 3 · token 2 of 3"),
             (["left", "left"], "token 900,000 of"),
-            (["k", "n"], "Line 40001 · token 3 of 3|KL 7 nats|KL <0.5 <2 <5|Where the two differ most"),
+            (["k", "n"], "Line 40001 · token 3 of 3|KL 7.0000 nats|KL <0.5 <2 <5|Where the two differ most"),
             (["end", "right"], "Line 50000 · token 3 of 3"),
         ):
             await user.press(*keys)

@@ -107,6 +107,6 @@ def _explain_status(status: int, model: str) -> Failure:
     if status == 429:
         return Unreachable("The Hub is limiting your requests.", f"Wait a few minutes, or {LOG_IN}.")
     if status in (401, 403, 404):
-        fix = f"Check the spelling, or the path if you meant a folder. If it is private, {LOG_IN}."
+        fix = f"Check the spelling, or the path if you meant a folder. If the model is private, {LOG_IN}."
         return BadInput(f"The Hub has no model {model} that you can read (HTTP {status}).", fix)
     return Unreachable(f"The Hub answered with HTTP {status}.", "Try again in a while.")

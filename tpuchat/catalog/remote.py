@@ -33,6 +33,7 @@ class Remote(ABC):
         return self.cache.snapshot(self.commit)
 
     def size(self, path: str) -> int:
+        """Return a file's size, which may take a request. `sizes` has 0 where the listing gave none."""
         return self.sizes[path]
 
     def wants_before_planning(self, path: str) -> bool:

@@ -15,6 +15,7 @@ def count(value: str) -> int:
 
 
 def index(value: str) -> int:
+    """Return a whole number from 0 up."""
     return _whole_number(value, least=0)
 
 

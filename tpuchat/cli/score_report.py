@@ -5,13 +5,12 @@ import math
 from tpuchat.catalog.runs import FINAL
 from tpuchat.cli import output
 from tpuchat.session import score_wording as wording
-from tpuchat.session.scores import KL_TOP_TOKENS, Checkpoint, Score, ScoredToken, best_of
+from tpuchat.session.scores import KL_TOP_TOKENS, NEGLIGIBLE_KL, Checkpoint, Score, ScoredToken, best_of
 from tpuchat.text import quoted_token, without_file_name
 
 _LISTED, _LISTED_IN_JSON = 5, 20
 _CHARACTERS_BEFORE = 24
 _PLOT_HEIGHT = 11
-_KL_OF_ROUNDING = 1e-6
 
 
 def notices_of(result: Score | list[Checkpoint]) -> list[str]:
@@ -27,11 +26,14 @@ def print_score(score: Score) -> None:
         _print_worst(score)
         return
     _paragraph(wording.describe_divergence(score))
-    if differences[0].kl < _KL_OF_ROUNDING:
+    if differences[0].kl < NEGLIGIBLE_KL:
         _paragraph("The two agree at every token, to within rounding.")
         return
-    _paragraph(f"Where they differ most, with each one's likeliest token. AGAINST is {score.against.score.label}.")
-    rows = [(f"{kl:#.3g}", *_place(score, ours), _guess(ours), _guess(theirs)) for kl, ours, theirs in differences]
+    other = score.against.score.label
+    _paragraph(f"The two differ most at these places. Each shows its likeliest token, and AGAINST is {other}.")
+    rows = [
+        (wording.format_kl(kl), *_place(score, ours), _guess(ours), _guess(theirs)) for kl, ours, theirs in differences
+    ]
     output.print_table([("KL", "AT", "CONTEXT", "MODEL", "AGAINST"), *rows])
 
 
@@ -56,7 +58,7 @@ def print_run(checkpoints: list[Checkpoint]) -> None:
     if len(steps) > 1:
         output.report()
         output.print_plot("Loss against step", steps, losses, _PLOT_HEIGHT, missing="failed")
-    _paragraph(f"The best is {best.name}, with a loss of {best.score.loss:.4f}.")
+    _paragraph(f"The best of the run is {best.name}, with a loss of {best.score.loss:.4f}.")
     _paragraph(method)
     for checkpoint in checkpoints:
         if checkpoint.problem:
@@ -99,14 +101,18 @@ def _details(score: Score) -> dict[str, object]:
     details: dict[str, object] = {"records": records, "worst": list(map(_token, score.worst(_LISTED_IN_JSON)))}
     if score.against:
         details["differences"] = [
-            _token(token) | {"kl": kl, "against": {"loss": other.loss, "guess": other.guess}}
+            _token(token) | {"kl": kl, "against": _prediction(other)}
             for kl, token, other in score.differences(_LISTED_IN_JSON)
         ]
     return details
 
 
 def _token(token: ScoredToken) -> dict[str, object]:
-    return {name: getattr(token, name) for name in ("where", "position", "before", "text", "loss", "guess")}
+    return {name: getattr(token, name) for name in ("where", "position", "before", "text")} | _prediction(token)
+
+
+def _prediction(token: ScoredToken) -> dict[str, object]:
+    return {"loss": token.loss, "guess": token.guess, "guess_logprob": token.guess_logprob}
 
 
 def _place(score: Score, token: ScoredToken) -> tuple[str, str]:

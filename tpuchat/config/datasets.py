@@ -1,6 +1,5 @@
 """Reads what is to be scored: a text file, or JSON Lines with `text` or `messages`."""
 
-import re
 from pathlib import Path
 
 from tpuchat.config import transcripts
@@ -12,7 +11,6 @@ from tpuchat.protocol.queries import Document
 
 MAX_FILE_BYTES = 64 * 1024**2
 _SHAPE = 'Write each line as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}, ...]}.'
-_STARTS_WITH_A_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def read_documents(path: Path) -> list[Document]:
@@ -23,7 +21,7 @@ def parse_documents(source: str, name: str) -> list[Document]:
     """Return the records of JSON Lines, or else the whole text as one document. `name` is the file's."""
     if not source.strip():
         raise BadInput(f"{name} is empty.", "Give a text file, or JSON Lines with `text` or `messages`.")
-    if not (name.lower().endswith(transcripts.JSON_SUFFIXES) or _STARTS_WITH_A_RECORD.match(source)):
+    if not transcripts.holds_records(source, name):
         return [_within_limit(Document(source, name))]
     return [_within_limit(_document(record)) for record in transcripts.json_records(source, name, _SHAPE)]
 

@@ -1,6 +1,5 @@
 """Reads a file of prompts: one on each line of a text, or JSON Lines records with `prompt` or `messages`."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ MAX_FILE_BYTES = 64 * 1024**2
 _SHAPE = 'Write each line as {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 _EITHER_FORM = "Give one prompt on each line, or JSON Lines with `prompt` or `messages`."
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_STARTS_WITH_A_RECORD = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 
 
 class Prompt(NamedTuple):
@@ -43,7 +41,7 @@ def parse_prompts(source: str, name: str) -> list[Prompt]:
         raise BadInput(f"{name} is empty.", _EITHER_FORM)
     if name.lower().endswith(_TABLE_SUFFIXES):
         raise BadInput(f"{name} is a table, so its header and its columns would be read as prompts.", _EITHER_FORM)
-    if name.lower().endswith(transcripts.JSON_SUFFIXES) or _STARTS_WITH_A_RECORD.match(source):
+    if transcripts.holds_records(source, name):
         return [_prompt(record) for record in transcripts.json_records(source, name, _SHAPE)]
     lines = enumerate((line.strip() for line in source.split("\n")), 1)
     return [Prompt([Turn("user", line)], f"line {number} of {name}") for number, line in lines if line]

@@ -12,7 +12,8 @@ from tpuchat.protocol.records import Role, Turn
 from tpuchat.text import one_line
 
 MAX_FILE_BYTES = 1024**3
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_STARTS_WITH_A_RECORD = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 _SHAPE = 'Give a list such as [{"role": "user", "content": "Hello"}].'
 _ONLY_TEXT = "Remove it; a chat holds only text and reasoning."
 _MOVE_REASONING = "Move it to the assistant's message that it belongs to."
@@ -142,6 +143,11 @@ def json_values(source: str, path: str, fix: str = _SHAPE) -> Iterator[Record]:
         except ValueError as error:
             raise BadInput(f"The value on {where} has a number with too many digits.", "Shorten it.") from error
         yield Record(value, where)
+
+
+def holds_records(source: str, name: str) -> bool:
+    """Whether a file is JSON, by its name or because it begins with an object or a list of them."""
+    return name.lower().endswith(_JSON_SUFFIXES) or bool(_STARTS_WITH_A_RECORD.match(source))
 
 
 def json_records(source: str, path: str, fix: str) -> list[Record]:

@@ -24,14 +24,14 @@ def run_table(checkpoints: Sequence[Checkpoint]) -> list[Row]:
     for name, _, step, score, _ in checkpoints:
         row = (name, "" if step is None else str(step), *(_figures(score) if score else ("", "failed")))
         if score and score.against and score.against.kl is not None:
-            row += (_kl(score.against.kl), f"{score.against.top1_agreement:.1%}")
+            row += (format_kl(score.against.kl), f"{score.against.top1_agreement:.1%}")
         rows.append(row + ("",) * (len(heading) - len(row)))
     return rows
 
 
 def reference_row(against: Score, columns: int) -> Row:
     """A last row for `run_table`, of the model that the checkpoints are compared with."""
-    row = (against.label, "", *_figures(against))
+    row = (f"against {against.label}", "", *_figures(against))
     return row + ("",) * (columns - len(row))
 
 
@@ -60,21 +60,21 @@ def describe_divergence(score: Score) -> str:
     other = score.against.score.label
     return (
         f"The likeliest token is the same at {score.against.top1_agreement:.1%} of the positions. "
-        f"The KL divergence is {_kl(score.against.kl)} nats per token. {describe_kl_method(other)}"
+        f"The KL divergence is {format_kl(score.against.kl)} nats per token. {describe_kl_method(other)}"
     )
 
 
 def describe_kl_method(reference: str) -> str:
     return (
-        f"KL has {reference} as its reference. It is a lower bound, since all but that side's top {KL_TOP_TOKENS} "
-        "tokens count as one."
+        f"KL has {reference} as its reference. It is taken over that side's top {KL_TOP_TOKENS} tokens, with the "
+        "rest as one outcome, so it is a lower bound."
     )
+
+
+def format_kl(kl: float) -> str:
+    return f"{kl:.4f}" if kl >= 0.001 else f"{kl:.2g}"
 
 
 def _figures(score: Score) -> Row:
     perplexity = f"{score.perplexity:.2f}" if score.perplexity < 1000 else number(score.perplexity)
     return f"{score.tokens:,}", f"{score.loss:.4f}", perplexity, f"{score.bits_per_byte:.4f}"
-
-
-def _kl(kl: float) -> str:
-    return f"{kl:.4f}" if kl >= 0.001 else f"{kl:.2g}"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tpuchat.protocol.records import Problem, Setup
 
 KL_TOP_TOKENS = 64
+NEGLIGIBLE_KL = 1e-6  # Rounding alone can give this much.
 _LARGEST_EXPONENT = 700
 _TOKENS_BEFORE = 12
 
@@ -113,7 +114,7 @@ class Against:
     """The side that a score is compared with. Both figures are None if the sides read different tokens."""
 
     score: Score
-    kl: float | None  # In nats per token, from this side's distribution to the other's, over its `KL_TOP_TOKENS`.
+    kl: float | None  # In nats per token, from this side's distribution to the main model's, over its top tokens.
     top1_agreement: float | None  # The share of tokens at which both sides find the same token likeliest.
 
 

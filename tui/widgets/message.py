@@ -179,7 +179,7 @@ def _link_in(text: str) -> list[Content]:
     if not has_link(text):
         return []
     link = clickable(plain("▸ Show the activations", "bold"), "app.command('activations')")
-    return [(link + plain(" (or Ctrl+P, activations)", MUTED)).pad_left(2)]
+    return [(link + plain(" (or press Ctrl+P and type activations)", MUTED)).pad_left(2)]
 
 
 def _marked(text: str, mark: str, style: str, width: int) -> list[Content]:

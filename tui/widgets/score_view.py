@@ -9,8 +9,8 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
 
-from tpuchat.plot import number
-from tpuchat.session.scores import Difference, Score, ScoredDocument, ScoredToken
+from tpuchat.session.score_wording import format_kl
+from tpuchat.session.scores import NEGLIGIBLE_KL, Difference, Score, ScoredDocument, ScoredToken
 from tpuchat.text import without_file_name
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.probability import BANDS, Shade, percent
@@ -24,7 +24,6 @@ _PART_TOKENS = 4000  # Only this much of a document is laid out at a time, so it
 _LISTED = 100
 _LOSS_EDGES = (1.0, 3.0, 6.0)
 _KL_EDGES = (1, 3, 10)  # As multiples of the mean, which can be 1e-6 between two dtypes and 1 between two models.
-_SMALLEST_KL = 1e-6
 _NOT_SCORED = Shade("unscored", MUTED, MUTED)
 
 
@@ -173,13 +172,13 @@ class ScoreView(TokenView, can_focus=True):
         self.show_tokens(texts, shades)
 
     def _kl_edges(self) -> Sequence[float]:
-        mean = max(self._score.against.kl or 0, _SMALLEST_KL) if self._score.against else _SMALLEST_KL
+        mean = max(self._score.against.kl or 0, NEGLIGIBLE_KL) if self._score.against else NEGLIGIBLE_KL
         return [float(f"{mean * multiple:.1g}") for multiple in _KL_EDGES]
 
     def _fill_list(self) -> None:
         if self._by_kl:
             self._listed = [difference.token for difference in self._ranking.differences]
-            rows = [(f"{kl:.3g}", ours.guess, theirs.guess) for kl, ours, theirs in self._ranking.differences]
+            rows = [(format_kl(kl), ours.guess, theirs.guess) for kl, ours, theirs in self._ranking.differences]
             title, headings = "Where the two differ most", ("KL", "MODEL", "AGAINST", "AT")
         else:
             self._listed = self._ranking.worst
@@ -200,7 +199,7 @@ class ScoreView(TokenView, can_focus=True):
         """Every token gets the same number of rows, so that the list below them stays still."""
         document, against = self._current, self._score.against
         other = against.score if against and against.kl is not None else None
-        names = ["Loss", "Expected", *(["Against", "Its pick", "KL"] if other else [])]
+        names = ["Loss", "Expected", *(["Other loss", "Other top", "KL"] if other else [])]
         entry = bisect_left(document.positions, position)
         if entry == len(document.positions) or document.positions[entry] != position:
             why = "not the assistant's" if position else "it is the first token"
@@ -210,4 +209,4 @@ class ScoreView(TokenView, can_focus=True):
         for one in sides:
             values.append(f"{one.loss:.2f} nats · {percent(-one.loss)}")
             values.append(f"{label(one.guess)} · {percent(one.guess_logprob)}")
-        return list(zip(names, values + ([f"{number(document.kl[entry])} nats"] if other else []), strict=True))
+        return list(zip(names, values + ([f"{format_kl(document.kl[entry])} nats"] if other else []), strict=True))

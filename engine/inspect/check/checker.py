@@ -52,7 +52,7 @@ class Checker:
         checked = {finding.subject.removeprefix("base ") for finding in self._found}
         unchecked = [subject for subject in _SUBJECTS if subject not in checked]
         if unchecked and has_error(self._found):
-            message = f"{', '.join(unchecked).capitalize()}."
+            message = f"An error kept these checks from running: {', '.join(unchecked)}."
             self._found.append(Finding("warning", "not checked", message, "Fix the errors, and check again."))
         by_message: dict[str, Finding] = {}  # One damaged file can stop several checks.
         for finding in self._found:

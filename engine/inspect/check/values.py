@@ -35,7 +35,7 @@ def _faults(measured: list[ValueStats], is_tied: bool) -> Iterator[Finding]:
     yield from _dead(weights)
     if outlying := list(outliers.describe(weights)):
         message = f"{plural(len(outlying), 'outlying tensor')}: {listing(outlying, '; ')}."
-        yield Finding("warning", "values", message, "See whether the base model has this too: tpuchat diff BASE MODEL")
+        yield Finding("warning", "values", message, "See whether the base model has this too: tpuchat check BASE")
     if is_tied:
         yield from _untied(weights)
 

@@ -164,7 +164,7 @@ def test_every_damaged_shard_is_named_and_the_tokenizer_is_still_checked(sharded
     assert missing.startswith("error files: Missing weight files, 1 of")
     assert first.name in missing
     assert f"error files: {second.name}" in cut
-    assert unchecked.startswith("warning not checked: Keys, values.")
+    assert unchecked.startswith("warning not checked: An error kept these checks from running: keys, values.")
 
 
 @pytest.mark.parametrize(
