@@ -29,7 +29,7 @@ def _faults(measured: list[ValueStats], is_tied: bool) -> Iterator[Finding]:
     if infinite := [one for one in learned if one.infinities]:
         names = [f"{one.name} ({one.infinities:,} of {one.elements:,})" for one in infinite]
         overflowed = f"If it was converted to float16, which ends at {outliers.FLOAT16_MAX:,}, use bfloat16 instead."
-        fix = f"{_USE_ANOTHER} {overflowed}" if infinite[0].dtype == torch.float16 else _GO_BACK
+        fix = f"{_USE_ANOTHER} {overflowed}" if infinite[0].dtype == torch.float16 else _USE_ANOTHER
         yield Finding("error", "values", f"Infinities in {plural(len(names), 'tensor')}: {listing(names)}.", fix)
     weights = [one for one in learned if not (one.nans or one.infinities)]
     yield from _dead(weights)
