@@ -53,7 +53,7 @@ def largest_errors(model, ids, score, activations, attention):
     """How far each answer is from `model`'s. `attention` is that of the last head, or None if there was none."""
     outputs, rows = layer_outputs(model, ids), attention_rows(model, ids)
     expected = losses(model, ids)
-    errors = {"score": ((torch.tensor(score.losses) - expected).abs() / expected.std().clamp(min=1)).max()}
+    errors = {"score": ((torch.tensor(score.losses) - expected).abs() / expected.std(correction=0).clamp(min=1)).max()}
     for layer, output in zip(activations.layers, outputs, strict=True):
         errors[f"max {layer.layer}"] = abs(layer.max / output.abs().max() - 1)
         if output.ndim == 3:

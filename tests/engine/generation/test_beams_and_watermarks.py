@@ -11,7 +11,7 @@ from tests.support.driving import chatting
 from tpuchat import paths
 from tpuchat.errors import Failure
 from tpuchat.session import archive, detection
-from tpuchat.session.compare import compare, keep
+from tpuchat.session.compare import compare, first_difference, keep, token_at
 
 KEYS = [918273, 22, 333, 4444, 55, 666]
 
@@ -72,16 +72,13 @@ async def test_a_comparison_finds_the_first_differing_token_and_either_side_goes
         with pytest.raises(Failure, match="both sides would be the same"):
             await compare(chat, {"seed": "3"})
         comparison = await compare(chat, {"temperature": "0.5"})
-        left, right, place = (
-            comparison.first.reply.token_ids,
-            comparison.second.reply.token_ids,
-            comparison.first_difference,
-        )
+        first, second = comparison.first.reply, comparison.second.reply
+        left, right, place = first.token_ids, second.token_ids, first_difference(first, second)
         assert left[:place] == right[:place]
         assert left[place] != right[place]
         expected = tiny.logprobs(model, prompt + left[:place])
-        for side in (comparison.first, comparison.second):
-            odds = comparison.logprobs_at_first_difference(side)
+        for reply in (first, second):
+            odds = token_at(reply, place)
             assert math.exp(odds.logprob) == pytest.approx(float(expected[odds.id].exp()), abs=1e-4)
         await keep(chat, comparison.first)
         assert (chat.conversation.branch[-1].content, chat.settings.sampling.temperature) == (
