@@ -12,14 +12,12 @@ from tests.sweep.architectures import CURRENT
 pytestmark = pytest.mark.slow
 SHARDED_IN_THEIR_OWN_WAY = [
     "llama4",
-    "gemma3n",
     "gemma4",
     "gpt_oss",
     "qwen3_vl_moe",
     "deepseek_v3",
     "glm5_next",
     "nemotron_h",
-    "falcon_h1",
 ]
 
 

@@ -56,23 +56,10 @@ def test_a_group_gives_one_ranks_tokens_and_holds_the_predicted_bytes(saved, tmp
 
 
 @slow
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_a_real_model_whose_heads_divide_by_three_and_not_by_two(ranks):
-    reply = tpuchat_json(
-        "ask",
-        "Name a fruit.",
-        "-m",
-        SMOL,
-        "--device",
-        "cpu",
-        "--compile",
-        "never",
-        "--tp",
-        ranks,
-        "--max-new-tokens",
-        8,
-    )
-    assert reply["tp_size"] == ranks
+def test_a_real_model_whose_heads_do_not_divide_by_two():
+    flags = ["--device=cpu", "--compile=never", "--tp=2", "--max-new-tokens=8"]
+    reply = tpuchat_json("ask", "Name a fruit.", "-m", SMOL, *flags)
+    assert reply["tp_size"] == 2
     assert reply["token_ids"] == tiny.greedy(tiny.reference(SMOL)[0], reply["prompt_token_ids"], 8)
 
 

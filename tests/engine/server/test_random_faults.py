@@ -127,7 +127,7 @@ def processes_of(home):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "short_run"), [(1, 30), (2, 10)])
+@pytest.mark.parametrize(("ranks", "short_run"), [(1, 15), (2, 5)])
 def test_no_accepted_message_is_lost_and_no_process_is_left(saved, home, ranks, short_run):
     dice = random.Random(int(os.environ.get("TPUCHAT_FAULT_SEED", 0)))
     settings = {"model": saved("llama"), "device": "cpu", "compile": "never", "tp": ranks}

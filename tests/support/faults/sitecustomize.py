@@ -59,3 +59,7 @@ elif os.environ.get("RANK") == "1" and FAULT == "drift":
     HostSampler._pick = lambda _, scores: int(scores.argmin())
 elif "TPUCHAT_PARENT" in os.environ and FAULT in IN_PREFILL:
     plant_in_prefill(IN_PREFILL[FAULT])
+elif FAULT == "hang":
+    from tpuchat.engine.server import health
+
+    health.STALLED_SECONDS = 12  # So that the front does not take a minute to notice.
