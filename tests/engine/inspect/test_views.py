@@ -149,7 +149,7 @@ def test_the_first_nan_is_found_in_a_model_that_cannot_reply(weight, finite_laye
     assert found.first_non_finite == NonFinite(weight.removesuffix(".weight"), "NaN", weight)
     assert [layer.norm is not None for layer in found.layers] == [index < finite_layers for index in range(2)]
     assert "`tpuchat activations`" in refusal(loop.score, views.whole(tiny.ids(9)))
-    assert "/activations" in refusal(loop.reply, tiny.ids(9), 2)
+    assert "`tpuchat activations`" in refusal(loop.reply, tiny.ids(9), 2)
 
 
 def test_an_overflow_is_laid_to_the_module_that_computed_it():
