@@ -31,7 +31,7 @@ def run_table(checkpoints: Sequence[Checkpoint]) -> list[Row]:
 
 def reference_row(against: Score, columns: int) -> Row:
     """A last row for `run_table`, of the model that the checkpoints are compared with."""
-    row = (f"against {against.label}", "", *_figures(against))
+    row = (against.label, "", *_figures(against))
     return row + ("",) * (columns - len(row))
 
 
@@ -65,10 +65,7 @@ def describe_divergence(score: Score) -> str:
 
 
 def describe_kl_method(reference: str) -> str:
-    return (
-        f"KL has {reference} as its reference. It is taken over that side's top {KL_TOP_TOKENS} tokens, with the "
-        "rest as one outcome, so it is a lower bound."
-    )
+    return f"KL is a lower bound, taken over the top {KL_TOP_TOKENS} tokens of {reference}."
 
 
 def format_kl(kl: float) -> str:

@@ -208,5 +208,5 @@ class ScoreView(TokenView, can_focus=True):
         values = []
         for one in sides:
             values.append(f"{one.loss:.2f} nats · {percent(-one.loss)}")
-            values.append(f"{label(one.guess)} · {percent(one.guess_logprob)}")
+            values.append(f"{label(one.guess)} ({percent(one.guess_logprob)})")
         return list(zip(names, values + ([f"{format_kl(document.kl[entry])} nats"] if other else []), strict=True))
