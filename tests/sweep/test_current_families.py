@@ -1,4 +1,4 @@
-"""The part of the sweep that CI runs: the families that people use today."""
+"""The part of the sweep that the tests run: the families that people use today."""
 
 import json
 import subprocess
@@ -33,7 +33,7 @@ def assert_served_by_the_static_loop(tmp_path, model_types, *passes):
         assert all(result["logits_were_compared"] for result in row.values())
 
 
-@pytest.mark.parametrize("batch", range(2))
+@pytest.mark.parametrize("batch", [0, pytest.param(1, marks=pytest.mark.extended)])
 def test_with_padded_chunks(batch, tmp_path):
     assert_served_by_the_static_loop(tmp_path, CURRENT[batch::2], "padded")
 
@@ -46,10 +46,12 @@ def test_in_bfloat16_a_model_that_multiplies_by_a_layers_weight_itself(tmp_path)
     assert_served_by_the_static_loop(tmp_path, ["jamba"], "bfloat16")
 
 
+@pytest.mark.extended
 def test_a_vision_tower_that_has_only_eager_attention_keeps_it(tmp_path):
     assert_served_by_the_static_loop(tmp_path, ["apertus1p5"], "cpu")
 
 
+@pytest.mark.extended
 def test_sparse_attention_on_the_simulator(built_simulator, tmp_path, monkeypatch):
     monkeypatch.setenv("TPU_SIM_BUILD", str(built_simulator))
     assert_served_by_the_static_loop(tmp_path, ["deepseek_v32"], "simulator")

@@ -127,6 +127,7 @@ async def test_with_the_fast_path_off_a_chat_takes_plain_programs_and_gives_the_
         assert await chat.client.ask(CheckCacheInPlace(), bool)
 
 
+@pytest.mark.extended
 def test_with_compile_never_the_start_up_check_is_no_unexpected_compile(tpu, saved):
     flags = ["--compile", "never", "--max-new-tokens", 2, "--context", 64]
     reply = tpuchat_json("ask", tiny.words(5), "-m", saved("llama"), *flags)
@@ -163,6 +164,7 @@ def test_a_long_default_context_is_neither_uploaded_nor_compiled_for_before_the_
     assert counts["donate_bytes"] >= 6 * cache_bytes > 24 * counts["upload_bytes"]
 
 
+@pytest.mark.extended
 def test_bench_times_both_sides_and_the_hosts_share_of_a_token(tpu, saved):
     sizes = ["--context", 64, "--prompt-tokens", 8, "--new-tokens", 8, "--rounds", 1]
     result = tpuchat_json("bench", saved("gpt2"), *sizes)

@@ -44,7 +44,7 @@ MIXED = {
     [
         (2, [("glm4", {}), ("qwen3", {}), ("phi3", {}), ("gemma3", {}), ("qwen3_5", {}), ("glm4", GUIDE)]),
         (3, [("dividing", {}), ("qwen3_moe", {}), ("phi3", {}), ("llama", MIXED)]),
-        (4, [("qwen3", {}), ("qwen3_moe", {}), ("glm4", GUIDE)]),
+        pytest.param(4, [("qwen3", {}), ("qwen3_moe", {}), ("glm4", GUIDE)], marks=pytest.mark.extended),
     ],
     ids=["2", "3", "4"],
 )

@@ -104,7 +104,7 @@ async def assert_hot_swaps(chat, base, folder):
 
 
 @slow
-@pytest.mark.parametrize("device", ["cpu", "tpu"])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.extended), "tpu"])
 async def test_a_lora_that_fits_in_place_of_the_last_compiles_nothing(saved, tmp_path, request, device):
     simulator = request.getfixturevalue("tpu") if device == "tpu" else None
     adapter, _ = tiny.save_adapter(tmp_path / "lora", base := saved("llama"))

@@ -63,6 +63,7 @@ def test_scales_are_never_dropped_for_want_of_a_quantization_config(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_two_ranks_give_the_tokens_of_one(checkpoints, tmp_path):
     cases = list(checkpoints.values())
     results = play_models(tmp_path, "cpu", "never", [(folder, {}) for folder, _ in cases], ranks=2)
