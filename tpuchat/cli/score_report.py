@@ -49,11 +49,11 @@ def _print_worst(score: Score) -> None:
 def print_run(checkpoints: list[Checkpoint]) -> None:
     best = best_of(checkpoints)
     assert best and best.score  # noqa: PT018
-    rows, method = wording.run_table(checkpoints), wording.describe_method(best.score)
+    listed, method = list(checkpoints), wording.describe_method(best.score)
     if against := best.score.against:
-        rows.append(wording.reference_row(against.score, len(rows[0])))
+        listed.append(Checkpoint(against.score.label, against.score.setup.model, step=None, score=against.score))
         method += "" if against.kl is None else f" {wording.describe_kl_method(against.score.label)}"
-    output.print_table(rows)
+    output.print_table(wording.run_table(listed))
     steps, losses = zip(*wording.plotted_steps(checkpoints), strict=True)
     if len(steps) > 1:
         output.report()

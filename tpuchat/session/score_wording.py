@@ -29,12 +29,6 @@ def run_table(checkpoints: Sequence[Checkpoint]) -> list[Row]:
     return rows
 
 
-def reference_row(against: Score, columns: int) -> Row:
-    """A last row for `run_table`, of the model that the checkpoints are compared with."""
-    row = (against.label, "", *_figures(against))
-    return row + ("",) * (columns - len(row))
-
-
 def plotted_steps(checkpoints: Sequence[Checkpoint]) -> list[tuple[int, float | None]]:
     """Each checkpoint's step and loss."""
     return [(step, one.score.loss if one.score else None) for step, one in by_step(checkpoints)]
