@@ -80,9 +80,11 @@ def _of_run(by_checkpoint: dict[str, list[Finding]]) -> list[Finding]:
 
 
 def _advice(names: list[str], sound: list[str]) -> str:
-    """Both lists are in the order of training. The final model may be a copy of the best checkpoint, not the last."""
+    """Say what to do about a run that has broken checkpoints. Both lists are in the order of training."""
     if not sound:
         return "Fix the errors below, and check again."
-    if {names[-1], [name for name in names if name != FINAL][-1]} <= set(sound):
+    # A sound final model proves nothing by itself, since it may be a copy of an earlier checkpoint that did best.
+    last_checkpoint = [name for name in names if name != FINAL][-1]
+    if last_checkpoint in sound and names[-1] in sound:
         return "Later checkpoints are sound, so suspect the files and not the training. `tpuchat score` ranks them all."
     return f"The last one with no errors is {sound[-1]}."
