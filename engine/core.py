@@ -178,6 +178,8 @@ class EngineCore:
         try:
             with failing_alone("Building the prompt"):
                 prepared = request.prepare(wanted, self._model.description, self._model.vocabulary)
+            if custom_generate.is_installed(self._model.module):
+                custom_generate.require_supported(prepared)
             self._announce(prepared)
             self.generate(prepared, front.send, wants_cancel=lambda: front.cancelled_id == wanted.id)
         except Failure as failure:

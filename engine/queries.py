@@ -76,6 +76,8 @@ class QueryHandler:
                 return tokens.tokenize(model.vocabulary, query.text)
             case queries.ExplainPrompt():
                 return tokens.explain(model.vocabulary, query.ids, query.turns)
+            case queries.ListTokenBytes():
+                return tokens.bytes_by_id(model.vocabulary, loaded.vocabulary)
             case queries.Encode():
                 return list(map(Encoder(query, model.vocabulary, loaded.setup.context).encode, query.documents))
             case queries.Detect():

@@ -19,18 +19,24 @@ _MOST_LISTED = 24
 class Failure(Exception):
     """An expected error, whose message says what went wrong and what to do about it."""
 
-    def __init__(self, cause: str, fix: str = "") -> None:
-        self.problem = Problem(cause, fix, bad_input=isinstance(self, BadInput))
+    def __init__(self, cause: str, fix: str = "", about: str = "") -> None:
+        self.problem = Problem(cause, fix, bad_input=isinstance(self, BadInput), about=about)
         super().__init__(str(self.problem))
 
     @staticmethod
     def of(problem: Problem) -> "Failure":
         """Return the exception for a problem that another process reported."""
-        return (BadInput if problem.bad_input else Failure)(problem.cause, problem.fix)
+        return (BadInput if problem.bad_input else Failure)(problem.cause, problem.fix, problem.about)
 
 
 class BadInput(Failure):
     """An error that the user can fix by asking for something else. Commands exit with status 2."""
+
+
+def prompt_too_long(context: int, size: str) -> BadInput:
+    """`size` is a clause such as "this prompt has 5,000"."""
+    fix = "Shorten it, or raise the context with --context N or /set context N."
+    return BadInput(f"The context holds {context:,} tokens, and {size}.", fix, about="context")
 
 
 def unexpected(error: BaseException, who: str, log: Path) -> Problem:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tpuchat.config.fields import FIELDS
+from tpuchat.config.settings import FILE_NAMES
 from tpuchat.errors import Failure
 from tpuchat.tui import commands, score_request
 from tpuchat.tui.experiments import PROMPTS
@@ -13,7 +14,6 @@ from tpuchat.tui.widgets.completions import Offer, paths
 if TYPE_CHECKING:
     from tpuchat.tui.app import ChatApp
 
-_FILE_SETTINGS = ("chat_template",)
 _MODEL_SETTINGS = ("model", "adapter", "tokenizer")
 
 
@@ -97,7 +97,7 @@ def _setting(typed: str, separator: str, app: "ChatApp") -> list[Offer]:
 
 
 def _values(setting: str, typed: str, app: "ChatApp") -> Iterator[Offer]:
-    if setting in _FILE_SETTINGS:
+    if setting in FILE_NAMES:
         yield from paths(typed)
     elif setting in _MODEL_SETTINGS:
         with suppress(Failure):  # A history that cannot be read is reported where it is opened.

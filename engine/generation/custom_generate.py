@@ -8,6 +8,7 @@ import torch
 
 from tpuchat.catalog.source import Source
 from tpuchat.engine.generation.outputs import LaunchedStep, PromptRead, finished_step
+from tpuchat.engine.generation.request import PreparedRequest
 from tpuchat.engine.generation.sampling import Sample
 from tpuchat.engine.generation.sequence import Sequence
 from tpuchat.errors import BadInput, summarize
@@ -29,6 +30,14 @@ def install(model: Any, source: Source) -> None:
 
 def is_installed(model: Any) -> bool:
     return "generate" in vars(model)
+
+
+def require_supported(prepared: PreparedRequest) -> None:
+    """Raise BadInput for a request that depends on tpuchat's own sampler."""
+    needs_logprobs = prepared.request.strict and prepared.request.logprobs is not None
+    if names := prepared.settings_for_our_sampler + ["logprobs"] * needs_logprobs:
+        cause = f"This model's {FILE} chooses its own tokens, so {names[0]} is not available."
+        raise BadInput(cause, "Leave it out, or load the model without --trust-remote-code.", about=names[0])
 
 
 def decode(model: Any, sequence: Sequence) -> Generator[LaunchedStep, None, None]:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,6 +15,16 @@ from tpuchat.protocol.options import Sampling
 _GROUP = 32  # The search for the top k splits the scores into interleaved groups of this many, and takes their peaks.
 
 
+class ScoreProcessor(Protocol):
+    """Changes the scores before each token of a reply is sampled."""
+
+    def apply(self, scores: Tensor) -> Tensor:
+        """Return new scores: [vocabulary]."""
+
+    def accept(self, token: int) -> None:
+        """Note the token that came next."""
+
+
 class HostSampler:
     """Samples the tokens of one reply."""
 
@@ -23,12 +34,18 @@ class HostSampler:
         self._alternatives = alternatives
         self._random = random.Random(settings.seed)
         self._seen_ids = set(prompt)
+        self.processors: list[ScoreProcessor] = []  # They follow the repetition penalty, and precede the filters.
 
     def sample(self, logits: Tensor, raw_logits: Tensor | None = None) -> Sample:
         """Sample from `logits`: [vocabulary]. If generate() has changed them, `raw_logits` are the model's own."""
         logits = logits.cpu().float()
-        token = self._pick(self._penalized(logits))
+        scores = self._penalized(logits)
+        for processor in self.processors:
+            scores = processor.apply(scores)
+        token = self._pick(scores)
         self._seen_ids.add(token)
+        for processor in self.processors:
+            processor.accept(token)
         if self._alternatives is None:
             return Sample(token)
         logprobs = sampling.log_softmax(logits if raw_logits is None else raw_logits.cpu().float())

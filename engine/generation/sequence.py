@@ -29,8 +29,7 @@ class Sequence:
         self.request, self.prompt, self.vocabulary = prepared.request, prepared.prompt, vocabulary
         self.sampling = self.request.sampling
         self.ids = self.prompt.ids + self.request.start.ids  # The tokens that were given, then those sampled so far.
-        end_of_turn_id = self.prompt.end_of_turn_id
-        self.eos_ids = vocabulary.eos_ids if end_of_turn_id is None else vocabulary.eos_ids | {end_of_turn_id}
+        self.eos_ids = self.prompt.eos_ids(vocabulary)
         self.context = loaded.setup.context
         self.max_tokens = min(self.sampling.max_new_tokens or self.context, self.context - len(self.ids))
         self.finish_reason: FinishReason | None = None
@@ -50,6 +49,7 @@ class Sequence:
             setup=loaded.setup,
         )
         self._loaded = loaded
+        self._processors = prepared.new_score_processors(vocabulary)
         self._given_tokens = len(self.ids)
         self._text = self.new_text_stream()
         self._has_started = False
@@ -60,13 +60,21 @@ class Sequence:
     def sampled_tokens(self) -> int:
         return len(self.ids) - self._given_tokens
 
+    @property
+    def needs_host_sampler(self) -> bool:
+        """The device's sampler leaves out what few replies use, so that the others do not pay for it."""
+        return bool(self._processors) or self.sampling.watermark != "off"
+
     def new_text_stream(self) -> TextStream:
         return TextStream(self.vocabulary.tokenizer, self.prompt, self.eos_ids, self.sampling.stop)
 
     def new_host_sampler(self) -> HostSampler:
         if self.sampling.watermark == "off":
-            return HostSampler(self.sampling, self.ids, self.request.logprobs)
-        return WatermarkSampler(self.sampling, self.ids, self.request.logprobs, self.request.watermark_keys)
+            sampler = HostSampler(self.sampling, self.ids, self.request.logprobs)
+        else:
+            sampler = WatermarkSampler(self.sampling, self.ids, self.request.logprobs, self.request.watermark_keys)
+        sampler.processors = self._processors
+        return sampler
 
     def advance(self, outputs: Iterable[StepOutput]) -> list[Record]:
         """Take in what one step made, up to the token that ends the reply."""
@@ -91,6 +99,8 @@ class Sequence:
             self.reply,
             text=self.reply.text + rest.answer,
             reasoning=self.reply.reasoning + rest.reasoning,
+            # A call that only the end of the text closes may lack arguments, unless the model ended its turn there.
+            tool_calls=self._text.tool_calls if self.finish_reason == "eos" else self.reply.tool_calls,
             finish_reason="stop" if self._text.met_stop_string else self.finish_reason,
             compiles=compiles,
             timings=self._timings(compile_s),
@@ -98,6 +108,10 @@ class Sequence:
         if self.beams:
             reply = replace(reply.as_beam(self.beams[0]), beams=self.beams)
         notices = [*reply.notices, *self._text.notices(), *self._notices_of_ending(reply.token_ids)]
+        if len(reply.tool_calls) < len(self._text.tool_calls):
+            notices.append("The reply was cut short inside a tool call, so that call is left out.")
+        if self.request.schema_source and reply.finish_reason not in ("eos", "cancelled"):
+            notices.append("The reply was cut short, so its JSON may be incomplete.")
         return Snapshot(self.request.id, replace(reply, notices=notices))
 
     def _notices_of_ending(self, token_ids: list[int]) -> list[str]:
@@ -134,7 +148,8 @@ class Sequence:
     def _add_to_reply(self, token_id: int, seconds: float, logprobs: TokenLogprobs | None) -> Token:
         with failing_alone("Turning the reply into text"):
             text = self._text.feed(token_id)
-        token = Token(self.request.id, token_id, text.answer, text.reasoning, round(seconds, 5), logprobs)
+        new_calls = self._text.tool_calls[len(self.reply.tool_calls) :]
+        token = Token(self.request.id, token_id, text.answer, text.reasoning, round(seconds, 5), logprobs, new_calls)
         token.add_to(self.reply)
         return token
 
@@ -176,4 +191,4 @@ class Sequence:
 
 def _with_own_lists(reply: Reply) -> Reply:
     """A copy of a reply that has no tokens yet, which whoever receives it can add the tokens to."""
-    return replace(reply, token_ids=[], token_seconds=[], logprobs=[])
+    return replace(reply, token_ids=[], token_seconds=[], logprobs=[], tool_calls=[])

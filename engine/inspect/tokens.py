@@ -26,6 +26,12 @@ def tokenize(vocabulary: Vocabulary, text: str) -> list[Piece]:
     return explain(vocabulary, vocabulary.tokenizer.encode(text, add_special_tokens=False), [Turn("user", text)])
 
 
+def bytes_by_id(vocabulary: Vocabulary, count: int) -> list[bytes]:
+    """An embedding may have more rows than the tokenizer has tokens. Those have no bytes."""
+    known = len(vocabulary.tokenizer)
+    return [_bytes_of(vocabulary, id) if id < known else b"" for id in range(count)]
+
+
 def explain(vocabulary: Vocabulary, ids: list[int], turns: list[Turn]) -> list[Piece]:
     """Describe each token of a prompt, and mark as injected those that the template added to the turns."""
     detokenizer = Detokenizer(vocabulary.tokenizer, ())

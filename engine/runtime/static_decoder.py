@@ -28,7 +28,7 @@ def decode(warmup: Warmup, sequence: Sequence) -> Iterator[Launches]:
 def _steps(warmup: Warmup, runner: ModelRunner, sequence: Sequence) -> Launches:
     warmup.compile_up_to(len(sequence.ids))
     yield from _prefill(runner, sequence)
-    needs_the_host = sequence.sampling.watermark != "off" or runner.constraints.need_the_host
+    needs_the_host = sequence.needs_host_sampler or runner.constraints.need_the_host
     on_device = runner.sampler is not None and not needs_the_host
     decoder: Decoder = DeviceDecoder(runner, sequence) if on_device else HostDecoder(runner, sequence)
     lookup = PromptLookup(sequence.ids, runner.draft_tokens)

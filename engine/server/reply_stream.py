@@ -28,6 +28,7 @@ class ReplyStream:
         self.cancelled = False
         self.followers: set[ClientConnection] = set()
         self.goes_to_history = request.history is not None
+        self.is_background = request.background
         self._request, self._earlier = request, earlier
         self._missed_tokens: set[ClientConnection] = set()
         self._ended, self._saved = asyncio.Event(), asyncio.Event()
@@ -53,7 +54,7 @@ class ReplyStream:
         turns = list(self._request.turns)
         for index, stream in self._earlier.items():
             turns[index] = replace(turns[index], content=stream.reply.text, reasoning=stream.reply.reasoning)
-        non_empty = [turn for turn in turns if turn.content or turn.reasoning or turn.role != "assistant"]
+        non_empty = [turn for turn in turns if turn.reasoning or not turn.is_empty_reply]
         return replace(self._request, turns=non_empty, unfinished_turns={})
 
     def follow(self, client: ClientConnection) -> None:

@@ -49,8 +49,9 @@ class InUse(Failure):
 
 
 class Scheduler:
-    """Jobs take turns in the order that they came. They wait here while the ranks load, and outlive a crash.
+    """Jobs take turns in the order that they came, except that a person's message passes programs' requests.
 
+    They wait here while the ranks load, and outlive a crash.
     While the ranks are not ready, a LoadJob goes first, so the replies that are waiting get the newest options.
     """
 
@@ -82,7 +83,7 @@ class Scheduler:
         if len(self._jobs) >= MAX_JOBS and not is_restart:  # A full queue may be the very reason for a restart.
             self.refuse(job, Problem(f"The engine already has {MAX_JOBS} requests waiting.", "Try again later."))
             return
-        self._jobs.append(job)
+        self._jobs.insert(self._place_for(job), job)
         if is_restart or (isinstance(job, LoadJob) and self._broadcast.state.trouble):
             self.supervisor.interrupt(Problem("A client restarted it."))  # Its turn might otherwise never come.
         self._wake.set()
@@ -111,6 +112,14 @@ class Scheduler:
             self._wake.clear()
             if not await self._run_next_job():
                 await self._wake.wait()
+
+    def _place_for(self, job: Job) -> int:
+        """A message passes only background replies, and never the first job, which may be running."""
+        place = len(self._jobs)
+        if isinstance(job, ReplyStream) and not job.is_background:
+            while place > 1 and isinstance(ahead := self._jobs[place - 1], ReplyStream) and ahead.is_background:
+                place -= 1
+        return place
 
     async def _run_next_job(self) -> bool:
         """Take the next action. Return False if there is none until a job comes or the ranks' state changes."""

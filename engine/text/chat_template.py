@@ -9,8 +9,9 @@ from tpuchat.engine.text import reply_format, workarounds
 from tpuchat.engine.text.jinja_template import ChatTemplate
 from tpuchat.engine.text.reasoning import TagSplitter
 from tpuchat.engine.text.reply_format import ReplyFormat
+from tpuchat.engine.text.tool_calls import ToolCallFormat
 from tpuchat.engine.text.vocabulary import Vocabulary
-from tpuchat.errors import BadInput
+from tpuchat.errors import BadInput, prompt_too_long
 from tpuchat.protocol.records import Turn
 from tpuchat.text import plural
 
@@ -28,11 +29,16 @@ class Prompt:
     notices: list[str] = field(default_factory=list)
     reply_format: ReplyFormat | None = None  # None in completion mode.
     prefill: str = ""  # The end of `text`, if that is a message of the assistant's which the reply continues.
+    tool_call_format: ToolCallFormat | None = None  # None unless the reply is to be searched for tool calls.
 
     @property
     def end_of_turn_id(self) -> int | None:
         """The token that ends a reply although it is no EOS, if there is one."""
         return self.reply_format.end_of_turn_id if self.reply_format else None
+
+    def eos_ids(self, vocabulary: Vocabulary) -> frozenset[int]:
+        """Return every token that ends a reply to this prompt."""
+        return vocabulary.eos_ids if self.end_of_turn_id is None else vocabulary.eos_ids | {self.end_of_turn_id}
 
 
 def common_prefix_len(first: Sequence[object], second: Sequence[object]) -> int:
@@ -45,11 +51,11 @@ class PromptBuilder:
         """With no `template`, the turns are simply joined, for the model to complete."""
         self._vocabulary, self._template, self._context = vocabulary, template, context
 
-    def build(self, turns: list[Turn], reply_room: int) -> Prompt:
-        """Leave out the oldest exchanges until `reply_room` tokens are free. The system prompt stays."""
+    def build(self, turns: list[Turn], reply_room: int, keep_all: bool = False) -> Prompt:
+        """Unless `keep_all`, leave out the oldest exchanges until `reply_room` tokens are free. The system's stays."""
         system = turns[:1] if turns[0].role == "system" else []
         rest = turns[len(system) :]
-        starts = [0, *(index for index, turn in enumerate(rest) if index and turn.role == "user")]
+        starts = [0, *(index for index, turn in enumerate(rest) if index and turn.role == "user" and not keep_all)]
         built: dict[int, Prompt | None] = {}
 
         def keeping_from(start: int) -> Prompt | None:
@@ -67,8 +73,8 @@ class PromptBuilder:
         prompt = keeping_from(starts[first])
         if prompt is None or len(prompt.ids) >= self._context:
             size = f"{len(prompt.ids):,} tokens" if prompt else "far more"
-            cause = f"The context holds {self._context:,} tokens, and this message with its template takes {size}."
-            raise BadInput(cause, "Shorten it, or raise the context with --context N or /set context N.")
+            what = "conversation" if keep_all else "message"
+            raise prompt_too_long(self._context, f"this {what} with its template takes {size}")
         if not prompt.ids:
             raise BadInput("The prompt has no tokens.", "Type a message.")
         if dropped := starts[first]:
@@ -125,4 +131,4 @@ def whole_messages(turns: list[Turn]) -> list[Turn]:
             reasoning = start.reasoning + thought + turn.reasoning
             turn = Turn("assistant", answer + turn.content, reasoning, cut_short=turn.cut_short)
         joined.append(turn)
-    return [turn for turn in joined if turn.content or turn.role != "assistant" or turn is joined[-1]]
+    return [turn for turn in joined if not turn.is_empty_reply or turn is joined[-1]]

@@ -1,6 +1,7 @@
 """A chat template, and what can be learned about it by rendering small conversations."""
 
 import inspect
+import json
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -11,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import _get_template_variables
 
 from tpuchat.errors import BadInput, summarize
-from tpuchat.protocol.records import Role, Turn
+from tpuchat.protocol.records import Role, ToolCall, Turn
 
 # The words of a probe are digits, so that they come through a template that escapes text or changes its case.
 QUESTION, ANSWER, _FOLLOW_UP, _THOUGHT = "70414101", "70414102", "70414103", "70414104"
@@ -30,7 +31,11 @@ class ChatTemplate:
         self.source, self.name, self.arguments = source, name, dict(arguments)
         self._tokenizer = tokenizer
         if reserved := sorted(_RESERVED & arguments.keys()):
-            raise BadInput(f"{reserved[0]} cannot be a template argument, since tpuchat sets it.", "Leave it out.")
+            raise BadInput(
+                f"{reserved[0]} cannot be a template argument, since tpuchat sets it.",
+                "Leave it out.",
+                about="template_args",
+            )
         try:
             self.variables: frozenset[str] = _get_template_variables(source)
         except TemplateSyntaxError as error:
@@ -61,6 +66,9 @@ class ChatTemplate:
     def _messages(self, turns: list[Turn]) -> list[Message]:
         messages = [_message(turn.role, turn.content, turn.role in self._roles_in_parts) for turn in turns]
         for turn, message in zip(turns, messages, strict=True):
+            message |= {field: value for field in ("name", "tool_call_id") if (value := getattr(turn, field))}
+            if turn.tool_calls:
+                message["tool_calls"] = list(map(_tool_call, turn.tool_calls))
             if turn.reasoning:
                 # Templates know it by any of these names, and each decides for itself which turns keep it.
                 message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)
@@ -126,6 +134,10 @@ def _ending(turns: list[Turn], for_reply: bool) -> dict[str, Any]:
 
 def _message(role: Role, text: str, in_parts: bool) -> Message:
     return {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
+
+
+def _tool_call(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": json.loads(call.arguments)}}
 
 
 def _with_thinking_part(reasoning: str, answer: str) -> list[dict[str, str]]:

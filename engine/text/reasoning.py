@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tpuchat.engine.text.detokenize import overlap
 from tpuchat.engine.text.reply_format import KNOWN_BLOCKS, Block
+from tpuchat.protocol.records import ToolCall
 
 
 class Parts(NamedTuple):
@@ -22,6 +23,10 @@ class Splitter:
 
     def notices(self) -> list[str]:
         """Once the reply has ended, report any text that went into neither part."""
+        return []
+
+    def tool_calls(self) -> list[ToolCall]:
+        """Return the calls that have been read so far."""
         return []
 
 

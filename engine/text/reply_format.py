@@ -49,6 +49,7 @@ _USUAL_ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>", "
 class ReplyFormat:
     blocks: tuple[Block, ...] = KNOWN_BLOCKS
     end_of_turn_id: int | None = None  # Set only if the model's files do not call it EOS.
+    own_blocks: tuple[Block, ...] = ()  # Those of `blocks` that the template itself mentions.
 
 
 def of_template(template: ChatTemplate, vocabulary: Vocabulary) -> ReplyFormat:
@@ -56,7 +57,14 @@ def of_template(template: ChatTemplate, vocabulary: Vocabulary) -> ReplyFormat:
     blocks = [*KNOWN_BLOCKS, *(Block(f"<{tag}>", f"</{tag}>") for tag in _REASONING_TAG.findall(template.source))]
     for mention, its_blocks in _BLOCKS_BY_MENTION.items():
         blocks += its_blocks if mention in template.source else ()
-    return ReplyFormat(tuple(dict.fromkeys(blocks)), _end_of_turn_id(template, vocabulary, blocks))
+    blocks = list(dict.fromkeys(blocks))
+    own_blocks = tuple(block for block in blocks if _is_mentioned(block, template))
+    return ReplyFormat(tuple(blocks), _end_of_turn_id(template, vocabulary, blocks), own_blocks)
+
+
+def _is_mentioned(block: Block, template: ChatTemplate) -> bool:
+    """Some templates have only the closing think tag, at which they cut the reasoning from earlier replies."""
+    return block.opening in template.source or (block.closing.endswith("think>") and block.closing in template.source)
 
 
 def _end_of_turn_id(template: ChatTemplate, vocabulary: Vocabulary, blocks: list[Block]) -> int | None:

@@ -1,9 +1,11 @@
-"""Splits a reply with transformers' response parser, for a tokenizer that has a `response_template`."""
+"""Splits a reply with transformers' response parser, as a response template describes it."""
 
 import json
 from typing import Any
 
+from tpuchat.engine.text import tool_calls
 from tpuchat.engine.text.reasoning import Paragraphs, Parts, Splitter
+from tpuchat.protocol.records import ToolCall
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _ANSWER_FIELD = "content"
@@ -13,8 +15,10 @@ _OUTSIDE = "text outside its fields"  # The name of a field that we add, since t
 class TemplateSplitter(Splitter):
     """Streams the answer and the reasoning that `parse_response` gives. Any other field is shown in a notice."""
 
-    def __init__(self, tokenizer: Any, prompt: str, prefill: str = "") -> None:
-        template = tokenizer.response_template
+    def __init__(
+        self, tokenizer: Any, template: dict[str, Any], prompt: str, prefill: str = "", tools: str | None = None
+    ) -> None:
+        """Only with `tools` are the reply's tool calls collected."""
         # A reply can be cut short anywhere, so no field is required.
         self._fields = {name: field | {"optional": True} for name, field in template["fields"].items()}
         if all(field.keys() & {"open", "open_pattern"} for field in self._fields.values()):
@@ -25,13 +29,17 @@ class TemplateSplitter(Splitter):
         self._unparsed = ""  # The text so far of a field that has no value until it closes.
         self._other_fields: list[tuple[str, str]] = []
         self._has_failed = False
+        self._collects_calls = tools is not None
+        self._calls: list[ToolCall] = []
         # The parser would hold back a prefill's last space, and then give it out as the reply's.
         prefix = prompt.rstrip() if prefill else prompt
-        self._parser = tokenizer.get_response_parser(template | {"fields": self._fields}, prefix=prefix)
+        options = {"prefix": prefix, "tools": json.loads(tools) if tools else None}
+        self._parser = tokenizer.get_response_parser(template | {"fields": self._fields}, **options)
         self._handle(self._parser.initial_events)
         self._reasoning.forget()
         self._answer.forget()
         self._other_fields.clear()
+        self._calls.clear()
 
     def feed(self, text: str, last: bool = False) -> Parts:
         if not self._has_failed:
@@ -48,9 +56,12 @@ class TemplateSplitter(Splitter):
         return Parts(self._reasoning.take(), self._answer.take())
 
     def notices(self) -> list[str]:
-        failure = "The reply does not fit the tokenizer's response_template, so the rest is shown as it was written."
+        failure = "The reply does not fit the model's format for replies, so the rest is shown as it was written."
         others = [f"The reply also has {name}: {value}" for name, value in self._other_fields]
         return [*others, failure] if self._has_failed else others
+
+    def tool_calls(self) -> list[ToolCall]:
+        return self._calls
 
     def _handle(self, events: list[dict[str, Any]]) -> None:
         for event in events:
@@ -68,6 +79,10 @@ class TemplateSplitter(Splitter):
             self._parts[name].add_verbatim(text)
 
     def _close(self, name: str, value: Any) -> None:
+        if name == tool_calls.FIELD and self._collects_calls:
+            for tool, arguments in tool_calls.names_and_arguments(value):
+                self._calls.append(ToolCall(ToolCall.new_id(), tool, json.dumps(arguments, ensure_ascii=False)))
+            value = ""
         self._unparsed = ""
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if part := self._parts.get(name):
@@ -81,3 +96,21 @@ class TemplateSplitter(Splitter):
         """Whether this field is shown, and its value is simply its text."""
         field = self._fields[name]
         return name in self._parts and field.get("content", "text") == "text" and "transform" not in field
+
+
+class ToolCallSplitter(Splitter):
+    """Takes tool calls in a known format out of the answer that another splitter gives."""
+
+    def __init__(self, first: Splitter, tokenizer: Any, field: dict[str, Any], tools: str) -> None:
+        self._first = first
+        self._second = TemplateSplitter(tokenizer, tool_calls.response_template(field), prompt="", tools=tools)
+
+    def feed(self, text: str, last: bool = False) -> Parts:
+        reasoning, answer = self._first.feed(text, last)
+        return Parts(reasoning, self._second.feed(answer, last).answer)
+
+    def notices(self) -> list[str]:
+        return self._first.notices() + self._second.notices()
+
+    def tool_calls(self) -> list[ToolCall]:
+        return self._second.tool_calls()

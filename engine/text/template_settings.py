@@ -1,8 +1,9 @@
 """Applies a request's template settings: which template, with which arguments, and whether it is to think."""
 
+import json
 from typing import Any, NamedTuple
 
-from tpuchat.engine.text import thinking
+from tpuchat.engine.text import thinking, tool_calls
 from tpuchat.engine.text.jinja_template import ChatTemplate
 from tpuchat.errors import BadInput, nearest
 from tpuchat.protocol.messages import Generate
@@ -16,39 +17,64 @@ class Configured(NamedTuple):
 
 
 def configure(request: Generate, tokenizer: Any) -> Configured:
-    """Return the template for this request, with a notice for each setting that it cannot honour."""
+    """Return the template for this request. A setting that it cannot honour gets a notice, or if strict an error."""
     settings = request.templating
     if request.raw or not (request.template_source or tokenizer.chat_template):
+        if request.strict:
+            fix = "Send text for it to complete, or give it a template with --chat-template FILE."
+            raise BadInput("This model has no chat template.", fix)
         why = "--raw is set" if request.raw else "this model has no chat template"
         notices = [f"Completion mode: {why}, so it continues the text as typed."]
         return Configured(None, None, notices + _ignored_in_completion_mode(settings))
 
     name = f"The chat template {settings.chat_template}" if request.template_source else "The model's chat template"
-    template = ChatTemplate(tokenizer, request.template_source or own_template(tokenizer), name, settings.template_args)
-    notices = [_no_such_variable(key, template) for key in settings.template_args if key not in template.variables]
-    if settings.thinking is None:
-        return Configured(template, None, notices)
+    source = request.template_source or own_template(tokenizer, request.tools)
+    template = ChatTemplate(tokenizer, source, name, settings.template_args)
+    notices = _check_arguments(template, request.strict)
+    applied = _set_thinking(template, request, notices)
+    if request.tools:
+        tool_calls.offer(template, request.tools)
+    return Configured(template, applied, notices)
 
-    choice = thinking.choose(template, settings.thinking, [turn for turn in request.turns[:1] if turn.role == "system"])
+
+def _check_arguments(template: ChatTemplate, strict: bool) -> list[str]:
+    """Return a notice for each argument that the template has no variable for."""
+    notices = []
+    for name in template.arguments:
+        if name not in template.variables:
+            hint = nearest(name, template.variables - {"messages", "add_generation_prompt"})
+            if strict:
+                fix = hint or "Leave it out."
+                raise BadInput(f"The chat template has no variable {name}.", fix, about="template_args")
+            notices.append(f"The chat template has no variable {name}, so that argument is ignored. {hint}".strip())
+    return notices
+
+
+def _set_thinking(template: ChatTemplate, request: Generate, notices: list[str]) -> Thinking | None:
+    """Set the template's switch, add to `notices` if that is not as asked, and return what it is set to."""
+    if (wanted := request.templating.thinking) is None:
+        return None
+    choice = thinking.choose(template, wanted, [turn for turn in request.turns[:1] if turn.role == "system"])
+    if request.strict and choice.applied != wanted:
+        fix = f"The nearest that it offers is {choice.applied}." if choice.applied else "It has no switch for that."
+        raise BadInput(f"The chat template cannot set thinking to {wanted}.", fix, about="thinking")
     notices += [choice.notice] if choice.notice else []
     template.arguments = choice.arguments | template.arguments
     if outranking := [key for key, value in choice.arguments.items() if template.arguments[key] != value]:
-        notices.append(f"The template argument {outranking[0]} outranks thinking {settings.thinking}.")
-    return Configured(template, None if outranking else choice.applied, notices)
+        conflict = f"The template argument {outranking[0]} outranks thinking {wanted}."
+        if request.strict:
+            raise BadInput(conflict, "Give only one of them.", about="thinking")
+        notices.append(conflict)
+    return None if outranking else choice.applied
 
 
-def own_template(tokenizer: Any) -> str:
-    """Return the source of the tokenizer's template, or of its default one if it has several."""
+def own_template(tokenizer: Any, tools: str | None = None) -> str:
+    """Return the source of the tokenizer's template. Of several, that is the one for tools or else the default."""
     try:
-        return str(tokenizer.get_chat_template())
+        return str(tokenizer.get_chat_template(tools=json.loads(tools) if tools else None))
     except ValueError as error:
         cause = f"The model has the chat templates {', '.join(tokenizer.chat_template)}, and none is the default."
         raise BadInput(cause, "Give one of them with --chat-template FILE.") from error
-
-
-def _no_such_variable(name: str, template: ChatTemplate) -> str:
-    hint = nearest(name, template.variables - {"messages", "add_generation_prompt"})
-    return f"The chat template has no variable {name}, so that argument is ignored. {hint}".strip()
 
 
 def _ignored_in_completion_mode(settings: Templating) -> list[str]:

@@ -6,7 +6,8 @@ from typing import Any
 from tpuchat.engine.text.chat_template import Prompt
 from tpuchat.engine.text.detokenize import Detokenizer, StopStrings
 from tpuchat.engine.text.reasoning import Parts, Splitter, TagSplitter
-from tpuchat.engine.text.response_template import TemplateSplitter
+from tpuchat.engine.text.response_template import TemplateSplitter, ToolCallSplitter
+from tpuchat.protocol.records import ToolCall
 
 
 class TextStream:
@@ -21,6 +22,10 @@ class TextStream:
     @property
     def met_stop_string(self) -> bool:
         return self._stops.found
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._splitter.tool_calls()
 
     def feed(self, token: int) -> Parts:
         return self._splitter.feed(self._stops.feed(self._detokenizer.feed(token)))
@@ -37,6 +42,10 @@ class TextStream:
 def _splitter(tokenizer: Any, prompt: Prompt) -> Splitter:
     if prompt.reply_format is None:
         return Splitter()
-    if getattr(tokenizer, "response_template", None):
-        return TemplateSplitter(tokenizer, prompt.text, prompt.prefill)
-    return TagSplitter(prompt.text, prompt.reply_format.blocks, prompt.prefill)
+    calls = prompt.tool_call_format
+    splitter: Splitter
+    if template := getattr(tokenizer, "response_template", None):
+        splitter = TemplateSplitter(tokenizer, template, prompt.text, prompt.prefill, calls.tools if calls else None)
+    else:
+        splitter = TagSplitter(prompt.text, prompt.reply_format.blocks, prompt.prefill)
+    return ToolCallSplitter(splitter, tokenizer, calls.field, calls.tools) if calls and calls.field else splitter

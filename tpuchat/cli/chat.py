@@ -25,6 +25,7 @@ def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> 
     """Open the app (the default). MODEL is a Hub id or a folder."""
     settings = dataclasses.replace(flags.to_settings(options), fallback={"logprobs": _ALTERNATIVES})
     read_template(settings.templating.chat_template)  # A mistyped file is refused before the model loads.
+    settings.read_schema()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise BadInput("The app needs a terminal.", "Use `tpuchat ask` in scripts and pipes, or `ssh -t`.")
     session = Session(settings, Observer())

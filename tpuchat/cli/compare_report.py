@@ -10,7 +10,8 @@ from rich.text import Text
 
 from tpuchat.cli import output
 from tpuchat.protocol.records import Problem, Reply
-from tpuchat.session.compare_prompts import LoadedSide, Outcome, Pair, PromptComparison
+from tpuchat.session.compare_prompts import LoadedSide, Pair, PromptComparison
+from tpuchat.session.one_off import Outcome
 from tpuchat.text import one_line, visible
 
 _MARK = "▶"

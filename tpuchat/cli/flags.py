@@ -29,14 +29,15 @@ ENGINE = (
     "tp_rules",
 )
 SLICE = ("hosts", "port", "join_timeout")
-SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "max_new_tokens", "stop")
-DECODING = ("drafting", "beams", "watermark")
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", *PENALTIES, "seed", "max_new_tokens", "stop")
+DECODING = ("json_schema", "drafting", "beams", "watermark")
 TEMPLATING = ("thinking", "template_args", "chat_template")
 OTHER = ("system", "raw", "logprobs", "theme", "keep_warm_minutes")
 FILE = click.Path(path_type=Path)
 model_flag = click.option("-m", "--model", help="A Hub id or a folder")
 keep_flag = click.option("--keep", is_flag=True, help="Leave the engine running for the next command")
-_METAVARS = {"tokenizer": "MODEL", "chat_template": "FILE"}
+_METAVARS = {"tokenizer": "MODEL", "chat_template": "FILE", "json_schema": "FILE"}
 
 
 def for_settings(*names: str) -> Callable[[_Command], _Command]:

@@ -10,13 +10,15 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from tpuchat import paths
-from tpuchat.config import fields, templates
+from tpuchat.config import fields, json_schema, templates
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
 from tpuchat.protocol.options import EngineOptions, Preferences, Sampling, Templating
 
 Values = dict[str, Any]
 OF_ONE_MODEL = ("revision", "tp_rules", "trust_remote_code", "adapter", "tokenizer", "chat_template")
+# The settings that name a model or a file, and that `off` unsets.
+MODEL_NAMES, FILE_NAMES = ("adapter", "tokenizer"), ("chat_template", "json_schema")
 _Options = TypeVar("_Options", bound=msgspec.Struct)
 
 
@@ -86,7 +88,8 @@ class Settings:
         model = (below | above).get("model")
         model = model and model_key(model)
         values = below | self.by_model.get(model or "", {}) | above
-        for name, normalize in (("adapter", model_key), ("tokenizer", model_key), ("chat_template", _absolute)):
+        for name in (*MODEL_NAMES, *FILE_NAMES):
+            normalize = model_key if name in MODEL_NAMES else _absolute
             values[name] = None if values.get(name) in (None, "", "off") else normalize(values[name])
         return values | {"model": model}
 
@@ -109,6 +112,15 @@ class Settings:
     def read_template(self) -> str | None:
         """Read the user's chat template. That is done for each request, so that a change to the file always counts."""
         return None if self.preferences.raw else templates.read_template(self.templating.chat_template)
+
+    def read_schema(self) -> str | None:
+        """Read the JSON schema for replies. Like the template, it is read for each request."""
+        return json_schema.read(self.sampling.json_schema)
+
+    def check_files(self) -> None:
+        """Raise BadInput if the template or the schema cannot be read, so that this is known before any work."""
+        self.read_template()
+        self.read_schema()
 
     def _gather(self, owner: type[_Options]) -> _Options:
         return owner(**{name: value for name, value in self.values.items() if fields.FIELDS[name].owner is owner})

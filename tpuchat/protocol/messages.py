@@ -20,6 +20,7 @@ from tpuchat.protocol.records import (
     Reply,
     Start,
     TokenLogprobs,
+    ToolCall,
     Turn,
 )
 
@@ -88,6 +89,12 @@ class Generate(Tagged):
     history: bytes | None = None  # The path of the database that holds the message `id`. With None, nothing is saved.
     # The turns that are replies still being written, as their index and id. The front fills in their final text.
     unfinished_turns: dict[int, str] = {}
+    prompt_ids: list[int] = []  # A prompt to complete as it is, in place of `turns`.
+    logit_bias: dict[int, float] = {}
+    schema_source: str | None = None  # The JSON schema that the answer must match, as text.
+    tools: str | None = None  # A JSON list, as `apply_chat_template` takes it. With a schema, no calls are looked for.
+    strict: bool = False  # Refuse the request, rather than leave out old turns or ignore a template setting.
+    background: bool = False  # Whether a program is asking, so that a person's message may go ahead of it.
 
 
 class Cancel(Tagged):
@@ -237,12 +244,14 @@ class Token(Tagged):
     reasoning: str
     seconds: float
     logprobs: TokenLogprobs | None = None
+    tool_calls: list[ToolCall] = []  # Those that this token completes.
 
     def add_to(self, reply: Reply) -> None:
         reply.token_ids.append(self.token_id)
         reply.token_seconds.append(self.seconds)
         reply.text += self.text
         reply.reasoning += self.reasoning
+        reply.tool_calls += self.tool_calls
         if self.logprobs:
             reply.logprobs.append(self.logprobs)
 

@@ -83,6 +83,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0.01, le=100)] | None,
         _about("Above 1 discourages tokens already seen", "a number from 0.01 to 100"),
     ] = None
+    presence_penalty: Annotated[
+        Annotated[float, Meta(ge=-2, le=2)],
+        _about("Subtracted from the logit of each token that the reply already has", "a number from -2 to 2"),
+    ] = 0.0
+    frequency_penalty: Annotated[
+        Annotated[float, Meta(ge=-2, le=2)],
+        _about("Subtracted from a token's logit for each time that it is in the reply", "a number from -2 to 2"),
+    ] = 0.0
     seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
         _about("The same seed repeats a reply", "a whole number from 0 to 2^63 - 1"),
@@ -103,6 +111,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     watermark: Annotated[Literal["off", "green", "synthid"], _about("Mark the reply, so that it can be detected")] = (
         "off"
     )
+    json_schema: Annotated[str | None, _about("A file with a JSON schema that each reply must match")] = None
 
 
 class Templating(Struct, frozen=True, kw_only=True):

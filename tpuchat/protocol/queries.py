@@ -65,6 +65,10 @@ class Piece(Struct, frozen=True):
     injected: bool = False  # Whether the chat template added it.
 
 
+class ListTokenBytes(_Query):
+    """Answered by a list with the bytes of every token, by its id."""
+
+
 class MeasureTensor(_Query):
     """Compute the statistics of one loaded weight, across all ranks. Answered by TensorStats."""
 
@@ -239,6 +243,7 @@ class Reconfigure(_Query):
 
 
 GroupQuery = MeasureTensor | Lens | ScoreWindows | MeasureActivations | MeasureAttention  # Every rank takes part.
-Query = Replan | JudgeStyles | Tokenize | ExplainPrompt | Encode | Detect | GroupQuery | CheckCacheInPlace | Reconfigure
+TextQuery = Tokenize | ExplainPrompt | ListTokenBytes | Encode | Detect
+Query = Replan | JudgeStyles | TextQuery | GroupQuery | CheckCacheInPlace | Reconfigure
 # These queries are queued with the replies, because they use the chips or briefly set torch's default dtype.
 WAIT_THEIR_TURN = GroupQuery | CheckCacheInPlace | Reconfigure

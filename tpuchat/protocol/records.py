@@ -1,5 +1,6 @@
 """The plain records that the engine and its clients exchange, show and store."""
 
+import secrets
 from typing import Literal
 
 from msgspec import Struct, field
@@ -7,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from tpuchat.protocol.options import EngineOptions, Sampling, Templating, Thinking
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]  # Only the endpoint's requests have a tool's turns.
 FinishReason = Literal["eos", "stop", "length", "context", "cancelled"]
 Fingerprints = dict[str, str]  # Each local folder or GGUF file of a model, and a digest that changes when its files do.
 
@@ -18,9 +19,21 @@ class Problem(Struct, frozen=True):
     cause: str
     fix: str = ""
     bad_input: bool = False
+    about: str = ""  # The part of a request that is at fault, for code to act on, such as "tools" or "context".
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.fix}".strip()
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # A JSON object.
+
+    @staticmethod
+    def new_id() -> str:
+        """Mistral's chat templates refuse any id that is not nine letters or digits."""
+        return secrets.token_hex(5)[:9]
 
 
 class Turn(Struct, frozen=True, omit_defaults=True):
@@ -29,6 +42,13 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     reasoning: str = ""
     continues: bool = False  # Whether this is the rest of the assistant's message before it.
     cut_short: bool = False  # Whether it is a reply that stopped before the model ended its turn.
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""  # On a tool's turn, the call whose result it is.
+    name: str = ""  # Of the speaker, or of the tool.
+
+    @property
+    def is_empty_reply(self) -> bool:
+        return self.role == "assistant" and not (self.content or self.tool_calls)
 
     def as_reply(self) -> "Reply":
         """Return a finished reply that has no tokens and no setup, for a turn that no model wrote here."""
@@ -221,6 +241,7 @@ class Reply(Struct, kw_only=True):
 
     text: str = ""
     reasoning: str = ""
+    tool_calls: list[ToolCall] = []
     token_ids: list[int] = []
     prompt_token_ids: list[int] = []
     forced_tokens: int = 0  # How many of `token_ids` were given, by a branch or a continuation, and not sampled.

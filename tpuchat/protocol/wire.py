@@ -9,7 +9,7 @@ import msgspec
 import tpuchat
 from tpuchat.protocol.messages import Command, Event, RankEvent, Tagged
 
-VERSION = f"{tpuchat.__version__}/8"  # Increase the last number when a message changes within a release.
+VERSION = f"{tpuchat.__version__}/9"  # Increase the last number when a message changes within a release.
 _LENGTH_BYTES = 4
 _Message = TypeVar("_Message")
 

@@ -2,11 +2,11 @@
 
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from tpuchat.protocol.records import Reply, Role, Turn
+from tpuchat.protocol.records import Reply, Turn
 from tpuchat.session.conversation import Conversation
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Node(msgspec.Struct, omit_defaults=True):
 
     id: str
     parent_id: str | None
-    role: Role
+    role: Literal["system", "user", "assistant"]
     content: str
     created_at: float
     reply: Reply | None = None

@@ -1,7 +1,6 @@
 """Answers many prompts with one side and then with the other, so that each side loads once. Nothing is saved."""
 
 import secrets
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,17 +10,15 @@ from msgspec.structs import asdict, replace
 from tpuchat.config import prompts as prompt_files
 from tpuchat.config.prompts import Prompt
 from tpuchat.config.settings import Settings, Values
-from tpuchat.errors import Failure
-from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import Sampling
-from tpuchat.protocol.records import Problem, Reply, Setup, Turn
+from tpuchat.protocol.records import Problem, Reply, Setup
 from tpuchat.session import sides
 from tpuchat.session.compare import first_difference
 from tpuchat.session.compare_labels import labels
+from tpuchat.session.one_off import Outcome, answer
 from tpuchat.session.session import Session
 from tpuchat.text import one_line, plural
 
-Outcome = Reply | Problem
 _LONGEST_LABEL = 160
 
 
@@ -83,7 +80,8 @@ class PromptComparison:
             await self._load(session, settings)
             on_progress()
             for index, (prompt, seed) in enumerate(zip(self.prompts, seeds, strict=True)):
-                outcome = await answer(session, prompt, seed, self.alternatives)
+                seeded = settings if settings.sampling.seed is not None else settings.changed({"seed": seed})
+                outcome = await answer(session, prompt.turns, seeded.changed({"logprobs": self.alternatives}))
                 if settings is other:
                     self.pairs.append(_pair(prompt, firsts[index], outcome))
                 else:
@@ -134,35 +132,6 @@ class PromptComparison:
             headings = labels(self.given, [side.settings for side in both], blank_replies, session.names)
             for side, heading in zip(both, headings, strict=True):
                 side.label = one_line(heading, _LONGEST_LABEL)
-
-
-async def answer(session: Session, prompt: Prompt, seed: int, alternatives: int | None) -> Outcome:
-    """Return a reply that is no part of any chat, or why the prompt was refused. A seed in the settings wins."""
-    settings = session.settings
-    command = m.Generate(
-        id=secrets.token_hex(8),
-        turns=_with_system_prompt(prompt.turns, settings),
-        sent_at=time.time(),
-        sampling=replace(settings.sampling, seed=seed) if settings.sampling.seed is None else settings.sampling,
-        raw=settings.preferences.raw,
-        templating=settings.templating,
-        template_source=settings.read_template(),
-        logprobs=alternatives,
-        watermark_keys=settings.preferences.watermark_keys,
-    )
-    try:
-        return await session.client.generate(command)
-    except Failure as failure:
-        if session.engine.problem or not session.client.is_attached:  # The other prompts would only fail too.
-            raise Failure.of(session.engine.problem or failure.problem) from failure
-        return failure.problem
-
-
-def _with_system_prompt(turns: list[Turn], settings: Settings) -> list[Turn]:
-    """A system prompt that was given in this run outranks the record's, and that outranks the config file's."""
-    has_its_own = turns[0].role == "system"
-    system = settings.chosen.get("system", turns[0].content if has_its_own else settings.preferences.system)
-    return ([Turn("system", system)] if system else []) + (turns[1:] if has_its_own else turns)
 
 
 def _pair(prompt: Prompt, first: Outcome, second: Outcome) -> Pair:

@@ -89,6 +89,8 @@ class EngineController:
         values = self.with_implied(values)
         if values.get("chat_template"):
             read_template(self.settings.changed(values).templating.chat_template)
+        if values.get("json_schema"):
+            self.settings.changed(values).read_schema()
         if self.settings.changed(values).engine == self.settings.engine and not values.keys() & {"model", "adapter"}:
             self._apply(values)
             return

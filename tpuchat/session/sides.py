@@ -38,7 +38,7 @@ async def other_side(session: Session, given: Values, may_be_current: bool = Fal
     settings = session.settings.changed(session.controller.with_implied(given))
     if settings.values == session.settings.values and not may_be_current:
         raise BadInput("Those are the current settings, so both sides would be the same.", "Give another value.")
-    settings.read_template()
+    settings.check_files()
     if "model" in given and settings.engine.model:
         await asyncio.to_thread(locate, settings.engine.model, settings.engine.revision)
     if "adapter" in given and settings.engine.adapter:

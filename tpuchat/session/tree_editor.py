@@ -1,6 +1,5 @@
 """The edits that a user can make to the open chat's tree of messages: send, regenerate, edit, continue and branch."""
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,11 +8,10 @@ from msgspec.structs import replace
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.config.settings import Settings, Values
 from tpuchat.errors import BadInput
-from tpuchat.protocol import messages as m
-from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
 from tpuchat.protocol.records import NO_START, Alternative, Problem, Reply, Start, Turn
 from tpuchat.session.conversation import Conversation
 from tpuchat.session.replies import PendingReply, ReplyQueue
+from tpuchat.session.requests import check_message, request_with
 from tpuchat.session.saved_chats import SavedChats
 from tpuchat.store.history import Message
 
@@ -46,7 +44,7 @@ class TreeEditor:
     def add_turns(self, turns: list[Turn]) -> None:
         """Append messages that were read from a file, without asking for a reply."""
         for turn in turns:
-            _check_message(turn.content)
+            check_message(turn.content)
         conversation = self._conversation
         if turns[0].role == "system" and not conversation.branch:
             conversation.chat.system = self._get_settings().chosen.get("system", turns[0].content)
@@ -58,8 +56,8 @@ class TreeEditor:
 
     def send(self, text: str) -> Message:
         """Append a message from the user, and ask for a reply to it."""
-        _check_message(text)
-        self._get_settings().read_template()  # If the file has gone, refuse before the chat changes.
+        check_message(text)
+        self._get_settings().check_files()  # If one has gone, refuse before the chat changes.
         prompt = self._conversation.add("user", text, self._conversation.chat.leaf_id)
         return self.request_reply(prompt.id)
 
@@ -71,8 +69,8 @@ class TreeEditor:
 
     def edit(self, message: Message, text: str) -> None:
         """Add a sibling of `message` with new text. If the message is the user's, also ask for a reply."""
-        _check_message(text)
-        self._get_settings().read_template()
+        check_message(text)
+        self._get_settings().check_files()
         self._replies.cancel()
         edited = self._conversation.add(message.role, text, message.parent_id)
         if message.role == "user":
@@ -122,24 +120,19 @@ class TreeEditor:
         if parent_id is None:
             raise BadInput("There is no message to reply to.", "Send one first.")
         conversation, settings = self._conversation, self._get_settings().changed(overrides or {})
-        preferences, template_source = settings.preferences, settings.read_template()
+        request = request_with(settings)
         message = conversation.add("assistant", "", parent_id)
         self._chats.record_settings()
         # A reply has logprobs for every token or for none, including the tokens that it starts with.
-        logprobs = preferences.logprobs if len(start.ids) == len(start.logprobs) else None
-        command = m.Generate(
+        logprobs = request.logprobs if len(start.ids) == len(start.logprobs) else None
+        command = replace(
+            request,
             id=message.id,
             turns=conversation.turns_before(message),
             unfinished_turns=conversation.unfinished_turns_before(message),
             history=bytes(conversation.history_file) if conversation.history_file else None,
-            sent_at=time.time(),
-            sampling=settings.sampling,
-            raw=preferences.raw,
-            templating=settings.templating,
-            template_source=template_source,
             logprobs=logprobs,
             start=replace(start, logprobs=[]) if logprobs is None else start,
-            watermark_keys=preferences.watermark_keys,
         )
         self._replies.add(PendingReply(conversation, message, command, Reply()))
         self._on_branch_changed()
@@ -182,14 +175,3 @@ class TreeEditor:
         if not (branch := self._conversation.branch):
             raise BadInput("This chat has no message yet.", "Send one first.")
         return branch[-1]
-
-
-def _check_message(text: str) -> None:
-    """Raise BadInput if `text` is too long or cannot be encoded as UTF-8."""
-    if len(text) > MAX_MESSAGE_CHARACTERS:
-        cause = f"The message has {len(text):,} characters, and the limit is {MAX_MESSAGE_CHARACTERS:,}."
-        raise BadInput(cause, "Send a part of it.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise BadInput("The message holds bytes that are not UTF-8.", "Convert it, as with iconv.") from error

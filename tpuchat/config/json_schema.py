@@ -1,0 +1,46 @@
+"""Reads the JSON schema that replies must match. Only the engine can tell whether it can be enforced."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tpuchat.errors import BadInput, nearest
+from tpuchat.files import read_text
+from tpuchat.text import one_line
+
+MAX_BYTES = 1024**2
+_EXAMPLE = 'Give an object such as {"type": "object", "properties": {"city": {"type": "string"}}}.'
+# A schema with none of these would allow any JSON at all.
+_KEYWORDS = ("type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref")
+
+
+def read(name: str | None) -> str | None:
+    """Return the schema in a file as JSON text. None gives None."""
+    if name is None:
+        return None
+    try:
+        return as_text(json.loads(read_text(Path(name), MAX_BYTES)), name)
+    except json.JSONDecodeError as error:
+        cause = f"{name} is not JSON at line {error.lineno}, column {error.colno}: {error.msg}."
+        raise BadInput(cause, _EXAMPLE) from error
+    except (RecursionError, ValueError) as error:
+        raise BadInput(f"{name} is nested too deeply, or has a number with too many digits.", _EXAMPLE) from error
+    except BadInput as error:  # The name may come from a saved chat or the config, so say how to be rid of it.
+        raise BadInput(error.problem.cause, f"{error.problem.fix} Set json_schema to off for plain text.") from error
+
+
+def as_text(schema: Any, name: str) -> str:
+    """Return a schema as JSON text. `name` is what messages call it. OpenAI's wrappers around it are taken off."""
+    for wrapper in ("response_format", "json_schema", "schema"):
+        if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
+            schema = schema[wrapper]
+    if not isinstance(schema, dict):
+        raise BadInput(f"{name} is not a JSON schema, since it is not an object.", _EXAMPLE, about="json_schema")
+    if schema and schema.keys().isdisjoint(_KEYWORDS):
+        first = one_line(str(next(iter(schema))), 40)
+        cause = f"{name} has no keyword such as type or properties, so any JSON would match it. It begins with {first}."
+        raise BadInput(cause, nearest(first, _KEYWORDS, _EXAMPLE), about="json_schema")
+    text = json.dumps(schema)
+    if len(text) > MAX_BYTES:
+        raise BadInput(f"{name} is over the limit of {MAX_BYTES:,} bytes.", "Give a smaller one.", about="json_schema")
+    return text
