@@ -57,6 +57,11 @@ def remembered_file() -> Path:
     return history_file().with_name("remembered.json")
 
 
+def api_key_file() -> Path:
+    """The file that keeps the endpoint's key."""
+    return history_file().with_name("api-key")
+
+
 def run_folder() -> Path:
     """The folder for the engine's socket, lock and logs."""
     # XDG_RUNTIME_DIR would be removed at logout. The host name separates hosts that share a home folder.

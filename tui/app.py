@@ -8,7 +8,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from textual.binding import Binding
 from textual.theme import BUILTIN_THEMES
@@ -25,6 +25,9 @@ from tpuchat.tui.screens.chat import ChatScreen
 from tpuchat.tui.screens.dialogs import Dialog
 from tpuchat.tui.screens.overlay import Overlay
 from tpuchat.tui.widgets.tabs import CHAT
+
+if TYPE_CHECKING:
+    from tpuchat.serve.endpoint import Endpoint
 
 
 class ChatApp(PasteSafeApp):
@@ -44,6 +47,7 @@ class ChatApp(PasteSafeApp):
         self.session = session
         self.keep = keep
         self.crash: Exception | None = None
+        self.endpoint: Endpoint | None = None  # Set while /serve is on.
         self.animation_level = "none"  # Each frame of an animation would be a repaint over SSH.
         self._theme_warnings = self._load_themes()
 
@@ -79,6 +83,8 @@ class ChatApp(PasteSafeApp):
 
     async def on_unmount(self) -> None:
         self.session.observer = Observer()
+        if self.endpoint:
+            await self.endpoint.stop()
         await self.session.close(self.keep or self.crash is not None)
 
     def action_command(self, name: str, argument: str = "") -> None:

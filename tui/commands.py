@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tpuchat.errors import BadInput, nearest
-from tpuchat.tui import actions, experiments
+from tpuchat.tui import actions, experiments, serving
 
 if TYPE_CHECKING:
     from tpuchat.tui.app import ChatApp
@@ -177,6 +177,13 @@ TABLE = (
     ),
     Command(
         "detect", experiments.detect, "Look for a watermark in the reply, or in TEXT", "[TEXT]", keywords="synthid"
+    ),
+    Command(
+        "serve",
+        serving.serve,
+        "Serve other programs, and watch their requests",
+        "[HOST:PORT|off]",
+        keywords="openai api endpoint http server port lm-eval",
     ),
     _opening("doctor", "Check why the chips can or cannot be used", "f8", keywords="diagnose troubleshoot broken busy"),
     _opening("log", "Follow the engine's log", "f9", keywords="errors traceback debug"),

@@ -45,6 +45,8 @@ def _arguments(command: commands.Command, typed: str, app: "ChatApp") -> Iterabl
             return _score(typed, app)
         case "adapter" | "theme":
             return _values(command.name, typed, app)
+        case "serve":
+            return _matching(typed, ["off"]) if app.endpoint else []
         case "think":
             return _matching(typed, [*FIELDS["thinking"].choices, "default"])
         case "set":

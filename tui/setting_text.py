@@ -12,16 +12,7 @@ from tpuchat.tui.paint import MUTED, columns, plain
 GROUPS = {
     "Sampling": ("temperature", "top_k", "top_p", "min_p", "seed"),
     "Penalties": ("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    "Replies": (
-        "max_new_tokens",
-        "stop",
-        "json_schema",
-        "logprobs",
-        "drafting",
-        "beams",
-        "watermark",
-        "watermark_keys",
-    ),
+    "Replies": ("max_new_tokens", "stop", "logprobs", "drafting", "beams", "watermark", "watermark_keys"),
     "Prompt and format": ("system", "thinking", "raw", "chat_template", "template_args", "json_schema"),
     "Model": ("model", "revision", "adapter", "tokenizer", "dtype", "quantize", "context", "trust_remote_code"),
     "Hardware": ("device", "tp", "compile", "fast_path", "kernels", "hosts", "port", "join_timeout"),

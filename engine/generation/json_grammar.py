@@ -72,12 +72,12 @@ class JsonMask:
 
         self._matcher = LLMatcher(_token_trie(vocabulary.tokenizer, tuple(sorted(eos_ids))), grammar, log_level=0)
         if self._matcher.is_error():
-            raise _refusal(f"The JSON schema cannot be enforced: {self._error()}", "Change that part of the schema.")
+            raise _refusal(f"The JSON schema cannot be enforced: {self._error()}.", "Change that part of the schema.")
 
     def apply(self, scores: Tensor) -> Tensor:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(scores)]
         if self._matcher.is_error():
-            raise _refusal(f"The JSON schema cannot be enforced any further: {self._error()}", "Give a simpler one.")
+            raise _refusal(f"The JSON schema cannot be enforced any further: {self._error()}.", "Give a simpler one.")
         # An output layer may have more rows than the tokenizer has tokens.
         banned = torch.from_numpy(np.pad(allowed, (0, len(scores) - len(allowed))) == 0)
         masked = scores.masked_fill(banned, -torch.inf)
@@ -90,7 +90,7 @@ class JsonMask:
 
     def _error(self) -> str:
         """llguidance goes on to quote our grammar, which the user has never seen."""
-        return one_line(self._matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2], 300)
+        return one_line(self._matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2], 300).rstrip(".")
 
 
 @lru_cache(maxsize=1)

@@ -31,11 +31,8 @@ class ChatTemplate:
         self.source, self.name, self.arguments = source, name, dict(arguments)
         self._tokenizer = tokenizer
         if reserved := sorted(_RESERVED & arguments.keys()):
-            raise BadInput(
-                f"{reserved[0]} cannot be a template argument, since tpuchat sets it.",
-                "Leave it out.",
-                about="template_args",
-            )
+            cause = f"{reserved[0]} cannot be a template argument, since tpuchat sets it."
+            raise BadInput(cause, "Leave it out.", about="template_args")
         try:
             self.variables: frozenset[str] = _get_template_variables(source)
         except TemplateSyntaxError as error:

@@ -48,9 +48,10 @@ class Loop:
     def compiles(self):
         return [event.compile for event in self.events if isinstance(event, Compiled)]
 
-    def reply(self, prompt, count, eos_ids=(), logprobs=None, cancel_at_step=None, **sampling):
+    def reply(self, prompt, count, eos_ids=(), logprobs=None, cancel_at_step=None, bias=None, **sampling):
         """The finished reply. Its records are left in `records`."""
         request = Generate("", [], 0, Sampling(max_new_tokens=count, **sampling), raw=True, logprobs=logprobs)
+        request.logit_bias = bias or {}
         self._model.vocabulary, self.records = Vocabulary(self._tokenizer, frozenset(eos_ids)), []
         steps = itertools.count()
         prepared = PreparedRequest(request, Prompt(prompt, "", len(prompt) - 1), [])

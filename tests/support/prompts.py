@@ -28,15 +28,16 @@ def bytewise(template=CHATML, specials=(), **options):
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **options)
 
 
-def prepared_for(tokenizer, turns=HI, context=4096, raw=False, **templating):
+def prepared_for(tokenizer, turns=HI, context=4096, raw=False, request=None, **templating):
+    """`request` has more fields for the Generate."""
     vocabulary = Vocabulary(tokenizer, frozenset({tokenizer.eos_token_id} - {None}))
     loaded = SimpleNamespace(
-        setup=SimpleNamespace(context=context),
+        setup=SimpleNamespace(context=context, tp_size=1),
         hardware=SimpleNamespace(bytes_per_second=None),
         sampling=Sampling(),
         vocabulary=len(tokenizer),
     )
-    request = Generate("", turns, 0, raw=raw, templating=Templating(**templating))
+    request = Generate("", turns, 0, raw=raw, templating=Templating(**templating), **request or {})
     return prepare(request, loaded, vocabulary), loaded, vocabulary
 
 

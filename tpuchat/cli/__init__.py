@@ -17,6 +17,7 @@ from tpuchat.protocol.records import Problem
 _COMMANDS = (
     "chat",
     "ask",
+    "serve",
     "engine",
     "plan",
     "worker",

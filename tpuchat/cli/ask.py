@@ -9,30 +9,46 @@ from typing import Any
 import click
 
 from tpuchat.cli import flags, inputs, output
+from tpuchat.cli.ask_prompts import answer_file
 from tpuchat.config.transcripts import read_turns
 from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.records import Problem, Reply
+from tpuchat.session import results
 from tpuchat.session.session import Observer, Session
-from tpuchat.session.wording import describe_compile
+from tpuchat.session.wording import advice_on_ending, describe_compile
 from tpuchat.store.history import Message
 from tpuchat.text import one_line
-
-_CUT_SHORT = {"context": "The reply filled the context. --context N gives it more room."}
-_ONLY_REASONING = "The reply ran out of tokens while it was still reasoning. Raise --max-new-tokens, or see --json."
 
 
 @click.command("ask")
 @click.argument("prompt", required=False)
 @flags.model_flag
+@click.option("--prompts", type=flags.FILE, metavar="FILE", help="Answer each line, or each JSON Lines record")
+@click.option("--no-save", is_flag=True, help="Leave the history alone")
 @output.json_flag
 @flags.for_chatting
-def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool, as_json: bool, **options: Any) -> int:
+def command(
+    prompt: str | None,
+    prompts: Path | None,
+    messages: Path | None,
+    resume: bool,
+    no_save: bool,
+    keep: bool,
+    as_json: bool,
+    **options: Any,
+) -> int:
     """Print one reply. Piped input is the prompt, or goes before it."""
     settings = flags.to_settings(options)
+    if prompts:
+        if prompt or messages or resume:
+            fix = "Put each whole prompt in the file. --system gives them all an instruction."
+            raise BadInput("--prompts cannot be used with a PROMPT, --messages or --continue.", fix)
+        settings.check_files()
+        return answer_file(prompts, settings, keep, as_json)
     text = inputs.with_piped_input(prompt)
     printer = Printer(streams=not as_json)
-    printer.session = session = Session(settings, printer, keep_warm=keep)
+    printer.session = session = Session(settings, printer, keep_warm=keep, saves=not no_save)
     if resume:
         session.chats.continue_latest()
     if messages:
@@ -47,7 +63,9 @@ def command(prompt: str | None, messages: Path | None, resume: bool, keep: bool,
         raise BadInput("There is no prompt.", fix)
     reply = asyncio.run(printer.wait_for_reply(keep))
     if as_json:
-        output.print_json(_as_json(reply, session, printer.notices))
+        has_logprobs = session.settings.preferences.logprobs is not None
+        chat_id = None if no_save else session.conversation.chat.id
+        output.print_json(results.as_json(results.Reply.of(reply, printer.notices, has_logprobs, chat_id)))
     return 130 if printer.interrupted else 0
 
 
@@ -80,10 +98,8 @@ class Printer(Observer):
             output.result("")
         if isinstance(self._outcome, Exception):
             raise self._outcome
-        if advice := _CUT_SHORT.get(self._outcome.finish_reason or ""):
+        for advice in advice_on_ending(self._outcome):
             self.notice(advice)
-        if self._outcome.finish_reason == "length" and self._outcome.reasoning and not self._outcome.text:
-            self.notice(_ONLY_REASONING)
         for number, beam in enumerate(self._outcome.beams if self._streams else [], 1):
             output.note(f"Beam {number}, score {beam.score:.4f}: {one_line(beam.text, 200)}")
         return self._outcome
@@ -144,28 +160,3 @@ class Printer(Observer):
         if not self._ended.is_set():
             self._outcome = outcome
             self._ended.set()
-
-
-def _as_json(reply: Reply, session: Session, notices: list[str]) -> dict[str, object]:
-    reply_fields = (
-        "text",
-        "reasoning",
-        "token_ids",
-        "prompt_token_ids",
-        "cached_tokens",
-        "dropped_messages",
-        "finish_reason",
-        "compiles",
-        "timings",
-        "sampling",
-        "thinking",
-    )
-    setup_fields = ("model", "revision", "device", "adapter", "tokenizer", "dtype", "quantize", "tp_size")
-    fields = {name: getattr(reply, name) for name in reply_fields}
-    fields |= {name: getattr(reply.setup, name, None) for name in setup_fields}
-    fields |= {"chat_id": session.conversation.chat.id, "notices": notices}
-    if session.settings.preferences.logprobs is not None:
-        fields["logprobs"] = reply.logprobs
-    if reply.beams:
-        fields["beams"] = reply.beams
-    return fields

@@ -41,11 +41,19 @@ def paragraph(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    text = msgspec.json.format(msgspec.json.encode(value)).decode()
-    # JSON allows unescaped C1 and bidirectional controls. Escaping them keeps the value and is safe on a terminal.
-    if visible(text) != text:
-        text = "".join(char if visible(char) == char else f"\\u{ord(char):04x}" for char in text)
-    print(text)
+    print(_with_controls_escaped(msgspec.json.format(msgspec.json.encode(value)).decode()))
+
+
+def print_json_line(value: object) -> None:
+    line = _with_controls_escaped(msgspec.json.encode(value).decode())
+    print(line.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029"), flush=True)  # Some readers split there.
+
+
+def _with_controls_escaped(text: str) -> str:
+    """JSON allows unescaped C1 and bidirectional controls. Escaping them keeps the value and is safe on a terminal."""
+    if visible(text) == text:
+        return text
+    return "".join(char if visible(char) == char else f"\\u{ord(char):04x}" for char in text)
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from tpuchat.cli import output
 from tpuchat.config.settings import Settings
-from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.session.session import Observer, Session
 from tpuchat.session.wording import describe_compile
@@ -22,7 +21,9 @@ class Reporter(Observer):
 
     session: Session
 
-    def __init__(self) -> None:
+    def __init__(self, shows_replies: bool = True) -> None:
+        """Without `shows_replies`, a log gets no line for the ordinary work of a model that is loaded."""
+        self._shows_replies = shows_replies
         self.notices: list[str] = []
         self._work = ""  # The command's own progress, which says more than the engine's.
         self._last_line = ("", 0.0)
@@ -38,12 +39,18 @@ class Reporter(Observer):
                 output.note(describe_compile(event.compile))
         elif not engine.problem:
             is_working = engine.loaded and not (engine.trouble or engine.is_held_by_a_compile)
+            if is_working and not (self._shows_replies or sys.stderr.isatty()):
+                return
             self._show((is_working and self._work) or engine.activity)
 
     def notice(self, text: str) -> None:
+        self.notice_once(text, text)
+
+    def notice_once(self, text: str, shown: str) -> None:
+        """Print `shown`, unless the notice `text` has come before."""
         if text not in self.notices:
             self.notices.append(text)
-            output.note(text)
+            output.note(shown)
 
     def _show(self, text: str) -> None:
         last_text, shown_at = self._last_line
@@ -61,14 +68,13 @@ def with_engine(settings: Settings, keep: bool, work: Callable[[Session, Reporte
     those of the running engine, or name the default model.
     """
     reporter = Reporter()
-    reporter.session = session = Session(settings, reporter, keep_warm=keep)
+    reporter.session = session = Session(settings, reporter, keep_warm=keep, saves=False)
 
     async def run() -> _Result:
         try:
             if "model" not in settings.chosen:
                 await session.controller.start("")
-                if problem := (await session.client.wait_until_ready()).problem:
-                    raise Failure.of(problem)
+                await session.wait_until_loaded()
             return await work(session, reporter)
         finally:
             session.observer = Observer()

@@ -16,11 +16,12 @@ from tpuchat import exits, logs
 from tpuchat.client import process
 from tpuchat.client.connection import HANDSHAKE_SECONDS, Connection, Unusable, connect
 from tpuchat.client.engine_state import EngineState
+from tpuchat.client.growth import GrowingReply
 from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.queries import Query
-from tpuchat.protocol.records import Reply
+from tpuchat.protocol.records import Problem, Reply
 
 _Answer = TypeVar("_Answer")
 _Response = TypeVar("_Response", m.Answer, m.Snapshot)
@@ -54,6 +55,7 @@ class EngineClient:
         self._task: asyncio.Task[None] | None = None
         self._unsent: dict[str, m.Generate | m.Follow] = {}  # Requests that wait for this client to be attached.
         self._open: dict[str, asyncio.Future[m.Answer | m.Snapshot | m.Refused]] = {}
+        self._growing: dict[str, GrowingReply] = {}  # The replies that `generate` is waiting for.
         self._silent_ticks = 0
         self._changed = asyncio.Event()
 
@@ -84,6 +86,13 @@ class EngineClient:
             self._changed.clear()
             await self._changed.wait()
         return self.state
+
+    async def wait_until_failed(self) -> Problem:
+        """Wait until the ranks have ended or the connection is lost, and return why."""
+        while not self.state.problem:
+            self._changed.clear()
+            await self._changed.wait()
+        return self.state.problem
 
     async def close(self, keep: bool) -> None:
         """Disconnect. Unless `keep` is set or the engine has other work, it has exited on return."""
@@ -131,13 +140,21 @@ class EngineClient:
         answer = await self._exchange(m.Ask(_new_id(), query), m.Answer)
         return msgspec.msgpack.decode(answer.value, type=answer_type)
 
-    async def generate(self, command: m.Generate) -> Reply:
-        """Request a reply and wait for all of it. Raise Failure if it is refused. Cancelling this ends the reply."""
+    async def generate(self, command: m.Generate, on_growth: Callable[[Reply], None] | None = None) -> Reply:
+        """Request a reply and wait for all of it. Raise Failure if it is refused. Cancelling this ends the reply.
+
+        `on_growth` is given the reply so far once the model has begun it, after each token, and when it is whole.
+        """
+        self._growing[command.id] = growing = GrowingReply(on_growth)
         try:
-            return (await self._exchange(command, m.Snapshot)).reply
+            response = await self._exchange(command, m.Snapshot)
         except asyncio.CancelledError:
             self.cancel(command.id)
             raise
+        finally:
+            del self._growing[command.id]
+        growing.apply(response)
+        return response.reply
 
     async def _exchange(self, command: m.Ask | m.Load | m.Generate, response_type: type[_Response]) -> _Response:
         if not self._connection:
@@ -212,9 +229,10 @@ class EngineClient:
                 return
             if isinstance(event, m.Answer | m.Refused) and event.id == attach.id:
                 self._on_attach_response(event)
+            elif isinstance(event, m.Snapshot | m.Token) and event.id in self._growing and _is_partial(event):
+                self._growing[event.id].apply(event)
             elif isinstance(event, m.Answer | m.Snapshot | m.Refused) and (waiting := self._open.get(event.id)):
-                is_partial = isinstance(event, m.Snapshot) and not event.reply.finish_reason
-                if not (is_partial or waiting.done()):
+                if not waiting.done():
                     waiting.set_result(event)
             elif isinstance(event, m.ReplyEvent):
                 self._on_event(event)
@@ -264,6 +282,10 @@ class EngineClient:
         for waiting in self._open.values():
             if not waiting.done():
                 waiting.set_exception(Failure("The engine disconnected before it answered."))
+
+
+def _is_partial(event: m.Snapshot | m.Token) -> bool:
+    return isinstance(event, m.Token) or not event.reply.finish_reason
 
 
 async def _exits_soon(front_pid: int) -> bool:

@@ -1,5 +1,6 @@
 """Reads a file of prompts: one on each line of a text, or JSON Lines records with `prompt` or `messages`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from tpuchat.config import transcripts
 from tpuchat.config.transcripts import Record
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
-from tpuchat.protocol.records import Turn
+from tpuchat.protocol.records import Problem, Turn
 from tpuchat.text import plural, without_file_name
 
 MAX_FILE_BYTES = 64 * 1024**2
@@ -31,18 +32,35 @@ class Prompt(NamedTuple):
         return without_file_name(self.where)
 
 
+class BadRecord(NamedTuple):
+    """A record that holds no prompt, or a line that is not JSON."""
+
+    problem: Problem
+    where: str
+
+
 def read_prompts(path: Path) -> list[Prompt]:
     return parse_prompts(read_text(path, MAX_FILE_BYTES), str(path))
 
 
 def parse_prompts(source: str, name: str) -> list[Prompt]:
-    """Return at least one prompt. `name` is the file's. Blank lines are skipped."""
+    """Return at least one prompt, or raise BadInput for the first record that is not one."""
+    prompts = []
+    for record in parse_records(source, name):
+        if isinstance(record, BadRecord):
+            raise BadInput.of(record.problem)
+        prompts.append(record)
+    return prompts
+
+
+def parse_records(source: str, name: str) -> list[Prompt | BadRecord]:
+    """Return at least one record, in the file's order. `name` is the file's. Blank lines are skipped."""
     if not source.strip():
         raise BadInput(f"{name} is empty.", _EITHER_FORM)
     if name.lower().endswith(_TABLE_SUFFIXES):
         raise BadInput(f"{name} is a table, so its header and its columns would be read as prompts.", _EITHER_FORM)
     if transcripts.holds_records(source, name):
-        return [_prompt(record) for record in transcripts.json_records(source, name, _SHAPE)]
+        return [record if isinstance(record, BadRecord) else _checked(record) for record in _json_records(source, name)]
     lines = enumerate((line.strip() for line in source.split("\n")), 1)
     return [Prompt([Turn("user", line)], f"line {number} of {name}") for number, line in lines if line]
 
@@ -51,6 +69,31 @@ def notices_of(prompts: list[Prompt]) -> list[str]:
     """Tell the user about any part of the file that is not sent to the model."""
     count = sum(prompt.had_reply for prompt in prompts)
     return [f"The assistant's last message is left out of {plural(count, 'chat')}."] if count else []
+
+
+def _json_records(source: str, name: str) -> Sequence[Record | BadRecord]:
+    """A syntax error costs JSON Lines only that line. In JSON that spans lines, it costs the whole file."""
+    try:
+        return transcripts.json_records(source, name, _SHAPE)
+    except BadInput:
+        lines = [(number, line) for number, line in enumerate(source.split("\n"), 1) if line.strip()]
+        if lines[0][1].strip() in ("{", "[", "[{") or lines[-1][1].strip() in ("}", "]", "}]"):
+            raise
+        return [record for number, line in lines for record in _json_line(line, number, name)]
+
+
+def _json_line(line: str, number: int, name: str) -> Sequence[Record | BadRecord]:
+    try:
+        return list(transcripts.json_values(line, name, _SHAPE, first_line=number))
+    except BadInput as error:
+        return [BadRecord(error.problem, f"line {number} of {name}")]
+
+
+def _checked(record: Record) -> Prompt | BadRecord:
+    try:
+        return _prompt(record)
+    except BadInput as error:
+        return BadRecord(error.problem, record.where)
 
 
 def _prompt(record: Record) -> Prompt:

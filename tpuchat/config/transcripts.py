@@ -125,18 +125,19 @@ def no_messages(path: Path) -> BadInput:
     return BadInput(f"{path} holds no messages.", _SHAPE)
 
 
-def json_values(source: str, path: str, fix: str = _SHAPE) -> Iterator[Record]:
+def json_values(source: str, path: str, fix: str = _SHAPE, first_line: int = 1) -> Iterator[Record]:
     """Yield every JSON value in a file's text: one for JSON, or one per line for JSON Lines."""
     decoder = json.JSONDecoder()
-    line, start, end = 1, 0, 0
+    line, start, end = first_line, 0, 0
     while found := _NOT_SPACE.search(source, end):
         line, start = line + source.count("\n", start, found.start()), found.start()
         where = f"line {line} of {path}"
         try:
             value, end = decoder.raw_decode(source, start)
         except json.JSONDecodeError as error:
-            within = f", in the value that begins on line {line}" if error.lineno != line else ""
-            cause = f"{path} is not JSON at line {error.lineno}, column {error.colno}{within}: {_reason(error)}."
+            error_line = first_line + error.lineno - 1
+            within = f", in the value that begins on line {line}" if error_line != line else ""
+            cause = f"{path} is not JSON at line {error_line}, column {error.colno}{within}: {_reason(error)}."
             raise BadInput(cause, fix) from error
         except RecursionError as error:
             raise BadInput(f"The value on {where} is nested too deeply to be a chat.", fix) from error

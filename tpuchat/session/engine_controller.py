@@ -62,7 +62,7 @@ class EngineController:
         If the user named no model, and the running engine has `chat_model` or that is empty, adopt that engine's
         options, except those that the user or a continued chat has set.
         """
-        running = None if "model" in self.settings.chosen else await _running_options()
+        running = None if "model" in self.settings.chosen else await running_options()
         if running and running.model and chat_model in ("", running.model):
             # A chat's settings win. It never stores permission to run Hub code, so that is taken from the running
             # engine, but only if that very engine is then reused.
@@ -175,7 +175,8 @@ async def _check_names(wanted: EngineOptions, current: EngineOptions) -> None:
         await asyncio.to_thread(locate, wanted.adapter)
 
 
-async def _running_options() -> EngineOptions | None:
+async def running_options() -> EngineOptions | None:
+    """Return the options of the engine that is running or loading, if there is one."""
     with suppress(Unusable):
         if connection := await connect():
             connection.close()

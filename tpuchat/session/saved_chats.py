@@ -1,6 +1,7 @@
 """Opens, renames and deletes saved chats, and keeps the open one usable when saving fails."""
 
 from collections.abc import Callable
+from contextlib import closing
 
 from tpuchat.config import chat_settings
 from tpuchat.errors import BadInput, Failure
@@ -23,18 +24,20 @@ class SavedChats:
         replies: ReplyQueue,
         *,
         controller: EngineController,
+        saves: bool,
         on_branch_changed: Callable[[], None],
         on_notice: Callable[[str], None],
     ) -> None:
         self._replies = replies
         self._controller = controller
+        self._saves = saves
         self._on_branch_changed = on_branch_changed
         self._on_notice = on_notice
         self._notices_shown: set[str] = set()
         self._startup_error: Failure | None = None
         self._marker: OpenChatMarker | None = None
         try:
-            self.history = History()
+            self.history = History() if saves else History(IN_MEMORY)
         except Failure as failure:  # The user can still chat, though nothing is saved.
             self.history, self._startup_error = History(IN_MEMORY), failure
         self.current = self._load(self._empty_chat())
@@ -58,6 +61,8 @@ class SavedChats:
 
         With `prefer_cut_off`, a chat whose app was hung up on, killed or detached comes before any that is newer.
         """
+        if not self._saves:
+            self._copy_latest_saved_chat()
         cut_off = cut_off_chat(self.history) if prefer_cut_off else None
         if not (latest := cut_off or self.history.latest_chat()):
             raise self._startup_error or BadInput("There is no saved chat to continue.", "Leave out --continue.")
@@ -110,6 +115,14 @@ class SavedChats:
         except Failure as failure:
             self._startup_error = failure
             return []
+
+    def _copy_latest_saved_chat(self) -> None:
+        with closing(History()) as saved:
+            if chat := saved.latest_chat():
+                self.history.save(chat, messages := saved.messages(chat.id))
+                for message in messages:
+                    if reply := saved.reply(message.id):
+                        self.history.save_reply(message.id, reply)
 
     def _empty_chat(self) -> Chat:
         return Chat(system=self._controller.settings.preferences.system)

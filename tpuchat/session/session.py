@@ -3,7 +3,9 @@
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.client.engine_state import EngineState
 from tpuchat.config.settings import Settings, Values
+from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
+from tpuchat.protocol.records import Loaded
 from tpuchat.session.conversation import Conversation
 from tpuchat.session.downloads import Downloads
 from tpuchat.session.engine_controller import EngineController
@@ -24,8 +26,11 @@ class Session:
     chats), `tree` (the open chat's messages), `replies` (the replies in progress), `downloads` and `names`.
     """
 
-    def __init__(self, settings: Settings, observer: Observer, keep_warm: bool = True) -> None:
-        """With `keep_warm`, the engine stays loaded for `keep_warm_minutes` if this process is killed."""
+    def __init__(self, settings: Settings, observer: Observer, keep_warm: bool = True, saves: bool = True) -> None:
+        """With `keep_warm`, the engine stays loaded for `keep_warm_minutes` if this process is killed.
+
+        Without `saves`, chats are kept only in memory.
+        """
         self.observer = observer  # A front end may replace it at any time.
         self.client = EngineClient(self._on_event)
         self.replies = ReplyQueue(self.client, self._on_reply_end)
@@ -42,6 +47,7 @@ class Session:
         self.chats = SavedChats(
             self.replies,
             controller=self.controller,
+            saves=saves,
             on_branch_changed=self._on_branch_changed,
             on_notice=self._on_notice,
         )
@@ -80,6 +86,14 @@ class Session:
         """Start an engine or attach to the running one. Messages can be sent before the model has loaded."""
         self.chats.report_startup_error()
         await self.controller.start(self.conversation.chat.model)
+
+    async def wait_until_loaded(self) -> Loaded:
+        """Return the model's description once it is ready. Raise Failure if the engine has failed."""
+        state = await self.client.wait_until_ready()
+        if state.problem:
+            raise Failure.of(state.problem)
+        assert state.loaded
+        return state.loaded
 
     async def close(self, keep: bool) -> None:
         """Save the chat and disconnect. With `keep`, the engine stays running and finishes this client's replies."""

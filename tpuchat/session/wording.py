@@ -3,7 +3,7 @@
 from tpuchat import text
 from tpuchat.protocol.description import AdapterDescription, Description, LocalModel
 from tpuchat.protocol.queries import Activations, Detection
-from tpuchat.protocol.records import Compile, Hardware
+from tpuchat.protocol.records import Compile, Hardware, Reply
 
 
 def describe_model(model: Description) -> list[tuple[str, object]]:
@@ -104,3 +104,12 @@ def describe_compile(compile: Compile) -> str:
     what = f"{compile.kind} {compile.shape} in {compile.seconds:.1f} s ({source})"
     where = f" on rank {compile.rank}" if compile.rank else ""
     return f"Unexpected compile{where}: {what}. {compile.reason}" if compile.unexpected else f"Compiled {what}{where}"
+
+
+def advice_on_ending(reply: Reply) -> list[str]:
+    """Return what a command should say about a reply that was cut short."""
+    if reply.finish_reason == "context":
+        return ["The reply filled the context. --context N gives it more room."]
+    if reply.finish_reason == "length" and reply.reasoning and not reply.text:
+        return ["The reply ran out of tokens while it was still reasoning. Raise --max-new-tokens, or see --json."]
+    return []

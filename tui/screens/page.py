@@ -8,7 +8,6 @@ from textual.binding import Binding
 from textual.widgets import Footer, Static, TabbedContent, TabPane
 
 from tpuchat import logs
-from tpuchat.errors import Failure
 from tpuchat.session.session import Session
 from tpuchat.tui.paint import MUTED, plain
 from tpuchat.tui.screens.overlay import Overlay
@@ -80,8 +79,7 @@ class Page(Overlay[None]):
     async def wait_for_the_model(self) -> None:
         """Return once the engine has loaded the model. Raise Failure if it cannot."""
         self.show_status("Waiting for the model to load…")
-        if problem := (await self.session.client.wait_until_ready()).problem:
-            raise Failure.of(problem)
+        await self.session.wait_until_loaded()
 
     def run_in_background(self, work: Callable[[], Awaitable[object]], group: str = "default") -> None:
         """Run `work` in a worker, cancelling earlier work in the same group. An error shows as the status."""

@@ -1,5 +1,7 @@
 """The status line at the bottom of every screen."""
 
+from typing import TYPE_CHECKING, cast
+
 from textual.content import Content
 
 from tpuchat.protocol.messages import Phase
@@ -11,9 +13,12 @@ from tpuchat.tui.dashboard.reply import NEARLY_FULL, context_used, latest, speed
 from tpuchat.tui.paint import MUTED, clickable, plain, spread
 from tpuchat.tui.widgets.lines import LiveLines
 
+if TYPE_CHECKING:
+    from tpuchat.tui.app import ChatApp
+
 _SEPARATOR = plain(" │ ", MUTED)
 _SHORTEST_NAME = 12
-_LEAST_NEEDED_FIRST = ("context", "speed", "thinking", "full context", "chips", "overrides")
+_LEAST_NEEDED_FIRST = ("context", "speed", "thinking", "full context", "chips", "overrides", "serving")
 
 
 class StatusLine(LiveLines):
@@ -43,7 +48,7 @@ class StatusLine(LiveLines):
 
     def _figures(self) -> dict[str, Content]:
         engine, reply = self._session.engine, latest(self._session)
-        figures = {"thinking": self._thinking(reply)}
+        figures = {"serving": self._serving(), "thinking": self._thinking(reply)}
         if engine.placed and engine.plan:
             figures["overrides"] = clickable(overrides.counts(engine.plan), overrides.OPEN_SHARDING)
             figures["chips"] = clickable(plain(_chips(engine.placed.hardware, engine.plan)), "app.show_page('chips')")
@@ -56,6 +61,13 @@ class StatusLine(LiveLines):
             elif reply:
                 figures["context"] = plain(f"context {percent(share)}")
         return {name: figure for name, figure in figures.items() if figure}
+
+    def _serving(self) -> Content:
+        """Say that the endpoint is on, since the chips may then be busy with no message in the chat."""
+        if not (endpoint := cast("ChatApp", self.app).endpoint):
+            return Content("")
+        label = f"serving {len(endpoint.traffic.open)}" if endpoint.traffic.open else "serving"
+        return clickable(plain(label, "$text-secondary"), "app.show_page('serve')")
 
     def _thinking(self, reply: Reply | None) -> Content:
         """Show the thinking setting. Once a reply has been written with it, show what the template made of it."""

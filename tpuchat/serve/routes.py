@@ -1,0 +1,138 @@
+"""The endpoint's routes, with the key and the limits that guard them."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tpuchat.config.settings import Settings
+from tpuchat.serve import errors, fields
+from tpuchat.serve.chat import ChatCompletion
+from tpuchat.serve.completion import Completion, Json
+from tpuchat.serve.errors import ApiError
+from tpuchat.serve.exchange import Exchange, json_response, note_refusal
+from tpuchat.serve.key import ApiKey
+from tpuchat.serve.served_model import ServedModel
+from tpuchat.serve.text import TextCompletion
+from tpuchat.serve.traffic import RequestRecord, Traffic
+from tpuchat.session.session import Session
+from tpuchat.text import one_line
+
+MAX_BODY_BYTES = 16 * 1024**2
+MAX_OPEN_REQUESTS = 64  # The one that is running, and those that wait.
+_COMPLETIONS: dict[str, type[Completion]] = {"/v1/chat/completions": ChatCompletion, "/v1/completions": TextCompletion}
+_MODELS, _HEALTH = "/v1/models", "/health"
+_HEADERS_BY_STATUS: dict[int, dict[str, str]] = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
+}
+
+
+class Routes:
+    """An ASGI app. It gives the engine one request at a time, so a message in the app waits for at most one reply."""
+
+    def __init__(self, session: Session, get_settings: Callable[[], Settings], key: ApiKey, traffic: Traffic) -> None:
+        self._session, self._get_settings, self._key, self._traffic = session, get_settings, key, traffic
+        self._turn = asyncio.Lock()
+        self._model: ServedModel | None = None
+        self._started_at = int(time.time())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, path = Request(scope, receive), scope["path"].rstrip("/")
+        if path == _HEALTH:
+            await self._health()(scope, receive, send)
+            return
+        record, kind = self._traffic.begin(one_line(path, 80)), _COMPLETIONS.get(path)
+        try:
+            self._admit(request, path)
+            if kind:
+                body = await _read_body(request)
+                await _until_disconnect(receive, self._complete(kind, body, record, request, send))
+            else:
+                await _until_disconnect(receive, self._list_models(path, record, request, send))
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            refusal = errors.from_exception(error, kind.PROMPT_FIELD if kind else None)
+            note_refusal(record, refusal)
+            response = json_response(refusal.body, refusal.status, _HEADERS_BY_STATUS.get(refusal.status))
+            await response(scope, receive, send)
+        finally:
+            self._traffic.end(record)
+
+    def _health(self) -> Response:
+        """This needs no key, so it tells nothing but the state."""
+        engine = self._session.engine
+        status = "error" if engine.problem or engine.trouble else "ok" if engine.loaded else "loading"
+        return json_response({"status": status}, HTTPStatus.OK if status == "ok" else HTTPStatus.SERVICE_UNAVAILABLE)
+
+    def _admit(self, request: Request, path: str) -> None:
+        """Raise ApiError for a request that can be refused before its body is read."""
+        if not self._key.opens(request.headers.get("Authorization", "")):
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            raise ApiError(message, status=HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
+        if path not in _COMPLETIONS and not f"{path}/".startswith(f"{_MODELS}/"):
+            message = f"There is no route {one_line(path, 80)}. There are {', '.join(_COMPLETIONS)} and {_MODELS}."
+            raise ApiError(message, status=HTTPStatus.NOT_FOUND, code="unknown_url")
+        if request.method != (method := "POST" if path in _COMPLETIONS else "GET"):
+            raise ApiError(f"This route takes {method}.", status=HTTPStatus.METHOD_NOT_ALLOWED)
+        if len(self._traffic.open) > MAX_OPEN_REQUESTS:
+            message = f"The queue is full, with {MAX_OPEN_REQUESTS} requests. Send fewer at once, or try again."
+            raise ApiError(message, status=HTTPStatus.TOO_MANY_REQUESTS, code="rate_limit_exceeded")
+
+    async def _served_model(self) -> ServedModel:
+        loaded = await self._session.wait_until_loaded()
+        if self._model is None or self._model.loaded is not loaded:
+            self._model = ServedModel(self._session, loaded, self._get_settings)
+        return self._model
+
+    async def _complete(
+        self, kind: type[Completion], body: bytes, record: RequestRecord, request: Request, send: Send
+    ) -> None:
+        completion = kind(fields.parse(body, kind.FIELDS), await self._served_model())
+        record.preview = one_line(completion.preview, 200)
+        await Exchange(completion, self._turn, record).respond(request.scope, request.receive, send)
+
+    async def _list_models(self, path: str, record: RequestRecord, request: Request, send: Send) -> None:
+        model = await self._served_model()
+        model.require_named(name := path.removeprefix(_MODELS).removeprefix("/"))
+        card: Json = {"id": model.id, "object": "model", "created": self._started_at, "owned_by": "tpuchat"}
+        card["max_model_len"] = model.loaded.setup.context
+        record.state = "done"
+        await json_response(card if name else {"object": "list", "data": [card]})(request.scope, request.receive, send)
+
+
+async def _read_body(request: Request) -> bytes:
+    body, size = bytearray(), int(request.headers.get("Content-Length", 0))
+    if size <= MAX_BODY_BYTES:
+        async for part in request.stream():
+            body += part
+            if (size := len(body)) > MAX_BODY_BYTES:
+                break
+    if size > MAX_BODY_BYTES:
+        message = f"The request is over the limit of {MAX_BODY_BYTES // 1024**2} MiB. Send fewer or shorter prompts."
+        raise ApiError(message, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE, code="request_too_large")
+    return bytes(body)
+
+
+async def _until_disconnect(receive: Receive, work: Awaitable[None]) -> None:
+    """Run `work`, and cancel it if the client disconnects."""
+
+    async def disconnected() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(work), asyncio.create_task(disconnected())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if tasks[0].done():
+            tasks[0].result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

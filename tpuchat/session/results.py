@@ -1,0 +1,59 @@
+"""A finished reply as programs get it, from `ask --json` and from the Python API."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from tpuchat.protocol import records
+from tpuchat.protocol.options import Sampling, Thinking
+from tpuchat.protocol.records import Beam, Compile, FinishReason, Timings, TokenLogprobs
+
+_OF_THE_SETUP = ("model", "revision", "device", "adapter", "tokenizer", "dtype", "quantize", "tp_size")
+
+
+@dataclass(frozen=True, repr=False)
+class Reply:
+    """A model's reply, with how it was made. `str(reply)` is its text."""
+
+    text: str
+    reasoning: str
+    token_ids: list[int]  # With a final EOS.
+    prompt_token_ids: list[int]
+    cached_tokens: int  # How many of the prompt's tokens were already in the KV cache.
+    dropped_messages: int  # How many old messages were left out of the prompt to make it fit.
+    finish_reason: FinishReason
+    compiles: list[Compile]
+    timings: Timings
+    sampling: Sampling  # With the model's defaults and the seed filled in.
+    thinking: Thinking | None  # What the chat template's switch was set to.
+    model: str | None  # This and the next seven are None only if the reply was cancelled before it began.
+    revision: str | None
+    device: str | None
+    adapter: str | None
+    tokenizer: str | None
+    dtype: str | None
+    quantize: str | None
+    tp_size: int | None
+    chat_id: str | None  # None if the reply was not saved.
+    notices: list[str]
+    logprobs: list[TokenLogprobs] | None  # None unless the `logprobs` setting is given.
+    beams: list[Beam] | None  # None unless it came from a beam search.
+
+    @classmethod
+    def of(cls, reply: records.Reply, notices: list[str], has_logprobs: bool, chat_id: str | None = None) -> Self:
+        """`notices` come before the reply's own."""
+        values: dict[str, Any] = {field.name: getattr(reply, field.name, None) for field in fields(cls)}
+        values |= {name: getattr(reply.setup, name, None) for name in _OF_THE_SETUP}
+        values |= {"chat_id": chat_id, "notices": list(dict.fromkeys(notices + reply.notices))}
+        values |= {"logprobs": reply.logprobs if has_logprobs else None, "beams": reply.beams or None}
+        return cls(**values)
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return f"Reply(text={self.text!r}, finish_reason={self.finish_reason!r}, ...)"
+
+
+def as_json(reply: Reply) -> dict[str, object]:
+    optional = ("logprobs", "beams")
+    return {name: value for name, value in vars(reply).items() if value is not None or name not in optional}
