@@ -19,9 +19,11 @@ class Windowing(NamedTuple):
 
     def check(self) -> None:
         """Raise BadInput for sizes that would suit no model."""
-        window = self.window or DEFAULT_WINDOW
+        window = DEFAULT_WINDOW if self.window is None else self.window
         if window < SHORTEST_WINDOW:
             raise BadInput(f"A window of {window} is too short.", f"Give at least {SHORTEST_WINDOW} tokens.")
+        if self.stride is not None and self.stride < 1:
+            raise BadInput(f"A stride of {self.stride} would never reach the end.", "Give at least 1 token.")
         if self.stride and self.stride > window:
             cause = f"A stride of {self.stride:,} would skip tokens, since the window has {window:,}."
             raise BadInput(cause, "Give a stride that is no longer than the window.")

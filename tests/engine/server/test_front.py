@@ -381,3 +381,11 @@ async def test_files_that_change_are_loaded_before_the_next_reply_and_a_trainers
     assert "have changed, so they are being loaded again" in (await client.expect(m.Notice)).text
     rank = await engine.become_rank_zero(fingerprints.take([str(tmp_path)]), replacing=rank.pid)
     assert (await rank.expect(m.Generate)).id == wanted.id
+
+
+async def test_a_message_passes_the_background_requests_that_wait_but_not_the_one_that_runs(engine):
+    client, rank = await engine.attach(), await engine.become_rank_zero()
+    running, waiting, first, second = await accepted(
+        client, request(background=True), request(background=True), request(), request()
+    )
+    assert [(await answer(rank, "Hi")).id for _ in range(4)] == [running.id, first.id, second.id, waiting.id]
