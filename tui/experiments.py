@@ -51,7 +51,7 @@ async def compare(app: "ChatApp", argument: str) -> None:
     file, words = _file_and_settings(actions.words(argument))
     pairs = [word.partition("=") for word in words]
     if not pairs or not (file or all(value for *_, value in pairs)):
-        examples = "temperature=1, adapter=off, model=ID, compile=never or tp=2"
+        examples = "temperature=1, adapter=off, model=ID, compile=never or tp=4"
         raise BadInput("/compare needs the settings that differ.", f"Give one or more, such as {examples}.")
     if file:
         prompts = await asyncio.to_thread(read_prompts, Path(file))

@@ -45,9 +45,9 @@ def build(
     return None
 
 
-def ordinary_ids(twin: Any, count: int, seed: int = 0) -> list[int]:
+def ordinary_ids(twin: Any, count: int) -> list[int]:
     """Random ids that are not special tokens."""
-    vocabulary, generator = twin.config.get_text_config().vocab_size, torch.Generator().manual_seed(seed)
+    vocabulary, generator = twin.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
     return torch.randint(min(RESERVED_IDS, vocabulary // 2), vocabulary, (count,), generator=generator).tolist()
 
 

@@ -22,7 +22,7 @@ _ALTERNATIVES = 5  # How many alternatives the app records per token, for the To
 @click.argument("model", required=False)
 @flags.for_chatting
 def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> int:
-    """Open the app (the default). MODEL is a Hub id or a folder."""
+    """Open the app (the default). MODEL is a Hub id, a folder or a gs:// URL."""
     settings = dataclasses.replace(flags.to_settings(options), fallback={"logprobs": _ALTERNATIVES})
     read_template(settings.templating.chat_template)  # A mistyped file is refused before the model loads.
     settings.read_schema()

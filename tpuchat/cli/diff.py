@@ -18,6 +18,7 @@ _MOST_LISTED = 10
 @click.command("diff")
 @click.argument("checkpoints", nargs=-1, metavar="[BEFORE] AFTER")
 @click.option("--base", metavar="MODEL", help="The model that adapters go on, in place of the one that they name")
+@click.option("--base-revision", metavar="TEXT", help="A branch, tag or commit of --base on the Hub")
 @click.option("--before-revision", metavar="TEXT", help="A branch, tag or commit of BEFORE on the Hub")
 @click.option("--after-revision", metavar="TEXT", help="A branch, tag or commit of AFTER on the Hub")
 @output.json_flag

@@ -35,7 +35,7 @@ DECODING = ("json_schema", "drafting", "beams", "watermark")
 TEMPLATING = ("thinking", "template_args", "chat_template")
 OTHER = ("system", "raw", "logprobs", "theme", "keep_warm_minutes")
 FILE = click.Path(path_type=Path)
-model_flag = click.option("-m", "--model", help="A Hub id or a folder")
+model_flag = click.option("-m", "--model", help="A Hub id, a folder or a gs:// URL")
 keep_flag = click.option("--keep", is_flag=True, help="Leave the engine running for the next command")
 _METAVARS = {"tokenizer": "MODEL", "chat_template": "FILE", "json_schema": "FILE"}
 

@@ -69,7 +69,7 @@ def search(words: str, as_json: bool) -> None:
 @click.option("--revision", type=arguments.name, help="A branch, tag or commit")
 @output.json_flag
 def download(model: str, revision: str | None, as_json: bool) -> None:
-    """Download the files that are needed to load a model. Run it again to resume."""
+    """Download the files that are needed to load a model. A second run keeps the finished ones."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     last_percent = -1
 

@@ -37,7 +37,7 @@ class Reporter(Observer):
         if isinstance(event, m.Compiled):
             if event.compile.rank == 0 or event.compile.unexpected:
                 output.note(describe_compile(event.compile))
-        elif not engine.problem:
+        elif not engine.problem and (event or engine.loaded or sys.stderr.isatty()):
             is_working = engine.loaded and not (engine.trouble or engine.is_held_by_a_compile)
             if is_working and not (self._shows_replies or sys.stderr.isatty()):
                 return

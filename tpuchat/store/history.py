@@ -15,6 +15,7 @@ from tpuchat.errors import BadInput
 from tpuchat.protocol.records import Reply, Role
 from tpuchat.store import schema
 
+_PROMPTS_RECALLED = 200
 _CHAT_COLUMNS = "chats.id, title, model, system, leaf_id, chats.created_at, updated_at, settings"
 
 
@@ -160,9 +161,10 @@ class History:
     def delete_message(self, message_id: str) -> None:
         self.rows("DELETE FROM messages WHERE id = ?", message_id)
 
-    def recent_prompts(self, limit: int = 200) -> list[str]:
+    def recent_prompts(self) -> list[str]:
         """Return the user's most recent messages, oldest first and without duplicates."""
-        rows = self.rows("SELECT content FROM messages WHERE role = 'user' ORDER BY number DESC LIMIT ?", limit)
+        query = "SELECT content FROM messages WHERE role = 'user' ORDER BY number DESC LIMIT ?"
+        rows = self.rows(query, _PROMPTS_RECALLED)
         return list(dict.fromkeys(content for (content,) in rows))[::-1]
 
 

@@ -84,14 +84,18 @@ class DiffScreen(TabbedPage):
             raise BadInput("/diff needs one or two checkpoints.", _USAGE)
         *before, after = names
         command = ["diff", *(["--trust-remote-code"] if options.trust_remote_code else [])]
+        loaded_base = [
+            f"--base={options.model}",
+            *([f"--base-revision={options.revision}"] if options.revision else []),
+        ]
         if not before and after == options.adapter and options.model:
-            command.append(f"--base={options.model}")
+            command += loaded_base
         elif not before and not (await asyncio.to_thread(locate, after)).is_adapter:
             if not options.model or (after == options.model and not options.adapter):
                 raise BadInput(f"There is nothing to compare {after} with.", _USAGE)
             before = [options.adapter or options.model]
             if options.adapter:
-                command.append(f"--base={options.model}")
+                command += loaded_base
             elif options.revision:
                 command.append(f"--before-revision={options.revision}")
         return command + before, after

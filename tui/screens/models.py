@@ -90,7 +90,7 @@ class ModelsScreen(ListPage):
         downloads = self.session.downloads
         if (model := self._current) in downloads.progress:
             await downloads.cancel(model)
-            self.show_status("Cancelled. Ctrl+S resumes the download.")
+            self.show_status("Cancelled. Finished files are kept, and Ctrl+S fetches the rest.")
         elif model:
             downloads.start(model)
             self._downloading.add(model)

@@ -40,6 +40,10 @@ class Checker:
 
     def check(self, given: Source) -> list[Finding]:
         self._found = []
+        if given.cached_notice:  # The Hub may have a newer commit, which is the one that the user means.
+            self._found.append(
+                Finding("warning", "revision", given.cached_notice, "Check again once it can be reached.")
+            )
         try:
             source, adapter = adapters.locate_with_base(given.name, self._options)
         except Failure as failure:

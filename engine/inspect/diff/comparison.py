@@ -28,6 +28,7 @@ class Request:
     before_revision: str | None = None
     after_revision: str | None = None
     base: str | None = None  # The model that adapters go on, in place of the one that they name.
+    base_revision: str | None = None
     trust_remote_code: bool = False
 
 
@@ -99,7 +100,7 @@ class Comparison:
             return source, leftovers.adapter_beside(source)
         declared = adapters.declared_base(source)
         if self._request.base:
-            if (base := self._find(self._request.base)).is_adapter:
+            if (base := self._find(self._request.base, self._request.base_revision)).is_adapter:
                 raise BadInput(f"{base.name} is an adapter too.", "Give --base a full model.")
             return base, source
         with suppress(Failure):
