@@ -310,3 +310,10 @@ def test_the_command_exits_with_1_only_on_an_error(folder, tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(BadInput, match="not a transformers model"):
         faults(tmp_path / "empty")
+
+
+def test_a_cached_copy_that_stands_in_for_the_hubs_is_named(folder, hub):
+    hub.add("team/model", str(folder))
+    assert faults("team/model") == []
+    hub.status = 403
+    assert_only("team/model", "Using the cached copy")

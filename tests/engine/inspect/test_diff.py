@@ -292,3 +292,9 @@ def test_inspect_describes_an_adapter(saved, tmp_path):
     assert adapter.parameters == sum(map(torch.numel, stored.values()))
     facts = dict(describe_adapter(adapter, description.parameters))
     assert (facts["Rank"], facts["Alpha"], facts["Targets"]) == ("4; 2 for q_proj", "12", "lm_head, q_proj, up_proj")
+
+
+def test_an_adapter_goes_on_the_revision_of_the_base_that_was_named(saved, tmp_path, hub):
+    hub.add("team/base", saved("llama"))
+    adapter, _ = tiny.save_adapter(tmp_path / "lora", saved("llama"))
+    assert "no such revision" in refusal(diff, None, adapter, base="team/base", base_revision="no-such-tag")
