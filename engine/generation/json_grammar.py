@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tpuchat.engine.generation.closed_objects import closed
 from tpuchat.engine.text.chat_template import Prompt
 from tpuchat.engine.text.reply_format import Block
 from tpuchat.engine.text.vocabulary import Vocabulary
@@ -37,7 +38,7 @@ def grammar_for(schema: str, prompt: Prompt, vocabulary: Vocabulary) -> str:
             before.append(f"({_marker(block.opening, vocabulary)} reasoning_{number} SPACE?)?")
     # Some models put their answer in a block too.
     before += [f"({_marker(block.opening, vocabulary)})?" for block in blocks if not block.is_reasoning]
-    answer = json.dumps(json.loads(schema) | {"x-guidance": _COMPILE_OPTIONS})
+    answer = json.dumps(closed(json.loads(schema)) | {"x-guidance": _COMPILE_OPTIONS})
     return "\n".join(
         [f"start: {' '.join(before)} SPACE? answer", *rules, r"SPACE: /[ \n]{1,2}/", f"answer: %json {answer}"]
     )

@@ -30,8 +30,8 @@ def assert_matches(text):
     assert (set(value), len(value["name"]) <= 3, set(value["ages"]) <= {1, 20}) == ({"name", "ages"}, True, True)
 
 
-def allows(tokenizer, written):
-    prepared, _, vocabulary = prepared_for(tokenizer, request=REQUEST)
+def allows(tokenizer, written, schema=SCHEMA):
+    prepared, _, vocabulary = prepared_for(tokenizer, request={"schema_source": json.dumps(schema)})
     [mask] = prepared.new_score_processors(vocabulary)
     for token in vocabulary.encode(written):
         if mask.apply(torch.zeros(len(tokenizer)))[token] < 0:
@@ -66,6 +66,25 @@ def test_reasoning_is_free_only_where_the_template_has_it(specials, template, al
     tokenizer = bytewise(template, specials)
     assert [allows(tokenizer, text + "<eos>") for text in allowed] == [True] * len(allowed)
     assert [allows(tokenizer, text) for text in banned] == [False] * len(banned)
+
+
+HAS_A = {"properties": {"a": {}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "allows_b"),
+    [
+        (HAS_A, False),
+        ({"$ref": "#/$defs/A", "$defs": {"A": {"anyOf": [HAS_A]}}}, False),
+        ({"type": "object"}, True),
+        (HAS_A | {"additionalProperties": True}, True),
+        (HAS_A | {"required": ["b"]}, True),
+        ({"allOf": [HAS_A, {"properties": {"b": {}}}]}, True),
+    ],
+)
+def test_an_object_gets_no_unlisted_property_unless_its_schema_asks_for_that(schema, allows_b):
+    assert allows(bytewise(), '{"a": 1', schema)
+    assert allows(bytewise(), '{"a": 1, "b": 2}<eos>', schema) == allows_b
 
 
 def test_an_answer_may_stand_in_the_models_own_block():
