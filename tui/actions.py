@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tpuchat import files
 from tpuchat.config import fields, rules, templates
-from tpuchat.config.settings import FILE_NAMES, Values, remember
+from tpuchat.config.settings import FILE_SETTINGS, Values, remember
 from tpuchat.errors import BadInput, nearest
 from tpuchat.session import archive
 from tpuchat.store.history import Message
@@ -75,7 +75,7 @@ async def set_value(app: "ChatApp", argument: str) -> None:
     if typed and (field.repeats or field.name == "tp_rules"):
         given = words(typed)
         value = [word.replace("\\n", "\n") for word in given] if field.repeats else rules.from_flags(given)
-    elif typed and field.name in FILE_NAMES:
+    elif typed and field.name in FILE_SETTINGS:
         value = str(files.typed_path(typed))
     await change(app, {field.name: value})
 

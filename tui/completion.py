@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tpuchat.config.fields import FIELDS
-from tpuchat.config.settings import FILE_NAMES
+from tpuchat.config.settings import FILE_SETTINGS
 from tpuchat.errors import Failure
 from tpuchat.tui import commands, score_request
 from tpuchat.tui.experiments import PROMPTS
@@ -99,7 +99,7 @@ def _setting(typed: str, separator: str, app: "ChatApp") -> list[Offer]:
 
 
 def _values(setting: str, typed: str, app: "ChatApp") -> Iterator[Offer]:
-    if setting in FILE_NAMES:
+    if setting in FILE_SETTINGS:
         yield from paths(typed)
     elif setting in _MODEL_SETTINGS:
         with suppress(Failure):  # A history that cannot be read is reported where it is opened.

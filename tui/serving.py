@@ -36,7 +36,7 @@ async def _stop(app: "ChatApp") -> None:
     app.chat.show_note("The endpoint has stopped.")
 
 
-def _for_requests(of_chat: Settings) -> Settings:
+def _for_requests(chat_settings: Settings) -> Settings:
     """Keep only the config file's settings and the template, so that a `/set` changes no other program's replies."""
-    of_the_model = {name: of_chat.values[name] for name in ("model", "chat_template")}
-    return Settings(chosen=of_the_model, general=of_chat.general, by_model=of_chat.by_model)
+    model_settings = {name: chat_settings.values[name] for name in ("model", "chat_template")}
+    return Settings(chosen=model_settings, general=chat_settings.general, by_model=chat_settings.by_model)

@@ -15,7 +15,7 @@ from tpuchat.protocol.options import Sampling
 _GROUP = 32  # The search for the top k splits the scores into interleaved groups of this many, and takes their peaks.
 
 
-class ScoreProcessor(Protocol):
+class LogitsProcessor(Protocol):
     """Changes the scores before each token of a reply is sampled."""
 
     def apply(self, scores: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ class HostSampler:
         self._alternatives = alternatives
         self._random = random.Random(settings.seed)
         self._seen_ids = set(prompt)
-        self.processors: list[ScoreProcessor] = []  # They follow the repetition penalty, and precede the filters.
+        self.processors: list[LogitsProcessor] = []  # They follow the repetition penalty, and precede the filters.
 
     def sample(self, logits: Tensor, raw_logits: Tensor | None = None) -> Sample:
         """Sample from `logits`: [vocabulary]. If generate() has changed them, `raw_logits` are the model's own."""

@@ -5,7 +5,7 @@ import secrets
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from tpuchat.engine.generation.host_sampler import ScoreProcessor
+from tpuchat.engine.generation.host_sampler import LogitsProcessor
 from tpuchat.engine.generation.json_grammar import JsonMask, grammar_for
 from tpuchat.engine.generation.penalties import Penalties
 from tpuchat.engine.text import template_settings, tool_calls
@@ -33,10 +33,10 @@ class PreparedRequest(Struct, tag=True):
         """A reply that goes on from given tokens is never a beam search."""
         return self.request.sampling.beams > 1 and not self.request.start.ids
 
-    def new_score_processors(self, vocabulary: Vocabulary) -> list[ScoreProcessor]:
+    def new_logits_processors(self, vocabulary: Vocabulary) -> list[LogitsProcessor]:
         """Return what changes this reply's scores, caught up with any tokens that it is to begin with."""
         request, sampling = self.request, self.request.sampling
-        processors: list[ScoreProcessor] = []
+        processors: list[LogitsProcessor] = []
         if sampling.presence_penalty or sampling.frequency_penalty or request.logit_bias:
             processors.append(Penalties(sampling.presence_penalty, sampling.frequency_penalty, request.logit_bias))
         if self.grammar:
@@ -47,7 +47,7 @@ class PreparedRequest(Struct, tag=True):
         return processors
 
     @property
-    def settings_for_our_sampler(self) -> list[str]:
+    def host_only_settings(self) -> list[str]:
         """The names of the settings in use that neither beam search nor a model's own generate() would apply."""
         sampling = self.request.sampling
         values = {
@@ -73,8 +73,8 @@ def prepare(request: Generate, loaded: Loaded, vocabulary: Vocabulary) -> Prepar
         prompt, thinking = _prompt_of_turns(request, vocabulary, loaded.setup.context)
     if request.start.logprobs and request.start.prompt_ids != prompt.ids:
         notices.append("The prompt has changed. The tokens that were kept show their probabilities under the old one.")
-    grammar = grammar_for(request.schema_source, prompt, vocabulary) if request.schema_source else None
-    for_every_rank = replace(request, turns=[], prompt_ids=[], template_source=None, tools=None)
+    grammar = grammar_for(request.schema_json, prompt, vocabulary) if request.schema_json else None
+    for_every_rank = replace(request, turns=[], prompt_ids=[], template_source=None, tools_json=None)
     prepared = PreparedRequest(for_every_rank, prompt, notices + prompt.notices, thinking, grammar)
     _require_servable(prepared, loaded)
     return prepared
@@ -84,14 +84,14 @@ def _prompt_of_turns(request: Generate, vocabulary: Vocabulary, context: int) ->
     """Return the prompt, and what the template's thinking switch was set to."""
     reply_room = min(request.sampling.max_new_tokens or context, context // _MIN_REPLY_SHARE)
     template, thinking, notices = template_settings.configure(request, vocabulary.tokenizer)
-    if template and request.turns[-1].role == "assistant" and (request.tools or request.schema_source):
-        about, what = ("tools", "tools") if request.tools else ("json_schema", "a JSON schema")
+    if template and request.turns[-1].role == "assistant" and (request.tools_json or request.schema_json):
+        about, what = ("tools", "tools") if request.tools_json else ("json_schema", "a JSON schema")
         cause = f"A message of the assistant's cannot be continued with {what}."
         raise BadInput(cause, "End the conversation with the user's message.", about)
     prompt = PromptBuilder(vocabulary, template, context).build(request.turns, reply_room, keep_all=request.strict)
     prompt.notices = notices + prompt.notices
-    if template and request.tools and not request.schema_source:
-        prompt.tool_call_format = tool_calls.format_of(template, vocabulary.tokenizer, request.tools)
+    if template and request.tools_json and not request.schema_json:
+        prompt.tool_call_format = tool_calls.format_of(template, vocabulary.tokenizer, request.tools_json)
     return prompt, thinking
 
 
@@ -109,7 +109,7 @@ def _require_servable(prepared: PreparedRequest, loaded: Loaded) -> None:
         raise BadInput("Beam search runs on one chip only.", "Set beams to 1, or load the model with --tp 1.")
     if prepared.uses_beams and request.sampling.watermark != "off":
         raise BadInput("Beam search cannot be watermarked.", "Set beams to 1, or turn the watermark off.")
-    if prepared.uses_beams and (names := prepared.settings_for_our_sampler):
+    if prepared.uses_beams and (names := prepared.host_only_settings):
         raise BadInput(f"Beam search cannot apply {names[0]}.", f"Set beams to 1, or leave out {names[0]}.")
 
 

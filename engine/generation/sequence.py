@@ -49,7 +49,7 @@ class Sequence:
             setup=loaded.setup,
         )
         self._loaded = loaded
-        self._processors = prepared.new_score_processors(vocabulary)
+        self._processors = prepared.new_logits_processors(vocabulary)
         self._given_tokens = len(self.ids)
         self._text = self.new_text_stream()
         self._has_started = False
@@ -110,7 +110,7 @@ class Sequence:
         notices = [*reply.notices, *self._text.notices(), *self._notices_of_ending(reply.token_ids)]
         if len(reply.tool_calls) < len(self._text.tool_calls):
             notices.append("The reply was cut short inside a tool call, so that call is left out.")
-        if self.request.schema_source and reply.finish_reason not in ("eos", "cancelled"):
+        if self.request.schema_json and reply.finish_reason not in ("eos", "cancelled"):
             notices.append("The reply was cut short, so its JSON may be incomplete.")
         return Snapshot(self.request.id, replace(reply, notices=notices))
 

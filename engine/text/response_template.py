@@ -102,15 +102,15 @@ class ToolCallSplitter(Splitter):
     """Takes tool calls in a known format out of the answer that another splitter gives."""
 
     def __init__(self, first: Splitter, tokenizer: Any, field: dict[str, Any], tools: str) -> None:
-        self._first = first
-        self._second = TemplateSplitter(tokenizer, tool_calls.response_template(field), prompt="", tools=tools)
+        self._reasoning_splitter = first
+        self._call_splitter = TemplateSplitter(tokenizer, tool_calls.response_template(field), prompt="", tools=tools)
 
     def feed(self, text: str, last: bool = False) -> Parts:
-        reasoning, answer = self._first.feed(text, last)
-        return Parts(reasoning, self._second.feed(answer, last).answer)
+        reasoning, answer = self._reasoning_splitter.feed(text, last)
+        return Parts(reasoning, self._call_splitter.feed(answer, last).answer)
 
     def notices(self) -> list[str]:
-        return self._first.notices() + self._second.notices()
+        return self._reasoning_splitter.notices() + self._call_splitter.notices()
 
     def tool_calls(self) -> list[ToolCall]:
-        return self._second.tool_calls()
+        return self._call_splitter.tool_calls()

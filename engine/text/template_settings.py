@@ -28,12 +28,12 @@ def configure(request: Generate, tokenizer: Any) -> Configured:
         return Configured(None, None, notices + _ignored_in_completion_mode(settings))
 
     name = f"The chat template {settings.chat_template}" if request.template_source else "The model's chat template"
-    source = request.template_source or own_template(tokenizer, request.tools)
+    source = request.template_source or own_template(tokenizer, request.tools_json)
     template = ChatTemplate(tokenizer, source, name, settings.template_args)
     notices = _check_arguments(template, request.strict)
     applied = _set_thinking(template, request, notices)
-    if request.tools:
-        tool_calls.offer(template, request.tools)
+    if request.tools_json:
+        tool_calls.add_tools_to(template, request.tools_json)
     return Configured(template, applied, notices)
 
 

@@ -103,7 +103,7 @@ class ToolCallFormat:
     field: dict[str, Any] | None  # One of KNOWN_FORMATS, or None if the tokenizer's response template has its own.
 
 
-def offer(template: ChatTemplate, tools: str) -> None:
+def add_tools_to(template: ChatTemplate, tools: str) -> None:
     """Have the template show these tools to the model. Raise BadInput if it would leave them out."""
     if _EXAMPLE_CALL.name not in template.probe([Turn("user", QUESTION)], tools=[_EXAMPLE_TOOL]):
         fix = "Use a model that was trained to call them, or give a template for them with --chat-template FILE."

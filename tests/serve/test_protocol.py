@@ -20,7 +20,7 @@ QUESTION = [{"role": "user", "content": "How is Paris?"}]
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "get_weather", "parameters": PARAMETERS}}
 STRICT_WEATHER = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
-NOISE = {"model": "default", "prompt": "abc", "temperature": 1, "max_tokens": 12, "logit_bias": {}}
+SAMPLED_REQUEST = {"model": "default", "prompt": "abc", "temperature": 1, "max_tokens": 12, "logit_bias": {}}
 
 
 def send(server, path, body=None, method="POST", headers=None):
@@ -99,7 +99,7 @@ def test_a_schema_leaves_the_reasoning_free(scripted, fields, reasoning):
 
 
 def test_n_choices_differ_and_a_seed_repeats_them_streamed_or_not(scripted):
-    request = NOISE | {"prompt": ["abc", "de"], "n": 2, "seed": -5, "echo": True, "logprobs": 3}
+    request = SAMPLED_REQUEST | {"prompt": ["abc", "de"], "n": 2, "seed": -5, "echo": True, "logprobs": 3}
     whole = scripted.client.completions.create(**request)
     assert len({choice.text for choice in whole.choices}) == 4
     assert whole.usage.prompt_tokens == 5
@@ -128,7 +128,7 @@ def test_text_and_its_ids_are_the_same_prompt_and_offsets_count_characters(scrip
 
 def test_stop_bias_and_penalties_change_the_reply(scripted):
     def text(**fields):
-        return scripted.client.completions.create(**NOISE | {"temperature": 0} | fields).choices[0].text
+        return scripted.client.completions.create(**SAMPLED_REQUEST | {"temperature": 0} | fields).choices[0].text
 
     a, b = (str(id) for id in scripted_model.tokenizer().encode("ab"))
     assert text(prompt="<told>", stop="sun") == "It is "

@@ -10,7 +10,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from tpuchat.api.loop_thread import LoopThread
-from tpuchat.client.growth import ReplyCursor
+from tpuchat.client.streaming import ReplyCursor
 from tpuchat.config import fields, json_schema, transcripts
 from tpuchat.config.settings import Settings, Values
 from tpuchat.errors import BadInput, Failure
@@ -104,7 +104,7 @@ class Model:
         document = Document(text, "the text") if isinstance(text, str) else Document(turns, "the messages")
         windowing = Windowing(window, stride)
         windowing.check()
-        score = self._thread.run(Scoring(self._open_session(), [document], windowing).of_model(against={}))
+        score = self._thread.run(Scoring(self._require_session(), [document], windowing).of_model(against={}))
         return Score(score.tokens, score.loss, score.perplexity, score.bits_per_byte, score.notices)
 
     def close(self) -> None:
@@ -141,7 +141,7 @@ class Model:
         if session:
             await session.close(self._keep)
 
-    def _open_session(self) -> Session:
+    def _require_session(self) -> Session:
         if self._session is None:
             raise Failure("This model has been closed.", "Call tpuchat.connect() again.")
         return self._session
@@ -153,23 +153,23 @@ class Model:
         schema = self._schema
         if "json_schema" in values:
             values, schema = _without_inline_schema(values)
-        request = one_off_request(self._open_session().settings.changed(values), _turns_of(prompt))
-        return replace(request, schema_source=schema) if schema else request
+        request = one_off_request(self._require_session().settings.changed(values), _turns_of(prompt))
+        return replace(request, schema_json=schema) if schema else request
 
-    async def _generate(self, request: m.Generate, on_growth: Callable[[records.Reply], None] | None = None) -> Reply:
-        reply = await self._open_session().client.generate(request, on_growth)
+    async def _generate(self, request: m.Generate, on_update: Callable[[records.Reply], None] | None = None) -> Reply:
+        reply = await self._require_session().client.generate(request, on_update)
         return Reply.of(reply, self._log.notices, has_logprobs=request.logprobs is not None)
 
     def _pieces(self, request: m.Generate) -> Iterator[Piece]:
         pieces, cursor = queue.SimpleQueue[Piece | None](), ReplyCursor()
 
-        def on_growth(so_far: records.Reply) -> None:
+        def on_update(so_far: records.Reply) -> None:
             delta = cursor.advance(so_far)
             if delta.text or delta.reasoning:
                 pieces.put(Piece(delta.text, delta.reasoning))
 
-        self._open_session()
-        future = self._thread.start(self._generate(request, on_growth))
+        self._require_session()
+        future = self._thread.start(self._generate(request, on_update))
         future.add_done_callback(lambda _: pieces.put(None))
         try:
             yield from iter(pieces.get, None)

@@ -21,9 +21,9 @@ class Reporter(Observer):
 
     session: Session
 
-    def __init__(self, shows_replies: bool = True) -> None:
-        """Without `shows_replies`, a log gets no line for the ordinary work of a model that is loaded."""
-        self._shows_replies = shows_replies
+    def __init__(self, logs_routine_activity: bool = True) -> None:
+        """Without `logs_routine_activity`, a log gets no line for the ordinary work of a model that is loaded."""
+        self._logs_routine_activity = logs_routine_activity
         self.notices: list[str] = []
         self._work = ""  # The command's own progress, which says more than the engine's.
         self._last_line = ("", 0.0)
@@ -39,7 +39,7 @@ class Reporter(Observer):
                 output.note(describe_compile(event.compile))
         elif not engine.problem and (event or engine.loaded or sys.stderr.isatty()):
             is_working = engine.loaded and not (engine.trouble or engine.is_held_by_a_compile)
-            if is_working and not (self._shows_replies or sys.stderr.isatty()):
+            if is_working and not (self._logs_routine_activity or sys.stderr.isatty()):
                 return
             self._show((is_working and self._work) or engine.activity)
 

@@ -36,7 +36,7 @@ def command(listen: str, keep: bool, **options: Any) -> None:
     if warning := endpoint.listener.warning:
         output.note(warning)
 
-    reporter = Reporter(shows_replies=False)
+    reporter = Reporter(logs_routine_activity=False)
     reporter.session = session = Session(settings, reporter, keep_warm=keep, saves=False)
     asyncio.run(_serve(endpoint, session, keep))
 

@@ -16,7 +16,7 @@ from tpuchat import exits, logs
 from tpuchat.client import process
 from tpuchat.client.connection import HANDSHAKE_SECONDS, Connection, Unusable, connect
 from tpuchat.client.engine_state import EngineState
-from tpuchat.client.growth import GrowingReply
+from tpuchat.client.streaming import ReplyAccumulator
 from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import EngineOptions
@@ -55,7 +55,7 @@ class EngineClient:
         self._task: asyncio.Task[None] | None = None
         self._unsent: dict[str, m.Generate | m.Follow] = {}  # Requests that wait for this client to be attached.
         self._open: dict[str, asyncio.Future[m.Answer | m.Snapshot | m.Refused]] = {}
-        self._growing: dict[str, GrowingReply] = {}  # The replies that `generate` is waiting for.
+        self._accumulators: dict[str, ReplyAccumulator] = {}  # The replies that `generate` is waiting for.
         self._silent_ticks = 0
         self._changed = asyncio.Event()
 
@@ -140,20 +140,20 @@ class EngineClient:
         answer = await self._exchange(m.Ask(_new_id(), query), m.Answer)
         return msgspec.msgpack.decode(answer.value, type=answer_type)
 
-    async def generate(self, command: m.Generate, on_growth: Callable[[Reply], None] | None = None) -> Reply:
+    async def generate(self, command: m.Generate, on_update: Callable[[Reply], None] | None = None) -> Reply:
         """Request a reply and wait for all of it. Raise Failure if it is refused. Cancelling this ends the reply.
 
-        `on_growth` is given the reply so far once the model has begun it, after each token, and when it is whole.
+        `on_update` is given the reply so far once the model has begun it, after each token, and when it is whole.
         """
-        self._growing[command.id] = growing = GrowingReply(on_growth)
+        self._accumulators[command.id] = accumulator = ReplyAccumulator(on_update)
         try:
             response = await self._exchange(command, m.Snapshot)
         except asyncio.CancelledError:
             self.cancel(command.id)
             raise
         finally:
-            del self._growing[command.id]
-        growing.apply(response)
+            del self._accumulators[command.id]
+        accumulator.apply(response)
         return response.reply
 
     async def _exchange(self, command: m.Ask | m.Load | m.Generate, response_type: type[_Response]) -> _Response:
@@ -229,8 +229,8 @@ class EngineClient:
                 return
             if isinstance(event, m.Answer | m.Refused) and event.id == attach.id:
                 self._on_attach_response(event)
-            elif isinstance(event, m.Snapshot | m.Token) and event.id in self._growing and _is_partial(event):
-                self._growing[event.id].apply(event)
+            elif isinstance(event, m.Snapshot | m.Token) and event.id in self._accumulators and _is_partial(event):
+                self._accumulators[event.id].apply(event)
             elif isinstance(event, m.Answer | m.Snapshot | m.Refused) and (waiting := self._open.get(event.id)):
                 if not waiting.done():
                     waiting.set_result(event)

@@ -18,7 +18,7 @@ from tpuchat.protocol.options import EngineOptions, Preferences, Sampling, Templ
 Values = dict[str, Any]
 OF_ONE_MODEL = ("revision", "tp_rules", "trust_remote_code", "adapter", "tokenizer", "chat_template")
 # The settings that name a model or a file, and that `off` unsets.
-MODEL_NAMES, FILE_NAMES = ("adapter", "tokenizer"), ("chat_template", "json_schema")
+MODEL_SETTINGS, FILE_SETTINGS = ("adapter", "tokenizer"), ("chat_template", "json_schema")
 _Options = TypeVar("_Options", bound=msgspec.Struct)
 
 
@@ -88,8 +88,8 @@ class Settings:
         model = (below | above).get("model")
         model = model and model_key(model)
         values = below | self.by_model.get(model or "", {}) | above
-        for name in (*MODEL_NAMES, *FILE_NAMES):
-            normalize = model_key if name in MODEL_NAMES else _absolute
+        for name in (*MODEL_SETTINGS, *FILE_SETTINGS):
+            normalize = model_key if name in MODEL_SETTINGS else _absolute
             values[name] = None if values.get(name) in (None, "", "off") else normalize(values[name])
         return values | {"model": model}
 

@@ -91,8 +91,10 @@ class Generate(Tagged):
     unfinished_turns: dict[int, str] = {}
     prompt_ids: list[int] = []  # A prompt to complete as it is, in place of `turns`.
     logit_bias: dict[int, float] = {}
-    schema_source: str | None = None  # The JSON schema that the answer must match, as text.
-    tools: str | None = None  # A JSON list, as `apply_chat_template` takes it. With a schema, no calls are looked for.
+    schema_json: str | None = None  # The JSON schema that the answer must match, as text.
+    tools_json: str | None = (
+        None  # A JSON list, as `apply_chat_template` takes it. With a schema, no calls are looked for.
+    )
     strict: bool = False  # Refuse the request, rather than leave out old turns or ignore a template setting.
     background: bool = False  # Whether a program is asking, so that a person's message may go ahead of it.
 

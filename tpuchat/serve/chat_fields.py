@@ -105,18 +105,18 @@ class ChatFields(CommonFields, kw_only=True):
             raise ApiError("The last message has tool calls. Add a tool message with the result of each.", "messages")
         return turns
 
-    def templating(self, of_server: Templating) -> Templating:
+    def templating(self, server_defaults: Templating) -> Templating:
         """Either field replaces both of the server's settings, which might otherwise contradict it."""
         if not (self.reasoning_effort or self.chat_template_kwargs):
-            return of_server
+            return server_defaults
         try:
             arguments = templates.parse_arguments(self.chat_template_kwargs)
         except BadInput as error:
             raise ApiError(error.problem.cause, "chat_template_kwargs", code="invalid_value") from error
         thinking = _THINKING_BY_EFFORT.get(self.reasoning_effort or "")
-        return replace(of_server, thinking=thinking, template_args=arguments)
+        return replace(server_defaults, thinking=thinking, template_args=arguments)
 
-    def tools_source(self) -> str | None:
+    def tools_json(self) -> str | None:
         """Return the tools that the model is to see, as JSON. Many templates need a description and parameters."""
         functions = [
             {"name": one.name, "description": one.description or "", "parameters": one.schema}

@@ -9,15 +9,15 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from tpuchat.client.growth import ReplyCursor
+from tpuchat.client.streaming import ReplyCursor
 from tpuchat.protocol.messages import Generate
 from tpuchat.protocol.records import Reply
 from tpuchat.serve.errors import ApiError
-from tpuchat.serve.fields import CommonFields, for_choice
+from tpuchat.serve.fields import CommonFields, with_seed_for_choice
 from tpuchat.serve.served_model import ServedModel
 
 Json = dict[str, Any]
-OnGrowth = Callable[[Reply], None]
+OnUpdate = Callable[[Reply], None]
 
 
 class Completion(ABC):
@@ -44,7 +44,7 @@ class Completion(ABC):
             blank,
             sampling=fields.sampling(blank.sampling, model.loaded.sampling),
             logit_bias=fields.logit_bias,
-            schema_source=fields.response_format.schema_source if fields.response_format else None,
+            schema_json=fields.response_format.schema_json if fields.response_format else None,
         )
         self._id, self._created = f"{self.ID_PREFIX}-{secrets.token_hex(12)}", int(time.time())
 
@@ -66,12 +66,12 @@ class Completion(ABC):
         if self.request.logprobs is not None:
             self.token_bytes = await self.model.token_bytes()
 
-    async def write(self, index: int, on_growth: OnGrowth) -> None:
-        """Have the engine write one choice. The last call of `on_growth` has the finished reply."""
-        await self.model.client.generate(self.request_for(index), on_growth)
+    async def generate(self, index: int, on_update: OnUpdate) -> None:
+        """Have the engine write one choice. The last call of `on_update` has the finished reply."""
+        await self.model.client.generate(self.request_for(index), on_update)
 
     def request_for(self, index: int) -> Generate:
-        sampling = for_choice(self.request.sampling, index % self.n)
+        sampling = with_seed_for_choice(self.request.sampling, index % self.n)
         return replace(self.request, id=secrets.token_hex(8), sent_at=time.time(), sampling=sampling)
 
     def chunk(self, choices: list[Json]) -> Json:

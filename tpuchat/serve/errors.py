@@ -24,12 +24,12 @@ class ApiError(Exception):
         self.message, self.param, self.status, self.code = message, param, status, code
 
     @property
-    def is_the_servers(self) -> bool:
+    def is_server_error(self) -> bool:
         return self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
     @property
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.is_the_servers else "invalid_request_error"
+        kind = "server_error" if self.is_server_error else "invalid_request_error"
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 

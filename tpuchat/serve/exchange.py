@@ -1,4 +1,4 @@
-"""The life of one completion request: wait for a turn, have the engine write each choice, and send the response."""
+"""The life of one completion request: wait for a engine_lock, have the engine write each choice, and send the response."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -24,8 +24,8 @@ _END_OF_STREAM = b"data: [DONE]\n\n"
 class Exchange:
     """The engine writes in a task of its own, so a client that reads slowly never holds up the requests behind it."""
 
-    def __init__(self, completion: Completion, turn: asyncio.Lock, record: RequestRecord) -> None:
-        self._completion, self._turn, self._record = completion, turn, record
+    def __init__(self, completion: Completion, engine_lock: asyncio.Lock, record: RequestRecord) -> None:
+        self._completion, self._engine_lock, self._record = completion, engine_lock, record
         self._unsent: dict[int, Reply] = {}  # The latest state of each choice that has grown since it was last sent.
         self._changed = asyncio.Event()
         self._finished: list[Reply] = []
@@ -63,10 +63,10 @@ class Exchange:
 
     async def _updates(self) -> AsyncGenerator[Update, None]:
         """Yield each choice as it grows, in order. Closing this cancels the reply under way."""
-        writing = asyncio.create_task(self._write())
-        writing.add_done_callback(lambda _: self._changed.set())
+        generating = asyncio.create_task(self._generate())
+        generating.add_done_callback(lambda _: self._changed.set())
         try:
-            while self._unsent or not writing.done():
+            while self._unsent or not generating.done():
                 if not self._unsent:
                     self._changed.clear()
                     await self._changed.wait()
@@ -74,21 +74,21 @@ class Exchange:
                 index = next(iter(self._unsent))
                 self._take_note_of(index, reply := self._unsent.pop(index))
                 yield index, reply
-            writing.result()
+            generating.result()
             if len(self._finished) < self._completion.choice_count:
                 raise Failure("The engine stopped before it had answered.", "Send the request again.")
             self._record.state, self._record.remark = "done", " ".join(notices_of(self._finished))
         finally:
-            writing.cancel()
+            generating.cancel()
 
-    async def _write(self) -> None:
+    async def _generate(self) -> None:
         await self._completion.prepare()
-        async with self._turn:
+        async with self._engine_lock:
             self._record.state = "running"
             for index in range(self._completion.choice_count):
-                await self._completion.write(index, partial(self._on_growth, index))
+                await self._completion.generate(index, partial(self._on_update, index))
 
-    def _on_growth(self, index: int, reply: Reply) -> None:
+    def _on_update(self, index: int, reply: Reply) -> None:
         self._unsent[index] = reply
         self._changed.set()
 
@@ -108,7 +108,7 @@ class Exchange:
 
 
 def note_refusal(record: RequestRecord, error: ApiError) -> None:
-    record.state, record.remark = "failed" if error.is_the_servers else "refused", error.message
+    record.state, record.remark = "failed" if error.is_server_error else "refused", error.message
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:

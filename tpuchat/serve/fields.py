@@ -18,7 +18,7 @@ _SEEDS = 2**63
 _SMALLEST_TOP_P = 1e-9  # OpenAI allows 0, which like this keeps only the likeliest token.
 _PLACE_OF_ERROR = re.compile(r" - at (?:`key` in )?`\$\.(.+)`$")
 # These only label a request or speed it up, so the reply is the same without them.
-_WITHOUT_EFFECT = {
+_IGNORED = {
     "user",
     "metadata",
     "safety_identifier",
@@ -56,7 +56,7 @@ class ResponseFormat(Struct):
     json_schema: NamedSchema | None = None
 
     @property
-    def schema_source(self) -> str | None:
+    def schema_json(self) -> str | None:
         if self.type == "text":
             return None
         if self.type == "json_object":
@@ -92,7 +92,7 @@ class CommonFields(Struct, kw_only=True):
         """If both limits are given, both hold."""
         return min((one for one in (self.max_tokens, self.max_completion_tokens) if one is not None), default=None)
 
-    def sampling(self, of_server: Sampling, of_model: Sampling) -> Sampling:
+    def sampling(self, server_defaults: Sampling, model_defaults: Sampling) -> Sampling:
         """Lay these fields over the server's settings."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         given = {name: getattr(self, name, None) for name in Sampling.__struct_fields__} | {
@@ -102,16 +102,16 @@ class CommonFields(Struct, kw_only=True):
             "seed": None if self.seed is None else self.seed % _SEEDS,
             "stop": None if stops is None else [stop for stop in stops if stop],
         }
-        values = asdict(of_server) | {name: value for name, value in given.items() if value is not None}
+        values = asdict(server_defaults) | {name: value for name, value in given.items() if value is not None}
         sampling = _converted(values, Sampling)
         # A model that is greedy by default would ignore these fields, so they bring OpenAI's default temperature.
         asks_to_sample = self.n > 1 or self.top_p not in (None, 1) or bool(given["top_k"] or self.min_p)
-        if asks_to_sample and sampling.temperature is None and not of_model.temperature:
+        if asks_to_sample and sampling.temperature is None and not model_defaults.temperature:
             return replace(sampling, temperature=1.0)
         return sampling
 
 
-def for_choice(sampling: Sampling, number: int) -> Sampling:
+def with_seed_for_choice(sampling: Sampling, number: int) -> Sampling:
     """Each of a prompt's n replies takes the next seed, so that they differ and can still be repeated."""
     return sampling if sampling.seed is None else replace(sampling, seed=(sampling.seed + number) % _SEEDS)
 
@@ -125,7 +125,7 @@ def parse(body: bytes, kind: type[_Fields]) -> _Fields:
         given = msgspec.json.decode(body, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ApiError(f"The body is not a JSON object: {one_line(str(error), 200)}.") from error
-    values = {name: value for name, value in given.items() if value is not None and name not in _WITHOUT_EFFECT}
+    values = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
     for name, value in values.items():
         if name in _LACKING and value != _LACKING[name][0]:
             raise unsupported(name, _LACKING[name][1])

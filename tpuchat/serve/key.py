@@ -26,7 +26,7 @@ class ApiKey:
         """What a shell on this host expands to the key."""
         return f"$(cat {shlex.quote(str(self.file))})" if self.file else f"${VARIABLE}"
 
-    def opens(self, authorization: str) -> bool:
+    def matches(self, authorization: str) -> bool:
         """Whether this Authorization header has the key. The comparison takes the same time for any wrong one."""
         scheme, _, given = authorization.partition(" ")
         return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self.secret.encode())
@@ -34,7 +34,7 @@ class ApiKey:
 
 def load() -> ApiKey:
     """Return the key in the environment, or else the one in the key file, which is made on first use."""
-    file = None if VARIABLE in os.environ else _existing_key_file()
+    file = None if VARIABLE in os.environ else _ensure_key_file()
     secret = (read_text(file) if file else os.environ[VARIABLE]).strip()
     if not (secret and secret.isascii() and secret.isprintable()):
         cause = f"The key in {file or VARIABLE} is empty, or has characters that an HTTP header cannot carry."
@@ -42,7 +42,7 @@ def load() -> ApiKey:
     return ApiKey(secret, file)
 
 
-def _existing_key_file() -> Path:
+def _ensure_key_file() -> Path:
     file = paths.api_key_file()
     if not file.exists():
         try:

@@ -12,13 +12,13 @@ from starlette.types import Receive, Scope, Send
 
 from tpuchat.config.settings import Settings
 from tpuchat.serve import errors, fields
-from tpuchat.serve.chat import ChatCompletion
+from tpuchat.serve.chat_completion import ChatCompletion
 from tpuchat.serve.completion import Completion, Json
 from tpuchat.serve.errors import ApiError
 from tpuchat.serve.exchange import Exchange, json_response, note_refusal
 from tpuchat.serve.key import ApiKey
 from tpuchat.serve.served_model import ServedModel
-from tpuchat.serve.text import TextCompletion
+from tpuchat.serve.text_completion import TextCompletion
 from tpuchat.serve.traffic import RequestRecord, Traffic
 from tpuchat.session.session import Session
 from tpuchat.text import one_line
@@ -38,7 +38,7 @@ class Routes:
 
     def __init__(self, session: Session, get_settings: Callable[[], Settings], key: ApiKey, traffic: Traffic) -> None:
         self._session, self._get_settings, self._key, self._traffic = session, get_settings, key, traffic
-        self._turn = asyncio.Lock()
+        self._engine_lock = asyncio.Lock()
         self._model: ServedModel | None = None
         self._started_at = int(time.time())
 
@@ -73,7 +73,7 @@ class Routes:
 
     def _admit(self, request: Request, path: str) -> None:
         """Raise ApiError for a request that can be refused before its body is read."""
-        if not self._key.opens(request.headers.get("Authorization", "")):
+        if not self._key.matches(request.headers.get("Authorization", "")):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(message, status=HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
         if path not in _COMPLETIONS and not f"{path}/".startswith(f"{_MODELS}/"):
@@ -96,7 +96,7 @@ class Routes:
     ) -> None:
         completion = kind(fields.parse(body, kind.FIELDS), await self._served_model())
         record.preview = one_line(completion.preview, 200)
-        await Exchange(completion, self._turn, record).respond(request.scope, request.receive, send)
+        await Exchange(completion, self._engine_lock, record).respond(request.scope, request.receive, send)
 
     async def _list_models(self, path: str, record: RequestRecord, request: Request, send: Send) -> None:
         model = await self._served_model()

@@ -23,7 +23,7 @@ def request_with(settings: Settings) -> Generate:
         raw=preferences.raw,
         templating=settings.templating,
         template_source=settings.read_template(),
-        schema_source=settings.read_schema(),
+        schema_json=settings.read_schema(),
         logprobs=preferences.logprobs,
         watermark_keys=preferences.watermark_keys,
     )

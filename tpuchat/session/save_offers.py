@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from tpuchat.config import saving
 from tpuchat.config.chat_settings import CODE_PERMISSIONS
-from tpuchat.config.settings import FILE_NAMES, MODEL_NAMES, Settings, Values
+from tpuchat.config.settings import FILE_SETTINGS, MODEL_SETTINGS, Settings, Values
 from tpuchat.session.setting_sources import SECRET, Sourced
 
-_PATHS = (*MODEL_NAMES, *FILE_NAMES)
+_PATHS = (*MODEL_SETTINGS, *FILE_SETTINGS)
 # A secret, or permission to run code, is saved only when it is the setting that is selected. The Sharding screen saves
 # the overrides, with the chip count that they were checked for.
 _NEVER_WITH_OTHERS = (SECRET, *CODE_PERMISSIONS, "tp_rules")

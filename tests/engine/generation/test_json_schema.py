@@ -19,7 +19,7 @@ PROPERTIES = {
     "ages": {"type": "array", "maxItems": 2, "items": {"enum": [1, 20]}},
 }
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["name", "ages"], "additionalProperties": False}
-REQUEST = {"schema_source": json.dumps(SCHEMA)}
+REQUEST = {"schema_json": json.dumps(SCHEMA)}
 VALID = '{"name": "Ada", "ages": []}'
 MENTIONS_THINK = "{# <think></think> #}" + CHATML
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|start|>assistant<|channel|>final<|message|>"
@@ -31,8 +31,8 @@ def assert_matches(text):
 
 
 def allows(tokenizer, written, schema=SCHEMA):
-    prepared, _, vocabulary = prepared_for(tokenizer, request={"schema_source": json.dumps(schema)})
-    [mask] = prepared.new_score_processors(vocabulary)
+    prepared, _, vocabulary = prepared_for(tokenizer, request={"schema_json": json.dumps(schema)})
+    [mask] = prepared.new_logits_processors(vocabulary)
     for token in vocabulary.encode(written):
         if mask.apply(torch.zeros(len(tokenizer)))[token] < 0:
             return False
@@ -97,7 +97,7 @@ def test_an_answer_may_stand_in_the_models_own_block():
 def test_a_continued_reply_goes_on_inside_its_json():
     tokenizer = bytewise()
     prepared, _, vocabulary = prepared_for(tokenizer, request=REQUEST | {"start": Start(tokenizer.encode('{"nam'))})
-    [mask] = prepared.new_score_processors(vocabulary)
+    [mask] = prepared.new_logits_processors(vocabulary)
     assert tokenizer.decode(mask.apply(torch.zeros(len(tokenizer))).isfinite().nonzero()[:, 0]) == "e"
 
 
@@ -105,7 +105,7 @@ def test_what_cannot_be_enforced_is_refused():
     def start(tokenizer, turns=HI, **request):
         return refusal(lambda: Sequence(*prepared_for(tokenizer, turns, request=REQUEST | request)))
 
-    assert "uniqueItems" in start(bytewise(), schema_source='{"type": "array", "uniqueItems": true}')
+    assert "uniqueItems" in start(bytewise(), schema_json='{"type": "array", "uniqueItems": true}')
     assert "Beam search" in start(bytewise(), sampling=Sampling(beams=2))
     assert "cannot be continued" in start(bytewise(), [*HI, Turn("assistant", "Well")])
     assert "no EOS" in start(bytewise("{{ messages[0].content }}", eos_token=None))

@@ -65,7 +65,7 @@ def test_a_models_calls_are_read_as_its_template_writes_them(family):
     written = f"<think>hm</think>{text}\n" + as_the_model_writes(WRITERS[family], count)
     for eos in ("<|eot_id|>", "<|call|>", "</s>"):  # These end the turn, so the parser never sees them.
         written = written.removesuffix(eos)
-    reply = reply_of(tokenizer_with(WRITERS[family]), written + "<|im_end|>", request={"tools": TOOLS})
+    reply = reply_of(tokenizer_with(WRITERS[family]), written + "<|im_end|>", request={"tools_json": TOOLS})
     assert (reply.reasoning, reply.text, reply.notices) == ("hm", text, [])
     assert calls_in(reply) == [("run", ARGUMENTS)] * count
     assert len({call.id for call in reply.tool_calls}) == count
@@ -74,7 +74,7 @@ def test_a_models_calls_are_read_as_its_template_writes_them(family):
 @pytest.mark.parametrize("family", KNOWN_FORMATS)
 @pytest.mark.parametrize("text", ["Plain words, and <b>a tag</b>.", '{"name": "Ada", "born": 1815}'])
 def test_an_answer_with_no_call_stays_as_it_is(family, text):
-    reply = reply_of(tokenizer_with(WRITERS[family]), text + "<|im_end|>", request={"tools": TOOLS})
+    reply = reply_of(tokenizer_with(WRITERS[family]), text + "<|im_end|>", request={"tools_json": TOOLS})
     assert (reply.text, reply.tool_calls, reply.notices) == (text, [], [])
 
 
@@ -83,20 +83,20 @@ def test_the_tokenizers_own_response_template_comes_first():
     field["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
     described = {"start_anchor": "assistant\n", "fields": {"tool_calls": field, "content": {}}}
     tokenizer = tokenizer_with("@{{ name }}({{ arguments | tojson }})", response_template=described)
-    reply = reply_of(tokenizer, 'Well. @run({"times": 3})<|im_end|>', request={"tools": TOOLS})
+    reply = reply_of(tokenizer, 'Well. @run({"times": 3})<|im_end|>', request={"tools_json": TOOLS})
     assert (reply.text, calls_in(reply)) == ("Well.", [("run", {"times": 3})])
 
 
 @pytest.mark.parametrize("body", ['{"name": "run", oops', '{"tool": "run"}', '{"name": "run", "arguments": [1]}'])
 def test_a_malformed_call_is_shown_as_text_with_a_notice(body):
-    reply = reply_of(tokenizer_with(HERMES), f"<tool_call>{body}</tool_call><|im_end|>", request={"tools": TOOLS})
+    reply = reply_of(tokenizer_with(HERMES), f"<tool_call>{body}</tool_call><|im_end|>", request={"tools_json": TOOLS})
     assert (reply.tool_calls, body in reply.text, "does not fit" in reply.notices[0]) == ([], True, True)
 
 
 def test_a_template_that_would_lose_tools_or_calls_or_results_is_refused():
     called = [*HI, Turn("assistant", "", tool_calls=(ToolCall("a", "run", "{}"),)), Turn("tool", "4", tool_call_id="a")]
-    assert "no place for tools" in refusal(prompt_for, bytewise(), request={"tools": TOOLS})
-    assert "no format" in refusal(prompt_for, tokenizer_with("@{{ name }}"), request={"tools": TOOLS})
+    assert "no place for tools" in refusal(prompt_for, bytewise(), request={"tools_json": TOOLS})
+    assert "no format" in refusal(prompt_for, tokenizer_with("@{{ name }}"), request={"tools_json": TOOLS})
     assert "a tool call" in refusal(prompt_for, bytewise(), called)
     tokenizer = tokenizer_with(HERMES)
     assert (

@@ -14,7 +14,7 @@ from tpuchat.protocol.messages import Generate
 from tpuchat.protocol.options import MAX_ALTERNATIVES, MAX_MESSAGE_CHARACTERS
 from tpuchat.protocol.queries import Document, Encode, Encoded, ExplainPrompt, Piece, ScoreWindows, Window, WindowScore
 from tpuchat.protocol.records import Reply, TokenLogprobs
-from tpuchat.serve.completion import Completion, Json, OnGrowth, finish_reason_of, token_text
+from tpuchat.serve.completion import Completion, Json, OnUpdate, finish_reason_of, token_text
 from tpuchat.serve.errors import ApiError
 from tpuchat.serve.fields import CommonFields
 from tpuchat.serve.served_model import ServedModel
@@ -47,7 +47,7 @@ class ScoredToken(NamedTuple):
 
 
 @dataclass
-class Prompt:
+class EncodedPrompt:
     ids: list[int]
     text: str = ""  # This and the tokens are set only for `echo`.
     tokens: list[ScoredToken] = field(default_factory=list)
@@ -60,8 +60,8 @@ class TextCompletion(Completion):
 
     def __init__(self, fields: TextFields, model: ServedModel) -> None:
         super().__init__(fields, model)
-        self._given, self._echo, self._writes = fields.prompts(), fields.echo, fields.token_limit != 0
-        self._prompts: list[Prompt] = []
+        self._given, self._echo, self._generates = fields.prompts(), fields.echo, fields.token_limit != 0
+        self._prompts: list[EncodedPrompt] = []
         self._offsets = Counter[int]()  # For each choice, where in its text the next token begins.
         self.choice_count = len(self._given) * self.n
         limit = self.request.sampling.max_new_tokens or _DEFAULT_TOKENS
@@ -77,15 +77,15 @@ class TextCompletion(Completion):
         await super().prepare()
         self._prompts = [await self._prompt_of(given) for given in self._given]
 
-    async def write(self, index: int, on_growth: OnGrowth) -> None:
+    async def generate(self, index: int, on_update: OnUpdate) -> None:
         prompt = self._prompts[index // self.n]
         if self._echo and self.request.logprobs is not None and not prompt.tokens:
             prompt.tokens = await self._score(prompt.ids, alternatives=self.request.logprobs)
-        if self._writes:
-            await super().write(index, on_growth)
+        if self._generates:
+            await super().generate(index, on_update)
         else:
             setup = loaded.setup if (loaded := self.model.client.state.loaded) else None
-            on_growth(Reply(prompt_token_ids=prompt.ids, finish_reason="length", setup=setup))
+            on_update(Reply(prompt_token_ids=prompt.ids, finish_reason="length", setup=setup))
 
     def request_for(self, index: int) -> Generate:
         return replace(super().request_for(index), prompt_ids=self._prompts[index // self.n].ids)
@@ -105,7 +105,7 @@ class TextCompletion(Completion):
             tokens, offsets = list(map(_scored, new.logprobs)), self._offsets_in_reply(index, new.logprobs)
             yield self._choice(index, new.text, tokens, offsets, finish_reason_of(reply))
 
-    async def _prompt_of(self, given: str | list[int]) -> Prompt:
+    async def _prompt_of(self, given: str | list[int]) -> EncodedPrompt:
         client, context = self.model.client, self.model.loaded.setup.context
         if isinstance(given, list):
             ids = given
@@ -115,16 +115,18 @@ class TextCompletion(Completion):
             ids = (await client.ask(Encode([Document(given, "the prompt")]), list[Encoded]))[0].ids
         if not ids:
             raise ApiError("A prompt has no tokens.", "prompt", code="invalid_value")
-        if len(ids) + self._writes > context:
+        if len(ids) + self._generates > context:
             raise prompt_too_long(context, f"this prompt has {len(ids):,}")
         if max(ids) >= self.model.loaded.vocabulary:
             message = f"The prompt has the token {max(ids)}, and the model has only {self.model.loaded.vocabulary:,}."
             raise ApiError(message, "prompt", code="invalid_value")
         if not self._echo:
-            return Prompt(ids)
+            return EncodedPrompt(ids)
         if isinstance(given, str):
-            return Prompt(ids, given)
-        return Prompt(ids, "".join(piece.text for piece in await client.ask(ExplainPrompt(ids, []), list[Piece])))
+            return EncodedPrompt(ids, given)
+        return EncodedPrompt(
+            ids, "".join(piece.text for piece in await client.ask(ExplainPrompt(ids, []), list[Piece]))
+        )
 
     async def _score(self, ids: list[int], alternatives: int) -> list[ScoredToken]:
         """A token's logprob and its alternatives come from one tensor, so a greedy token's equals the top one's."""
@@ -143,24 +145,24 @@ class TextCompletion(Completion):
 
     def _choice(self, index: int, text: str, tokens: list[ScoredToken], offsets: list[int], finish: str | None) -> Json:
         logprobs = {
-            "tokens": [self._spelling(token.id) for token in tokens],
+            "tokens": [self._token_text(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": list(map(self._top_by_spelling, tokens)),
+            "top_logprobs": list(map(self._top_by_token_text, tokens)),
             "text_offset": offsets,
         }
         wanted = self.request.logprobs is not None
         return {"index": index, "text": text, "logprobs": logprobs if wanted else None, "finish_reason": finish}
 
-    def _top_by_spelling(self, token: ScoredToken) -> dict[str, float] | None:
+    def _top_by_token_text(self, token: ScoredToken) -> dict[str, float] | None:
         """The token itself is always among them. Of two that are spelled alike, the likelier one stays."""
         if token.logprob is None:
             return None
         top: dict[str, float] = {}
         for id, logprob in [*token.top, (token.id, token.logprob)]:
-            top.setdefault(self._spelling(id), logprob)
+            top.setdefault(self._token_text(id), logprob)
         return top
 
-    def _spelling(self, token_id: int) -> str:
+    def _token_text(self, token_id: int) -> str:
         return token_text(self.token_bytes[token_id])
 
     def _offsets_in_prompt(self, index: int) -> list[int]:

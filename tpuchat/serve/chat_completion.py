@@ -9,7 +9,7 @@ from tpuchat.config import json_schema
 from tpuchat.errors import BadInput
 from tpuchat.protocol.records import Alternative, Reply, TokenLogprobs, ToolCall
 from tpuchat.serve.chat_fields import ChatFields, Function
-from tpuchat.serve.completion import Completion, Json, OnGrowth, finish_reason_of, token_text
+from tpuchat.serve.completion import Completion, Json, OnUpdate, finish_reason_of, token_text
 from tpuchat.serve.errors import ApiError
 from tpuchat.serve.served_model import ServedModel
 
@@ -31,29 +31,31 @@ class ChatCompletion(Completion):
             raise ApiError(f"{param} must be at least 1.", param, code="invalid_value")
         if fields.top_logprobs and not fields.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs", code="invalid_value")
-        tools, required = fields.tools_source(), fields.required_functions()
-        if tools and self.request.schema_source:
+        tools, required = fields.tools_json(), fields.required_functions()
+        if tools and self.request.schema_json:
             message = "response_format cannot be used with tools. Send it in a later request, with tool_choice none."
             raise ApiError(message, "response_format", code="unsupported_value")
-        self._must_call, self._most_calls = bool(required), None if fields.parallel_tool_calls else 1
+        self._call_is_required, self._max_calls = bool(required), None if fields.parallel_tool_calls else 1
         self.request = replace(
             self.request,
             turns=fields.turns(),
             templating=fields.templating(self.request.templating),
             logprobs=fields.top_logprobs if fields.logprobs else None,
-            tools=tools,
-            schema_source=_schema_of_a_call(required) if required else self.request.schema_source,
+            tools_json=tools,
+            schema_json=_schema_of_a_call(required) if required else self.request.schema_json,
         )
 
     @property
     def preview(self) -> str:
         return self.request.turns[-1].content
 
-    async def write(self, index: int, on_growth: OnGrowth) -> None:
+    async def generate(self, index: int, on_update: OnUpdate) -> None:
         try:
-            await super().write(index, lambda reply: on_growth(self._with_calls_as_asked(reply)))
+            await super().generate(index, lambda reply: on_update(self._with_calls_as_asked(reply)))
         except BadInput as error:
-            if self._must_call and error.problem.about == "json_schema":  # That schema is made of the tools' own.
+            if (
+                self._call_is_required and error.problem.about == "json_schema"
+            ):  # That schema is made of the tools' own.
                 raise BadInput.of(replace(error.problem, about="tools")) from error
             raise
 
@@ -81,8 +83,8 @@ class ChatCompletion(Completion):
             yield self._choice(index, [], _finish_reason(reply), delta={})
 
     def _with_calls_as_asked(self, reply: Reply) -> Reply:
-        if not self._must_call:
-            return replace(reply, tool_calls=reply.tool_calls[: self._most_calls])
+        if not self._call_is_required:
+            return replace(reply, tool_calls=reply.tool_calls[: self._max_calls])
         if reply.finish_reason == "eos" and (call := _call_in(reply.text)):
             return replace(reply, text="", tool_calls=[call])
         return reply if reply.finish_reason else replace(reply, text="")  # Only a call that was cut short is text.

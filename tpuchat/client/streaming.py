@@ -7,17 +7,17 @@ from tpuchat.protocol.messages import Snapshot, Token
 from tpuchat.protocol.records import Reply, TokenLogprobs, ToolCall
 
 
-class GrowingReply:
-    def __init__(self, on_growth: Callable[[Reply], None] | None) -> None:
-        self._reply, self._on_growth = Reply(), on_growth
+class ReplyAccumulator:
+    def __init__(self, on_update: Callable[[Reply], None] | None) -> None:
+        self._reply, self._on_update = Reply(), on_update
 
     def apply(self, event: Snapshot | Token) -> None:
         if isinstance(event, Snapshot):
             self._reply = event.reply
         else:
             event.add_to(self._reply)
-        if self._on_growth and self._reply.setup:  # With no setup, it has only been queued.
-            self._on_growth(self._reply)
+        if self._on_update and self._reply.setup:  # With no setup, it has only been queued.
+            self._on_update(self._reply)
 
 
 class Delta(NamedTuple):
