@@ -22,8 +22,11 @@ QUESTIONS = {
     "The opposite of hot is": ["cold", "warm", "not hot 🙂", "Tuesday"],
     "def add(a, b):\n    return": ["a + b", "a - b", "None", "a + b\n"],
     "The Rhine rises in the Alps and flows north. " * 30 + "The Rhine rises in the": ["Alps", "sea", "east", "Andes"],
-    # After this answer the model ends its turn, so the one token that lm-eval has generated is an EOS.
-    "<|im_start|>user\nWhat is 1 + 1?<|im_end|>\n<|im_start|>assistant\n1 + 1 =": ["2", "2.", "3", "two"],
+    # The first of these is the model's whole answer, so the one token that is generated after it is an EOS.
+    "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\nI'm ready to help.": [
+        "What's the name of the project you'd like to work on?",
+        "Yes.",
+    ],
 }
 TASKS = {
     "choose": {"output_type": "multiple_choice", "doc_to_choice": "choices", "metric_list": [{"metric": "acc"}]},

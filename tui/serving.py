@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 async def serve(app: "ChatApp", argument: str) -> None:
     """Start the endpoint if it is not running, and show its requests. `off` stops it."""
-    from tpuchat.serve import address  # Few runs need these, so they are kept out of the first paint.
+    from tpuchat.serve import address  # Imported here, so that they do not slow the app's start.
     from tpuchat.serve.endpoint import Endpoint
 
     if argument == "off":

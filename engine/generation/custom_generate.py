@@ -34,8 +34,7 @@ def is_installed(model: Any) -> bool:
 
 def require_supported(prepared: PreparedRequest) -> None:
     """Raise BadInput for a request that depends on tpuchat's own sampler."""
-    needs_logprobs = prepared.request.strict and prepared.request.logprobs is not None
-    if names := prepared.host_only_settings + ["logprobs"] * needs_logprobs:
+    if names := prepared.host_only_settings:
         cause = f"This model's {FILE} chooses its own tokens, so {names[0]} is not available."
         raise BadInput(cause, "Leave it out, or load the model without --trust-remote-code.", about=names[0])
 

@@ -6,7 +6,8 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from tpuchat.engine.generation.host_sampler import LogitsProcessor
-from tpuchat.engine.generation.json_grammar import JsonMask, grammar_for
+from tpuchat.engine.generation.json_grammar import grammar_for
+from tpuchat.engine.generation.json_mask import JsonMask
 from tpuchat.engine.generation.penalties import Penalties
 from tpuchat.engine.text import template_settings, tool_calls
 from tpuchat.engine.text.chat_template import Prompt, PromptBuilder
@@ -34,7 +35,7 @@ class PreparedRequest(Struct, tag=True):
         return self.request.sampling.beams > 1 and not self.request.start.ids
 
     def new_logits_processors(self, vocabulary: Vocabulary) -> list[LogitsProcessor]:
-        """Return what changes this reply's scores, caught up with any tokens that it is to begin with."""
+        """Return this reply's logits processors. They have already been given the tokens in `request.start`."""
         request, sampling = self.request, self.request.sampling
         processors: list[LogitsProcessor] = []
         if sampling.presence_penalty or sampling.frequency_penalty or request.logit_bias:
@@ -88,7 +89,7 @@ def _prompt_of_turns(request: Generate, vocabulary: Vocabulary, context: int) ->
         about, what = ("tools", "tools") if request.tools_json else ("json_schema", "a JSON schema")
         cause = f"A message of the assistant's cannot be continued with {what}."
         raise BadInput(cause, "End the conversation with the user's message.", about)
-    prompt = PromptBuilder(vocabulary, template, context).build(request.turns, reply_room, keep_all=request.strict)
+    prompt = PromptBuilder(vocabulary, template, context).build(request.turns, reply_room, request.keep_all_turns)
     prompt.notices = notices + prompt.notices
     if template and request.tools_json and not request.schema_json:
         prompt.tool_call_format = tool_calls.format_of(template, vocabulary.tokenizer, request.tools_json)

@@ -62,7 +62,7 @@ class Sequence:
 
     @property
     def needs_host_sampler(self) -> bool:
-        """The device's sampler leaves out what few replies use, so that the others do not pay for it."""
+        """Whether this reply has penalties, a bias, a schema or a watermark, which only the host's sampler applies."""
         return bool(self._processors) or self.sampling.watermark != "off"
 
     def new_text_stream(self) -> TextStream:
@@ -99,7 +99,7 @@ class Sequence:
             self.reply,
             text=self.reply.text + rest.answer,
             reasoning=self.reply.reasoning + rest.reasoning,
-            # A call that only the end of the text closes may lack arguments, unless the model ended its turn there.
+            # The parser also closes an unfinished call at the end. That call counts only if the model ended its turn.
             tool_calls=self._text.tool_calls if self.finish_reason == "eos" else self.reply.tool_calls,
             finish_reason="stop" if self._text.met_stop_string else self.finish_reason,
             compiles=compiles,

@@ -13,6 +13,7 @@ from tpuchat.engine.server.supervisor import Supervisor
 from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import EngineOptions
+from tpuchat.protocol.queries import ScoreWindows
 from tpuchat.protocol.records import Problem
 
 MAX_JOBS = 64
@@ -39,6 +40,12 @@ class LoadJob:
 Job = ReplyStream | QueryJob | LoadJob
 
 
+def _is_background(job: Job) -> bool:
+    if isinstance(job, QueryJob):
+        return isinstance(job.command.query, ScoreWindows)
+    return isinstance(job, ReplyStream) and job.is_background
+
+
 class InUse(Failure):
     """Loading a client's options would take the engine from under another client."""
 
@@ -49,7 +56,7 @@ class InUse(Failure):
 
 
 class Scheduler:
-    """Jobs take turns in the order that they came, except that a person's message passes programs' requests.
+    """Jobs take turns in the order that they came, except that a chat's message goes ahead of background work.
 
     They wait here while the ranks load, and outlive a crash.
     While the ranks are not ready, a LoadJob goes first, so the replies that are waiting get the newest options.
@@ -114,10 +121,10 @@ class Scheduler:
                 await self._wake.wait()
 
     def _place_for(self, job: Job) -> int:
-        """A message passes only background replies, and never the first job, which may be running."""
+        """A chat's message goes ahead of waiting background work, but not of the first job, which may be running."""
         place = len(self._jobs)
         if isinstance(job, ReplyStream) and not job.is_background:
-            while place > 1 and isinstance(ahead := self._jobs[place - 1], ReplyStream) and ahead.is_background:
+            while place > 1 and _is_background(self._jobs[place - 1]):
                 place -= 1
         return place
 

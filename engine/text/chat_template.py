@@ -52,10 +52,14 @@ class PromptBuilder:
         self._vocabulary, self._template, self._context = vocabulary, template, context
 
     def build(self, turns: list[Turn], reply_room: int, keep_all: bool = False) -> Prompt:
-        """Unless `keep_all`, leave out the oldest exchanges until `reply_room` tokens are free. The system's stays."""
+        """Leave out the oldest exchanges until `reply_room` tokens are free. The system prompt is always kept.
+
+        With `keep_all`, nothing is left out.
+        """
         system = turns[:1] if turns[0].role == "system" else []
         rest = turns[len(system) :]
-        starts = [0, *(index for index, turn in enumerate(rest) if index and turn.role == "user" and not keep_all)]
+        later_exchanges = [index for index, turn in enumerate(rest) if index and turn.role == "user"]
+        starts = [0] if keep_all else [0, *later_exchanges]
         built: dict[int, Prompt | None] = {}
 
         def keeping_from(start: int) -> Prompt | None:

@@ -18,7 +18,7 @@ class TemplateSplitter(Splitter):
     def __init__(
         self, tokenizer: Any, template: dict[str, Any], prompt: str, prefill: str = "", tools: str | None = None
     ) -> None:
-        """Only with `tools` are the reply's tool calls collected."""
+        """Tool calls are collected only if `tools` is given."""
         # A reply can be cut short anywhere, so no field is required.
         self._fields = {name: field | {"optional": True} for name, field in template["fields"].items()}
         if all(field.keys() & {"open", "open_pattern"} for field in self._fields.values()):
@@ -82,7 +82,7 @@ class TemplateSplitter(Splitter):
         if name == tool_calls.FIELD and self._collects_calls:
             for tool, arguments in tool_calls.names_and_arguments(value):
                 self._calls.append(ToolCall(ToolCall.new_id(), tool, json.dumps(arguments, ensure_ascii=False)))
-            value = ""
+            value = ""  # A call is not shown as text.
         self._unparsed = ""
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         if part := self._parts.get(name):
@@ -101,8 +101,8 @@ class TemplateSplitter(Splitter):
 class ToolCallSplitter(Splitter):
     """Takes tool calls in a known format out of the answer that another splitter gives."""
 
-    def __init__(self, first: Splitter, tokenizer: Any, field: dict[str, Any], tools: str) -> None:
-        self._reasoning_splitter = first
+    def __init__(self, reasoning_splitter: Splitter, tokenizer: Any, field: dict[str, Any], tools: str) -> None:
+        self._reasoning_splitter = reasoning_splitter
         self._call_splitter = TemplateSplitter(tokenizer, tool_calls.response_template(field), prompt="", tools=tools)
 
     def feed(self, text: str, last: bool = False) -> Parts:

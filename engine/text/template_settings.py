@@ -17,12 +17,12 @@ class Configured(NamedTuple):
 
 
 def configure(request: Generate, tokenizer: Any) -> Configured:
-    """Return the template for this request. A setting that it cannot honour gets a notice, or if strict an error."""
+    """Return the template for this request.
+
+    A setting that the template cannot honour gets a notice, or with `strict_templating` raises BadInput.
+    """
     settings = request.templating
     if request.raw or not (request.template_source or tokenizer.chat_template):
-        if request.strict:
-            fix = "Send text for it to complete, or give it a template with --chat-template FILE."
-            raise BadInput("This model has no chat template.", fix)
         why = "--raw is set" if request.raw else "this model has no chat template"
         notices = [f"Completion mode: {why}, so it continues the text as typed."]
         return Configured(None, None, notices + _ignored_in_completion_mode(settings))
@@ -30,11 +30,11 @@ def configure(request: Generate, tokenizer: Any) -> Configured:
     name = f"The chat template {settings.chat_template}" if request.template_source else "The model's chat template"
     source = request.template_source or own_template(tokenizer, request.tools_json)
     template = ChatTemplate(tokenizer, source, name, settings.template_args)
-    notices = _check_arguments(template, request.strict)
-    applied = _set_thinking(template, request, notices)
+    notices = _check_arguments(template, request.strict_templating)
+    applied, thinking_notices = _set_thinking(template, request)
     if request.tools_json:
         tool_calls.add_tools_to(template, request.tools_json)
-    return Configured(template, applied, notices)
+    return Configured(template, applied, notices + thinking_notices)
 
 
 def _check_arguments(template: ChatTemplate, strict: bool) -> list[str]:
@@ -50,22 +50,22 @@ def _check_arguments(template: ChatTemplate, strict: bool) -> list[str]:
     return notices
 
 
-def _set_thinking(template: ChatTemplate, request: Generate, notices: list[str]) -> Thinking | None:
-    """Set the template's switch, add to `notices` if that is not as asked, and return what it is set to."""
+def _set_thinking(template: ChatTemplate, request: Generate) -> tuple[Thinking | None, list[str]]:
+    """Set the template's switch. Return what it is set to, and notices if that is not what was asked for."""
     if (wanted := request.templating.thinking) is None:
-        return None
+        return None, []
     choice = thinking.choose(template, wanted, [turn for turn in request.turns[:1] if turn.role == "system"])
-    if request.strict and choice.applied != wanted:
+    if request.strict_templating and choice.applied != wanted:
         fix = f"The nearest that it offers is {choice.applied}." if choice.applied else "It has no switch for that."
         raise BadInput(f"The chat template cannot set thinking to {wanted}.", fix, about="thinking")
-    notices += [choice.notice] if choice.notice else []
+    notices = [choice.notice] if choice.notice else []
     template.arguments = choice.arguments | template.arguments
     if outranking := [key for key, value in choice.arguments.items() if template.arguments[key] != value]:
         conflict = f"The template argument {outranking[0]} outranks thinking {wanted}."
-        if request.strict:
+        if request.strict_templating:
             raise BadInput(conflict, "Give only one of them.", about="thinking")
         notices.append(conflict)
-    return None if outranking else choice.applied
+    return None if outranking else choice.applied, notices
 
 
 def own_template(tokenizer: Any, tools: str | None = None) -> str:

@@ -22,7 +22,7 @@ def acceptable(template: ChatTemplate, turns: list[Turn], for_reply: bool = True
     """Return turns that the template renders in full, their text, and notices of what had to change."""
     refusals, uses_tools = [], any(turn.tool_calls or turn.role == "tool" for turn in turns)
     for workarounds in ((), (_alternate,), (_fold_system,), (_fold_system, _alternate)):
-        if uses_tools and _alternate in workarounds:  # Merging turns would part the calls from their results.
+        if uses_tools and _alternate in workarounds:  # Merging turns would separate the calls from their results.
             continue
         changed = turns
         for workaround in workarounds:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ import torch
 
 import tpuchat
 from tests.support import scripted_model, tiny
-from tests.support.driving import flags_for, refusal, saved_replies, tpuchat_json, wait_for
+from tests.support.driving import finish_reasons, flags_for, refusal, saved_replies, tpuchat_json, wait_for
 from tpuchat.client import process
 
 
@@ -28,7 +29,7 @@ def test_a_reply_has_the_fields_of_ask_json_and_is_not_saved(warm):
 
 
 def test_it_streams_and_scores_inside_a_running_loop_without_torch(warm):
-    script = """if True:
+    script = """
         import asyncio, sys, tpuchat
         async def cell():
             with tpuchat.connect(sys.argv[1]) as model:
@@ -38,13 +39,17 @@ def test_it_streams_and_scores_inside_a_running_loop_without_torch(warm):
         asyncio.run(cell())
         assert not {"torch", "transformers", "textual"} & sys.modules.keys()
     """
-    done = subprocess.run([sys.executable, "-W", "error", "-c", script, warm["model"]], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-W", "error", "-c", textwrap.dedent(script), warm["model"]], capture_output=True, text=True
+    )
     assert done.stderr == ""
     ids = torch.tensor([[9, 10, 11]])
     assert float(done.stdout) == pytest.approx(tiny.reference(warm["model"])[0](ids, labels=ids).loss.item(), abs=1e-4)
 
 
-def test_an_interrupt_or_leaving_the_loop_cancels_the_reply(warm):
+def test_an_interrupt_or_leaving_the_loop_cancels_the_reply(warm, monkeypatch):
+    reasons = finish_reasons(monkeypatch)
+
     def is_busy():
         return tpuchat_json("engine", "status")["busy"]
 
@@ -59,7 +64,7 @@ def test_an_interrupt_or_leaving_the_loop_cancels_the_reply(warm):
         for _ in model.stream("w9"):
             break
         tiny.assert_greedy(model.ask("w10", max_new_tokens=3), warm["model"])
-        assert not is_busy()
+    assert reasons == ["cancelled", "cancelled", "length"]
 
 
 def test_threads_take_turns(warm):

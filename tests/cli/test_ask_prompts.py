@@ -26,7 +26,8 @@ def test_each_record_gets_a_line_in_order_and_a_bad_one_an_error(warm, tmp_path)
     found = list(map(json.loads, done.stdout.splitlines()))
     assert [one["where"] for one in found] == [f"line {number} of {file}" for number in (1, 2, 4, 5, 6)]
     assert ["error" in one for one in found] == [False, True, True, True, False]
-    assert ("line 2" in found[1]["error"], "context holds" in found[3]["error"]) == (True, True)
+    assert "line 2" in found[1]["error"]
+    assert "context holds" in found[3]["error"]
     for one in (found[0], found[4]):
         assert one["token_ids"] == tiny.greedy(tiny.reference(warm["model"])[0], one["prompt_token_ids"], 3)
     assert "3 of 5 prompts failed" in done.stderr
@@ -44,6 +45,11 @@ def test_a_file_with_nothing_to_answer_starts_no_engine(tmp_path, arguments, con
     (file := tmp_path / "prompts.txt").write_text(content)
     assert words in tpuchat("ask", "--prompts", file, *arguments, status=2).stderr
     assert not paths.lock_file().exists()
+
+
+def test_a_notice_names_every_record_that_it_is_about(warm):
+    done = ask(warm, "--prompts", "-", stdin=b"w9 <end>\nw9\nw10 <end>")
+    assert "Line 1, line 3: The model reads <end>" in done.stderr
 
 
 def test_a_broken_first_line_costs_only_that_line():

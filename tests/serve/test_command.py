@@ -27,7 +27,8 @@ def test_it_shares_the_running_engine_with_a_key_that_it_keeps_and_never_shows(w
         command_line = " ".join(psutil.Process(server.process.pid).cmdline())
     assert server.process.returncode == 0
     log = server.log.read_text()
-    assert ("/v1/completions done" in log, "w77" in log) == (True, False)
+    assert "/v1/completions done" in log
+    assert "w77" not in log
     assert secret not in server.banner + log + command_line + paths.log_file().read_text()
     assert stat.S_IMODE(paths.api_key_file().stat().st_mode) == 0o600
     assert key.load().secret == secret

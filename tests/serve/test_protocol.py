@@ -52,13 +52,33 @@ def test_a_tool_call_makes_its_round_trip(scripted, streams):
     result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny."}
     second = chat(scripted, streams, [*QUESTION, first.message.model_dump(), result], tools=[WEATHER])
     assert (second.choices[0].message.content, second.choices[0].finish_reason) == (ANSWER, "stop")
-    if not streams:
-        written = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "get_weather"}}]}
-        written["tool_calls"][0]["function"]["arguments"] = {"city": "Paris"}
-        shown = {"type": "function", "function": {"name": "get_weather", "description": "", "parameters": PARAMETERS}}
-        options = {"tools": [shown], "add_generation_prompt": True, "return_dict": False}
-        expected = scripted_model.tokenizer().apply_chat_template([*QUESTION, written, result], **options)
-        assert second.usage.prompt_tokens == len(expected)
+
+
+def test_the_template_gets_the_tools_the_call_and_its_result(scripted):
+    def conversation(arguments):
+        call = {"function": {"name": "get_weather", "arguments": arguments}}
+        return [
+            *QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "Sun"},
+        ]
+
+    response = chat(scripted, False, conversation('{"city":"Paris"}'), tools=[WEATHER])
+    shown = {"type": "function", "function": {"name": "get_weather", "description": "", "parameters": PARAMETERS}}
+    options = {"tools": [shown], "add_generation_prompt": True, "return_dict": False}
+    expected = scripted_model.tokenizer().apply_chat_template(conversation({"city": "Paris"}), **options)
+    assert response.usage.prompt_tokens == len(expected)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(("parallel", "calls"), [(True, 2), (False, 1)])
+def test_without_parallel_calls_only_the_first_comes_back(scripted, streams, parallel, calls):
+    end, again = scripted_model.tokenizer().convert_tokens_to_ids(["<|im_end|>", "<tool_call>"])
+    fields = {"logit_bias": {end: -100, again: 10}, "max_tokens": 11, "parallel_tool_calls": parallel}
+    request = {"model": "default", "messages": QUESTION, "tools": [WEATHER], "stream": streams} | fields
+    response = scripted.client.chat.completions.create(**request)
+    parts = [chunk.choices[0].delta for chunk in response] if streams else [response.choices[0].message]
+    assert sum(len(part.tool_calls or []) for part in parts) == calls
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -164,20 +184,28 @@ def test_stop_bias_and_penalties_change_the_reply(scripted):
         ),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
-        (CHAT, {"messages": [*QUESTION, {"role": "assistant", "content": "x" * 1000}, *QUESTION]}, "messages"),
+        (CHAT, {"messages": [*QUESTION, {"role": "assistant", "contnet": "x"}, *QUESTION]}, "messages[1].content"),
+        (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "response_format"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f", "input_schema": {}}}]}, "tools[0].function"),
+        (CHAT, {"stream_options": {"include_usgae": True}}, "stream_options"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
         (TEXT, {"prompt": ""}, "prompt"),
         (TEXT, {"prompt": [1, -2]}, "prompt"),
         (TEXT, {"prompt": [[1], [100000]]}, "prompt"),
-        (TEXT, {"prompt": ["fits", "x" * 1024]}, "prompt"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name_before_any_stream(scripted, path, fields, param):
     prompt = {"messages": QUESTION} if path == CHAT else {"prompt": "a"}
     status, body = send(scripted, path, prompt | {"stream": True} | fields)
     assert (status, body["error"]["type"], body["error"]["param"]) == (400, "invalid_request_error", param)
-    assert (body["error"]["code"] == "context_length_exceeded") == (len(str(fields)) > 1000)
+
+
+def test_a_prompt_that_is_too_long_is_refused_and_not_trimmed(scripted):
+    messages = [*QUESTION, {"role": "assistant", "content": "x" * 1000}, *QUESTION]
+    for path, param, value in ((CHAT, "messages", messages), (TEXT, "prompt", ["fits", "x" * 1024])):
+        status, body = send(scripted, path, {param: value, "stream": True})
+        assert (status, body["error"]["param"], body["error"]["code"]) == (400, param, "context_length_exceeded")
 
 
 def test_fields_that_ask_for_nothing_are_accepted(scripted):

@@ -1,16 +1,21 @@
 """How requests share the engine with each other and with a chat."""
 
 import asyncio
-import random
+from types import SimpleNamespace
 
 import openai
 import pytest
+from msgspec.structs import replace
 
 from tests.support import tiny
-from tests.support.driving import saved_replies
+from tests.support.driving import finish_reasons, saved_replies
 from tests.support.endpoints import serving_here
-from tests.support.scripted import until
+from tests.support.scripted import SETUP, ready, until
+from tpuchat.config.settings import Settings
+from tpuchat.protocol.options import EngineOptions
 from tpuchat.serve import routes
+from tpuchat.serve.errors import ApiError
+from tpuchat.serve.served_model import ServedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 ENDLESS = {"model": "default", "prompt": "w9", "max_tokens": 16000}
@@ -22,7 +27,9 @@ def states(served):
 
 
 @pytest.mark.parametrize("streams", [False, True])
-async def test_a_client_that_disconnects_cancels_its_request_running_or_waiting(warm, streams):
+async def test_a_client_that_disconnects_cancels_its_request_running_or_waiting(warm, streams, monkeypatch):
+    reasons = finish_reasons(monkeypatch)
+
     async def request():
         async with await served.client.completions.create(**ENDLESS, stream=streams) as stream:
             async for _ in stream:
@@ -34,9 +41,10 @@ async def test_a_client_that_disconnects_cancels_its_request_running_or_waiting(
         await until(lambda: any(record.completion_tokens for record in served.traffic.open))
         for task in tasks:
             task.cancel()
-        await served.client.completions.create(**SHORT)  # It would wait for 32,000 tokens otherwise.
+        await served.client.completions.create(**SHORT)
         await until(lambda: not served.traffic.open)
         assert sorted(record.state for record in served.traffic.ended) == ["cancelled", "cancelled", "done"]
+    assert (reasons[-1], set(reasons[:-1])) == ("length", {"cancelled"})
     assert saved_replies() == []
 
 
@@ -61,7 +69,7 @@ async def test_clients_at_once_each_get_their_own_reply(warm):
     model, tokenizer = tiny.reference(warm["model"])
 
     async def client(number):
-        prompt, leaves = tiny.ids(5, seed=number), random.Random(number).random() < 0.3
+        prompt, leaves = tiny.ids(5, seed=number), number % 3 == 0
         request = {"model": "default", "prompt": prompt, "max_tokens": 16000 if leaves else 4, "stream": True}
         text = ""
         async with await served.client.completions.create(**request) as stream:
@@ -88,3 +96,19 @@ async def test_a_request_is_not_answered_by_a_model_that_was_loaded_while_it_wai
             await waiting
         await changing
         assert (await served.client.completions.create(**SHORT)).model == saved("qwen3")
+
+
+async def test_a_server_default_that_the_template_lacks_is_only_a_notice(warm):
+    async with serving_here(**warm, thinking="off") as served:
+        messages = [{"role": "user", "content": "w9"}]
+        response = await served.client.chat.completions.create(model="default", messages=messages, max_tokens=1)
+        assert "no thinking switch" in response.notices[0]
+
+
+def test_with_an_adapter_loaded_its_base_is_another_model():
+    loaded = replace(ready(EngineOptions(model="team/model")).loaded, setup=replace(SETUP, adapter="/runs/lora"))
+    model = ServedModel(SimpleNamespace(client=None), loaded, Settings)
+    for name in ("/runs/lora", "lora", "default", None):
+        model.require_named(name)
+    with pytest.raises(ApiError, match="Ask for /runs/lora"):
+        model.require_named("team/model")

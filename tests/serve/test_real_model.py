@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 QUESTION = [{"role": "user", "content": "Name a river."}]
 
 
-def test_a_chat_is_generates_whole_and_streamed(smol):
+def test_a_chat_matches_transformers_streamed_or_not(smol):
     model, tokenizer = tiny.reference(SMOL)
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
     expected = tokenizer.decode(tiny.greedy(model, prompt, 6))

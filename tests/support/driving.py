@@ -14,9 +14,11 @@ import pytest
 
 from tests.support import tiny
 from tpuchat import paths
+from tpuchat.client.connection import Connection
 from tpuchat.config.settings import Settings
 from tpuchat.engine.text.chat_template import common_prefix_len
 from tpuchat.errors import Failure
+from tpuchat.protocol.messages import Snapshot
 from tpuchat.session.session import Observer, Session
 from tpuchat.store.history import History
 
@@ -60,6 +62,20 @@ def plant(monkeypatch, fault):
     """Give the engines that this test starts one of the faults in faults/sitecustomize.py."""
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/faults"))
     monkeypatch.setenv("TPUCHAT_TEST_FAULT", fault)
+
+
+def finish_reasons(monkeypatch):
+    """A list that gets the finish reason of each reply that the engine reports to this process, wanted or not."""
+    reasons, receive = [], Connection.receive
+
+    async def spying(connection):
+        event = await receive(connection)
+        if isinstance(event, Snapshot) and event.reply.finish_reason:
+            reasons.append(event.reply.finish_reason)
+        return event
+
+    monkeypatch.setattr(Connection, "receive", spying)
+    return reasons
 
 
 def saved_replies():

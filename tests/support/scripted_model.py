@@ -4,6 +4,7 @@ It is a Llama whose layers add nothing, so that its next token depends only on t
 is one token, and the chat template ends a prompt with the cue for what should come next.
 """
 
+import math
 from itertools import pairwise
 
 import torch
@@ -35,7 +36,7 @@ def tokenizer():
 
 def save(folder):
     made = tokenizer()
-    size = -(-len(made) // 32) * 32  # Real output layers also have rows to spare.
+    size = math.ceil(len(made) / 32) * 32  # Real output layers also have rows to spare.
     model = tiny.model("llama", vocab_size=size, hidden_size=size, num_hidden_layers=1, pad_token_id=None)
     model.model.embed_tokens.weight.copy_(torch.eye(size))
     for silenced in (model.model.layers[0].self_attn.o_proj, model.model.layers[0].mlp.down_proj):

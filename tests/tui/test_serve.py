@@ -25,7 +25,7 @@ async def test_serve_shows_requests_while_the_chat_goes_on(warm):
             await user.sees("serving", "back to its default")
             tiny.assert_greedy(await user.say("w11"), warm["model"])
 
-            await user.click("serving")
+            await user.enter("/serve")
             await user.sees("Requests")
             await user.press("s")
             await user.sees("The endpoint has stopped")

@@ -3,7 +3,7 @@
 import logging
 import os
 import queue
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -20,7 +20,8 @@ from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.queries import Document
 from tpuchat.protocol.records import Turn
 from tpuchat.session.engine_controller import running_options
-from tpuchat.session.requests import check_message, one_off_request
+from tpuchat.session.one_off import one_off_request
+from tpuchat.session.requests import check_message
 from tpuchat.session.results import Reply
 from tpuchat.session.scoring import Scoring
 from tpuchat.session.session import Observer, Session
@@ -91,8 +92,11 @@ class Model:
         """
         return self._thread.run(self._generate(self._request(prompt, settings)))
 
-    def stream(self, prompt: Prompt, **settings: Any) -> Iterator[Piece]:
-        """Like `ask`, but yield the reply in pieces as it is written. Leaving the loop early cancels the reply."""
+    def stream(self, prompt: Prompt, **settings: Any) -> Generator[Piece, None, None]:
+        """Like `ask`, but yield the reply in pieces as it is written.
+
+        Closing or dropping the generator cancels the reply. So does `break`, unless you keep it in a variable.
+        """
         return self._pieces(self._request(prompt, settings))
 
     def score(self, text: Prompt, *, window: int | None = None, stride: int | None = None) -> Score:
@@ -131,7 +135,8 @@ class Model:
         # The settings that were not given are the running engine's, so that naming its model is enough to share it.
         if running and running.model and settings.engine.model == running.model:
             settings = settings.adopting(running)
-        self._keep |= running is not None and ("model" not in settings.chosen or settings.engine == running)
+        shares_the_running_engine = "model" not in settings.chosen or settings.engine == running
+        self._keep = self._keep or shares_the_running_engine
         self._session = Session(settings, self._log, keep_warm=self._keep, saves=False)
         await self._session.start()
         await self._session.wait_until_loaded()
@@ -148,7 +153,7 @@ class Model:
 
     def _request(self, prompt: Prompt, values: Values) -> m.Generate:
         for name in values:
-            if fields.find(name).owner is EngineOptions:
+            if fields.find(name).owner is EngineOptions or name == "keep_warm_minutes":
                 raise BadInput(f"{name} cannot change from one reply to the next.", "Give it to tpuchat.connect().")
         schema = self._schema
         if "json_schema" in values:
@@ -160,7 +165,7 @@ class Model:
         reply = await self._require_session().client.generate(request, on_update)
         return Reply.of(reply, self._log.notices, has_logprobs=request.logprobs is not None)
 
-    def _pieces(self, request: m.Generate) -> Iterator[Piece]:
+    def _pieces(self, request: m.Generate) -> Generator[Piece, None, None]:
         pieces, cursor = queue.SimpleQueue[Piece | None](), ReplyCursor()
 
         def on_update(so_far: records.Reply) -> None:
@@ -205,7 +210,7 @@ class _Log(Observer):
 
 
 def _without_inline_schema(values: Values) -> tuple[Values, str | None]:
-    """Return values that the settings accept, and a `json_schema` that was given as a dict, as JSON."""
+    """Return the values with any path as a string. A `json_schema` that is a dict comes back apart, as JSON."""
     values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
     if isinstance(schema := values.get("json_schema"), dict):
         return values | {"json_schema": "off"}, json_schema.as_text(schema, "json_schema")

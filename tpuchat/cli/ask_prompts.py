@@ -1,6 +1,7 @@
 """`tpuchat ask --prompts` answers a file of prompts, and prints one line for each."""
 
 import time
+from collections import defaultdict
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from tpuchat.session import results
 from tpuchat.session.one_off import Outcome, answer
 from tpuchat.session.session import Session
 from tpuchat.session.wording import advice_on_ending
-from tpuchat.text import plural
+from tpuchat.text import listing, plural, without_file_name
 
 _BAR_CELLS = 20
+_PLACES_LISTED = 10
 _ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r"})
 
 
@@ -33,20 +35,24 @@ def answer_file(file: Path, settings: Settings, keep: bool, as_json: bool) -> in
     async def work(session: Session, reporter: Reporter) -> list[Problem]:
         await session.controller.use(session.settings)
         problems: list[Problem] = []
+        places_by_notice = defaultdict[str, list[str]](list)
         started = time.monotonic()
         for done, record in enumerate(records):
             reporter.show_progress(_progress_bar(done, len(records), len(problems), time.monotonic() - started))
             outcome = await _outcome_of(record, session)
             output.progress("")
             if as_json:
-                output.print_json_line(_as_json(record, outcome, settings))
+                output.print_json_line(_as_json(record, outcome, settings, reporter.notices))
             else:
                 output.result(_as_line(outcome))
             if isinstance(outcome, Problem):
                 problems.append(outcome)
             else:
                 for notice in outcome.notices + advice_on_ending(outcome):
-                    reporter.notice_once(notice, f"{record.where}: {notice}")
+                    places_by_notice[notice].append(without_file_name(record.where))
+        for notice, places in places_by_notice.items():
+            which = "Every reply" if len(places) == len(records) else listing(places, most=_PLACES_LISTED).capitalize()
+            output.note(f"{which}: {notice}")
         return problems
 
     if problems := with_engine(settings, keep, work):
@@ -64,10 +70,12 @@ async def _outcome_of(record: Prompt | BadRecord, session: Session) -> Outcome:
     return outcome
 
 
-def _as_json(record: Prompt | BadRecord, outcome: Outcome, settings: Settings) -> dict[str, object]:
+def _as_json(record: Prompt | BadRecord, outcome: Outcome, settings: Settings, notices: list[str]) -> dict[str, object]:
     if isinstance(outcome, Problem):
         return {"where": record.where, "error": _in_one_line(outcome)}
-    reply = results.Reply.of(outcome, [], has_logprobs=settings.preferences.logprobs is not None)
+    reply = results.Reply.of(
+        outcome, notices + advice_on_ending(outcome), has_logprobs=settings.preferences.logprobs is not None
+    )
     return {"where": record.where, **results.as_json(reply)}
 
 

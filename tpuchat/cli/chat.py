@@ -10,7 +10,6 @@ import click
 
 from tpuchat.cli import flags
 from tpuchat.cli.output import note
-from tpuchat.config.templates import read_template
 from tpuchat.config.transcripts import read_turns
 from tpuchat.errors import BadInput
 from tpuchat.session.session import Observer, Session
@@ -24,8 +23,7 @@ _ALTERNATIVES = 5  # How many alternatives the app records per token, for the To
 def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> int:
     """Open the app (the default). MODEL is a Hub id, a folder or a gs:// URL."""
     settings = dataclasses.replace(flags.to_settings(options), fallback={"logprobs": _ALTERNATIVES})
-    read_template(settings.templating.chat_template)  # A mistyped file is refused before the model loads.
-    settings.read_schema()
+    settings.check_files()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise BadInput("The app needs a terminal.", "Use `tpuchat ask` in scripts and pipes, or `ssh -t`.")
     session = Session(settings, Observer())

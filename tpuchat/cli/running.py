@@ -37,20 +37,16 @@ class Reporter(Observer):
         if isinstance(event, m.Compiled):
             if event.compile.rank == 0 or event.compile.unexpected:
                 output.note(describe_compile(event.compile))
-        elif not engine.problem and (event or engine.loaded or sys.stderr.isatty()):
-            is_working = engine.loaded and not (engine.trouble or engine.is_held_by_a_compile)
-            if is_working and not (self._logs_routine_activity or sys.stderr.isatty()):
-                return
+            return
+        is_working = engine.loaded and not (engine.trouble or engine.is_held_by_a_compile)
+        is_news = self._logs_routine_activity if is_working else bool(event or engine.loaded)
+        if not engine.problem and (is_news or sys.stderr.isatty()):  # A terminal's one line is always kept current.
             self._show((is_working and self._work) or engine.activity)
 
     def notice(self, text: str) -> None:
-        self.notice_once(text, text)
-
-    def notice_once(self, text: str, shown: str) -> None:
-        """Print `shown`, unless the notice `text` has come before."""
         if text not in self.notices:
             self.notices.append(text)
-            output.note(shown)
+            output.note(text)
 
     def _show(self, text: str) -> None:
         last_text, shown_at = self._last_line

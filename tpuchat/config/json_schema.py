@@ -10,7 +10,7 @@ from tpuchat.text import one_line
 
 MAX_BYTES = 1024**2
 _EXAMPLE = 'Give an object such as {"type": "object", "properties": {"city": {"type": "string"}}}.'
-# A schema with none of these would allow any JSON at all.
+# An object with none of these is more likely an example of the JSON than its schema.
 _KEYWORDS = ("type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref")
 
 
@@ -38,7 +38,7 @@ def as_text(schema: Any, name: str) -> str:
         raise BadInput(f"{name} is not a JSON schema, since it is not an object.", _EXAMPLE, about="json_schema")
     if schema and schema.keys().isdisjoint(_KEYWORDS):
         first = one_line(str(next(iter(schema))), 40)
-        cause = f"{name} has no keyword such as type or properties, so any JSON would match it. It begins with {first}."
+        cause = f"{name} does not look like a JSON schema. It has {first}, but no keyword such as type or properties."
         raise BadInput(cause, nearest(first, _KEYWORDS, _EXAMPLE), about="json_schema")
     text = json.dumps(schema)
     if len(text) > MAX_BYTES:

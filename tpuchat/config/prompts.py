@@ -72,12 +72,14 @@ def notices_of(prompts: list[Prompt]) -> list[str]:
 
 
 def _json_records(source: str, name: str) -> Sequence[Record | BadRecord]:
-    """A syntax error costs JSON Lines only that line. In JSON that spans lines, it costs the whole file."""
+    """Parse the file. In JSON Lines a bad line becomes a BadRecord, but in JSON that spans lines it raises BadInput."""
     try:
         return transcripts.json_records(source, name, _SHAPE)
     except BadInput:
         lines = [(number, line) for number, line in enumerate(source.split("\n"), 1) if line.strip()]
-        if lines[0][1].strip() in ("{", "[", "[{") or lines[-1][1].strip() in ("}", "]", "}]"):
+        (_, first), (_, last) = lines[0], lines[-1]
+        spans_lines = first.strip() in ("{", "[", "[{") or last.strip() in ("}", "]", "}]")
+        if spans_lines:
             raise
         return [record for number, line in lines for record in _json_line(line, number, name)]
 

@@ -95,7 +95,8 @@ class Generate(Tagged):
     tools_json: str | None = (
         None  # A JSON list, as `apply_chat_template` takes it. With a schema, no calls are looked for.
     )
-    strict: bool = False  # Refuse the request, rather than leave out old turns or ignore a template setting.
+    keep_all_turns: bool = False  # Refuse a prompt that is too long, rather than leave out old turns.
+    strict_templating: bool = False  # Refuse a setting in `templating` that cannot be honoured, rather than ignore it.
     background: bool = False  # Whether a program is asking, so that a person's message may go ahead of it.
 
 

@@ -68,7 +68,7 @@ class Listener:
 
     @property
     def warning(self) -> str:
-        """Empty on loopback."""
+        """A warning that other machines can reach this address, or an empty string on loopback."""
         if self._ip.is_loopback:
             return ""
         return (

@@ -1,11 +1,10 @@
-"""/v1/chat/completions."""
+"""Handles /v1/chat/completions."""
 
 import json
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from tpuchat.config import json_schema
 from tpuchat.errors import BadInput
 from tpuchat.protocol.records import Alternative, Reply, TokenLogprobs, ToolCall
 from tpuchat.serve.chat_fields import ChatFields, Function
@@ -15,9 +14,10 @@ from tpuchat.serve.served_model import ServedModel
 
 
 class ChatCompletion(Completion):
-    """A model that may call tools writes its calls in its own format, which the engine reads.
+    """One chat request.
 
-    A model that must call one is instead held to a JSON schema of a name and arguments, and that JSON is the call.
+    With a tool_choice of auto, the model writes calls in its own format, which the engine parses. If a call is
+    required, the reply is instead constrained to a JSON schema of a name and arguments, and that JSON is the call.
     """
 
     FIELDS = ChatFields
@@ -35,11 +35,16 @@ class ChatCompletion(Completion):
         if tools and self.request.schema_json:
             message = "response_format cannot be used with tools. Send it in a later request, with tool_choice none."
             raise ApiError(message, "response_format", code="unsupported_value")
-        self._call_is_required, self._max_calls = bool(required), None if fields.parallel_tool_calls else 1
+        if not (self.request.template_source or model.loaded.has_chat_template):
+            message = "This model has no chat template. Use /v1/completions, or serve it with --chat-template FILE."
+            raise ApiError(message, "messages", code="unsupported_value")
+        self._call_is_required = bool(required)
+        self._max_calls = None if fields.parallel_tool_calls else 1
         self.request = replace(
             self.request,
             turns=fields.turns(),
             templating=fields.templating(self.request.templating),
+            strict_templating=fields.sets_templating,  # The server's own defaults get only a notice, as in `ask`.
             logprobs=fields.top_logprobs if fields.logprobs else None,
             tools_json=tools,
             schema_json=_schema_of_a_call(required) if required else self.request.schema_json,
@@ -53,9 +58,7 @@ class ChatCompletion(Completion):
         try:
             await super().generate(index, lambda reply: on_update(self._with_calls_as_asked(reply)))
         except BadInput as error:
-            if (
-                self._call_is_required and error.problem.about == "json_schema"
-            ):  # That schema is made of the tools' own.
+            if self._call_is_required and error.problem.about == "json_schema":  # It was built from the tools.
                 raise BadInput.of(replace(error.problem, about="tools")) from error
             raise
 
@@ -83,11 +86,14 @@ class ChatCompletion(Completion):
             yield self._choice(index, [], _finish_reason(reply), delta={})
 
     def _with_calls_as_asked(self, reply: Reply) -> Reply:
+        """Apply `parallel_tool_calls`, or turn the JSON of a required call into a ToolCall."""
         if not self._call_is_required:
             return replace(reply, tool_calls=reply.tool_calls[: self._max_calls])
         if reply.finish_reason == "eos" and (call := _call_in(reply.text)):
             return replace(reply, text="", tool_calls=[call])
-        return reply if reply.finish_reason else replace(reply, text="")  # Only a call that was cut short is text.
+        if reply.finish_reason is None:  # Hold the JSON back until it is complete.
+            return replace(reply, text="")
+        return reply  # The call was cut short, so what there is of it comes back as text.
 
     def _choice(self, index: int, tokens: list[TokenLogprobs], finish_reason: str | None, **body: Json) -> Json:
         content = [self._logprob(token) | {"top_logprobs": list(map(self._logprob, token.top))} for token in tokens]
@@ -100,7 +106,7 @@ class ChatCompletion(Completion):
 
 
 def _schema_of_a_call(functions: list[Function]) -> str:
-    """Each function's parameters get an `$id`, so that a `$ref` in them still starts from there."""
+    """Return the schema of one call to any of these. The `$id` makes a `$ref` resolve within its own parameters."""
     calls = [
         {
             "type": "object",
@@ -113,13 +119,13 @@ def _schema_of_a_call(functions: list[Function]) -> str:
         }
         for number, function in enumerate(functions)
     ]
-    return json_schema.as_text({"anyOf": calls}, "The schema of the tools")
+    return json.dumps({"anyOf": calls})
 
 
 def _call_in(text: str) -> ToolCall | None:
     try:
         call = json.loads(text)
-    except (ValueError, RecursionError):  # The model's format for replies may have put some of it elsewhere.
+    except (ValueError, RecursionError):  # The reply's parser may have moved a part of it into another field.
         return None
     return ToolCall(ToolCall.new_id(), call["name"], json.dumps(call["arguments"], ensure_ascii=False))
 

@@ -34,6 +34,8 @@ class Call(Struct):
 
 
 class Message(Struct):
+    """Other fields are allowed, since clients send a response's message back with all that they have added to it."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
     name: str | None = None
@@ -47,11 +49,12 @@ class Message(Struct):
     function_call: Any = None
 
     def as_turn(self, place: str) -> Turn:
-        """`place` is this message's, as in "messages[2]"."""
+        """Convert this message to a Turn. `place` names it in errors, as in "messages[2]"."""
         for name in ("audio", "images", "function_call"):
             if getattr(self, name):
                 raise unsupported(f"{place}.{name}", "A message can have text, reasoning and tool_calls.")
-        if self.content is None and self.role != "assistant":
+        has_something_else = self.tool_calls or self.reasoning_content or self.reasoning or self.refusal
+        if self.content is None and not has_something_else:
             raise ApiError(f"{place} has no content.", f"{place}.content", code="missing_required_parameter")
         calls = enumerate(self.tool_calls or [])
         return Turn(
@@ -68,12 +71,12 @@ class Message(Struct):
             return self.content or self.refusal or ""
         for number, part in enumerate(self.content):
             if part.type != "text" or part.text is None:
-                why = f"It is of the type {one_line(part.type, 40)} and has no text, and tpuchat reads only text."
+                why = f"A part must have the type text, and a text. This one has the type {one_line(part.type, 40)}."
                 raise unsupported(f"{place}.content[{number}]", why)
         return "\n".join(part.text or "" for part in self.content)
 
 
-class Function(Struct):
+class Function(Struct, forbid_unknown_fields=True):
     name: Annotated[str, Meta(pattern=r"^[\w.-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -84,7 +87,7 @@ class Function(Struct):
         return self.parameters or {"type": "object", "properties": {}}
 
 
-class Tool(Struct):
+class Tool(Struct, forbid_unknown_fields=True):
     type: Literal["function"]
     function: Function
 
@@ -105,9 +108,13 @@ class ChatFields(CommonFields, kw_only=True):
             raise ApiError("The last message has tool calls. Add a tool message with the result of each.", "messages")
         return turns
 
+    @property
+    def sets_templating(self) -> bool:
+        return bool(self.reasoning_effort or self.chat_template_kwargs)
+
     def templating(self, server_defaults: Templating) -> Templating:
-        """Either field replaces both of the server's settings, which might otherwise contradict it."""
-        if not (self.reasoning_effort or self.chat_template_kwargs):
+        """Return the template settings. Either field replaces both of the server's, which might contradict it."""
+        if not self.sets_templating:
             return server_defaults
         try:
             arguments = templates.parse_arguments(self.chat_template_kwargs)
@@ -118,11 +125,13 @@ class ChatFields(CommonFields, kw_only=True):
 
     def tools_json(self) -> str | None:
         """Return the tools that the model is to see, as JSON. Many templates need a description and parameters."""
-        functions = [
-            {"name": one.name, "description": one.description or "", "parameters": one.schema}
-            for one in (tool.function for tool in self.tools if self.tool_choice != "none")
-        ]
-        return json.dumps([{"type": "function", "function": one} for one in functions]) if functions else None
+        if self.tool_choice == "none" or not self.tools:
+            return None
+        functions = (tool.function for tool in self.tools)
+        shown = (
+            {"name": one.name, "description": one.description or "", "parameters": one.schema} for one in functions
+        )
+        return json.dumps([{"type": "function", "function": function} for function in shown])
 
     def required_functions(self) -> list[Function]:
         """Return the functions of which the reply must call one. It is empty if the model may choose to call none."""
@@ -130,7 +139,7 @@ class ChatFields(CommonFields, kw_only=True):
         if self.tool_choice == "auto":
             for number, function in enumerate(functions):
                 if function.strict:
-                    why = "Arguments are held to their schema only when tool_choice is required or names a tool."
+                    why = "Arguments are constrained to their schema only when tool_choice is required or names a tool."
                     raise unsupported(f"tools[{number}].function.strict", why)
         if self.tool_choice in ("auto", "none"):
             return []

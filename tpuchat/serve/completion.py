@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from tpuchat.client.streaming import ReplyCursor
+from tpuchat.errors import Failure
 from tpuchat.protocol.messages import Generate
 from tpuchat.protocol.records import Reply
-from tpuchat.serve.errors import ApiError
+from tpuchat.serve.errors import ApiError, unsupported
 from tpuchat.serve.fields import CommonFields, with_seed_for_choice
 from tpuchat.serve.served_model import ServedModel
 
@@ -21,7 +22,7 @@ OnUpdate = Callable[[Reply], None]
 
 
 class Completion(ABC):
-    """One request. It has `n` choices for each of its prompts, which the engine writes one after the other."""
+    """One request. It has `n` choices for each of its prompts, which the engine generates one after the other."""
 
     FIELDS: ClassVar[type[CommonFields]]
     PROMPT_FIELD: ClassVar[str]
@@ -62,13 +63,21 @@ class Completion(ABC):
         """Yield a choice for each chunk that streams what the reply has gained since the last call."""
 
     async def prepare(self) -> None:
-        """Do what needs no turn on the chips."""
+        """Do the work that need not wait for other requests, such as tokenizing."""
         if self.request.logprobs is not None:
             self.token_bytes = await self.model.token_bytes()
 
     async def generate(self, index: int, on_update: OnUpdate) -> None:
-        """Have the engine write one choice. The last call of `on_update` has the finished reply."""
+        """Have the engine generate one choice. The last call of `on_update` has the finished reply."""
         await self.model.client.generate(self.request_for(index), on_update)
+
+    def check(self, reply: Reply) -> None:
+        """Raise an error rather than send a reply that is not what was asked for."""
+        self.model.require_unchanged(reply.setup)
+        if reply.finish_reason == "cancelled":
+            raise Failure("The engine stopped this reply.", "Send the request again.")
+        if self.request.logprobs is not None and reply.token_ids and not reply.logprobs:
+            raise unsupported("logprobs", "This model's own generate() chooses its tokens, and gives none.")
 
     def request_for(self, index: int) -> Generate:
         sampling = with_seed_for_choice(self.request.sampling, index % self.n)

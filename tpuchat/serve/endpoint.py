@@ -15,7 +15,7 @@ _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, so that
 
 
 class Endpoint:
-    """It has its port and its key from the start, and answers once `start` has been called."""
+    """The HTTP server. Creating it binds the port and loads the key, and `start` begins to answer requests."""
 
     def __init__(self, address: Address, on_request_end: Callable[[RequestRecord], None] = lambda _: None) -> None:
         if not (find_spec("starlette") and find_spec("uvicorn")):
@@ -37,7 +37,7 @@ class Endpoint:
         self.listener.socket.close()
 
     async def _serve(self, session: Session, get_settings: Callable[[], Settings]) -> None:
-        import uvicorn
+        import uvicorn  # These need the serve extra, which __init__ has checked for.
 
         from tpuchat.serve.routes import Routes
 

@@ -38,7 +38,7 @@ def unsupported(param: str, why: str) -> ApiError:
 
 
 def from_exception(error: Exception, prompt_field: str | None = None) -> ApiError:
-    """Bad input that is about no other field is blamed on `prompt_field`. An unexpected error is logged."""
+    """Convert any exception to an ApiError. Bad input that names no field is blamed on `prompt_field`."""
     if isinstance(error, ApiError):
         return error
     problem = logs.client_problem(error)

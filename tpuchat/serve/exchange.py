@@ -1,4 +1,4 @@
-"""The life of one completion request: wait for a engine_lock, have the engine write each choice, and send the response."""
+"""The life of one completion request: wait for the engine, have it generate each choice, and send the response."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -13,7 +13,6 @@ from tpuchat.errors import Failure
 from tpuchat.protocol.records import Reply
 from tpuchat.serve import errors
 from tpuchat.serve.completion import Completion, Json, notices_of
-from tpuchat.serve.errors import ApiError
 from tpuchat.serve.traffic import RequestRecord
 
 Update = tuple[int, Reply]  # The index of a choice, and its reply so far.
@@ -22,7 +21,10 @@ _END_OF_STREAM = b"data: [DONE]\n\n"
 
 
 class Exchange:
-    """The engine writes in a task of its own, so a client that reads slowly never holds up the requests behind it."""
+    """Runs one completion request and sends its response.
+
+    Generating is a task of its own, so a client that reads slowly never holds up the requests behind it.
+    """
 
     def __init__(self, completion: Completion, engine_lock: asyncio.Lock, record: RequestRecord) -> None:
         self._completion, self._engine_lock, self._record = completion, engine_lock, record
@@ -57,7 +59,7 @@ class Exchange:
                 yield _event(completion.chunk([]) | {"usage": completion.usage(self._finished)})
         except Exception as error:  # The status has been sent, so the error goes into the stream.
             refusal = errors.from_exception(error, completion.PROMPT_FIELD)
-            note_refusal(self._record, refusal)
+            self._record.set_error(refusal)
             yield _event(refusal.body)
         yield _END_OF_STREAM
 
@@ -72,7 +74,11 @@ class Exchange:
                     await self._changed.wait()
                     continue
                 index = next(iter(self._unsent))
-                self._take_note_of(index, reply := self._unsent.pop(index))
+                reply = self._unsent.pop(index)
+                self._completion.check(reply)
+                self._update_record(index, reply)
+                if reply.finish_reason:
+                    self._finished.append(reply)
                 yield index, reply
             generating.result()
             if len(self._finished) < self._completion.choice_count:
@@ -92,23 +98,13 @@ class Exchange:
         self._unsent[index] = reply
         self._changed.set()
 
-    def _take_note_of(self, index: int, reply: Reply) -> None:
-        """Check that the reply is one to send, and bring the request's record up to date."""
-        self._completion.model.require_unchanged(reply.setup)
-        if reply.finish_reason == "cancelled":
-            raise Failure("The engine stopped this reply.", "Send the request again.")
+    def _update_record(self, index: int, reply: Reply) -> None:
         record = self._record
         if index not in self._counted_tokens and index % self._completion.n == 0:
             record.prompt_tokens += len(reply.prompt_token_ids)
         record.completion_tokens += len(reply.token_ids) - self._counted_tokens.get(index, 0)
         self._counted_tokens[index] = len(reply.token_ids)
-        if reply.finish_reason:
-            self._finished.append(reply)
-            record.tokens_per_s = reply.timings.decode_tokens_per_s
-
-
-def note_refusal(record: RequestRecord, error: ApiError) -> None:
-    record.state, record.remark = "failed" if error.is_server_error else "refused", error.message
+        record.tokens_per_s = reply.timings.decode_tokens_per_s
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:

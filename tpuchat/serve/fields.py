@@ -1,7 +1,7 @@
 """The fields that both kinds of completion request share, and how a request's body is checked."""
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,7 +15,7 @@ from tpuchat.text import one_line
 
 MAX_N, MAX_STOPS = 128, 64
 _SEEDS = 2**63
-_SMALLEST_TOP_P = 1e-9  # OpenAI allows 0, which like this keeps only the likeliest token.
+_SMALLEST_TOP_P = 1e-9  # OpenAI allows a top_p of 0. This has the same effect: only the likeliest token is kept.
 _PLACE_OF_ERROR = re.compile(r" - at (?:`key` in )?`\$\.(.+)`$")
 # These only label a request or speed it up, so the reply is the same without them.
 _IGNORED = {
@@ -27,40 +27,50 @@ _IGNORED = {
     "prompt_cache_key",
     "prompt_cache_retention",
 }
-# Fields that we do not have: the value that asks for nothing, and what to say about any other.
-_LACKING: dict[str, tuple[object, str]] = {
-    "audio": (None, "Replies are text."),
-    "best_of": (1, "Ask for n replies with logprobs, and pick the best."),
-    "function_call": (None, "Use tool_choice."),
-    "functions": ([], "Use tools."),
-    "modalities": (["text"], "Replies are text."),
-    "store": (False, "Nothing is stored."),
-    "suffix": ("", "Write the model's own fill-in-the-middle tokens into the prompt."),
-    "verbosity": ("medium", "Ask for it in a message."),
-    "web_search_options": (None, "Offer a search as one of your tools."),
+
+
+class _Unsupported(NamedTuple):
+    no_op_value: object  # The one value that is accepted, since it asks for nothing.
+    advice: str
+
+
+_UNSUPPORTED = {
+    "audio": _Unsupported(None, "Replies are text."),
+    "best_of": _Unsupported(1, "Ask for n replies with logprobs, and pick the best."),
+    "function_call": _Unsupported(None, "Use tool_choice."),
+    "functions": _Unsupported([], "Use tools."),
+    "modalities": _Unsupported(["text"], "Replies are text."),
+    "store": _Unsupported(False, "Nothing is stored."),
+    "suffix": _Unsupported("", "Write the model's own fill-in-the-middle tokens into the prompt."),
+    "verbosity": _Unsupported("medium", "Ask for it in a message."),
+    "web_search_options": _Unsupported(None, "Offer a search as one of your tools."),
 }
 
 TokenCount = Annotated[int, Meta(ge=0, le=MAX_CONTEXT)]
 
 
-class StreamOptions(Struct):
+class StreamOptions(Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None  # It only pads the chunks.
 
 
-class NamedSchema(Struct):
+class NamedSchema(Struct, forbid_unknown_fields=True):
     schema: dict[str, Any]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # The schema is always enforced.
 
 
-class ResponseFormat(Struct):
+class ResponseFormat(Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
     @property
     def schema_json(self) -> str | None:
-        if self.type == "text":
-            return None
-        if self.type == "json_object":
-            return '{"type": "object"}'
+        if self.type != "json_schema":
+            if self.json_schema:
+                raise ApiError("A response_format with a json_schema needs the type json_schema.", "response_format")
+            return '{"type": "object"}' if self.type == "json_object" else None
         if self.json_schema is None:
             raise ApiError("A response_format of the type json_schema needs a json_schema.", "response_format")
         return json_schema.as_text(self.json_schema.schema, "The schema")
@@ -95,7 +105,12 @@ class CommonFields(Struct, kw_only=True):
     def sampling(self, server_defaults: Sampling, model_defaults: Sampling) -> Sampling:
         """Lay these fields over the server's settings."""
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        given = {name: getattr(self, name, None) for name in Sampling.__struct_fields__} | {
+        given = {
+            "temperature": self.temperature,
+            "min_p": self.min_p,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "repetition_penalty": self.repetition_penalty,
             "max_new_tokens": self.token_limit or None,
             "top_p": _SMALLEST_TOP_P if self.top_p == 0 else self.top_p,
             "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's clients write -1 to keep all.
@@ -127,9 +142,10 @@ def parse(body: bytes, kind: type[_Fields]) -> _Fields:
         raise ApiError(f"The body is not a JSON object: {one_line(str(error), 200)}.") from error
     values = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
     for name, value in values.items():
-        if name in _LACKING and value != _LACKING[name][0]:
-            raise unsupported(name, _LACKING[name][1])
-        if name not in _LACKING and name not in kind.__struct_fields__:
+        if name in _UNSUPPORTED:
+            if value != _UNSUPPORTED[name].no_op_value:
+                raise unsupported(name, _UNSUPPORTED[name].advice)
+        elif name not in kind.__struct_fields__:
             name = one_line(name, 80)
             hint = nearest(name, kind.__struct_fields__, "Leave it out.")
             raise ApiError(f"This route has no field {name}. {hint}", name, code="unknown_parameter")

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -15,7 +14,7 @@ from tpuchat.serve import errors, fields
 from tpuchat.serve.chat_completion import ChatCompletion
 from tpuchat.serve.completion import Completion, Json
 from tpuchat.serve.errors import ApiError
-from tpuchat.serve.exchange import Exchange, json_response, note_refusal
+from tpuchat.serve.exchange import Exchange, json_response
 from tpuchat.serve.key import ApiKey
 from tpuchat.serve.served_model import ServedModel
 from tpuchat.serve.text_completion import TextCompletion
@@ -47,7 +46,8 @@ class Routes:
         if path == _HEALTH:
             await self._health()(scope, receive, send)
             return
-        record, kind = self._traffic.begin(one_line(path, 80)), _COMPLETIONS.get(path)
+        record = self._traffic.begin(one_line(path, 80))
+        kind = _COMPLETIONS.get(path)
         try:
             self._admit(request, path)
             if kind:
@@ -59,7 +59,7 @@ class Routes:
             pass
         except Exception as error:
             refusal = errors.from_exception(error, kind.PROMPT_FIELD if kind else None)
-            note_refusal(record, refusal)
+            record.set_error(refusal)
             response = json_response(refusal.body, refusal.status, _HEADERS_BY_STATUS.get(refusal.status))
             await response(scope, receive, send)
         finally:
@@ -68,20 +68,24 @@ class Routes:
     def _health(self) -> Response:
         """This needs no key, so it tells nothing but the state."""
         engine = self._session.engine
-        status = "error" if engine.problem or engine.trouble else "ok" if engine.loaded else "loading"
-        return json_response({"status": status}, HTTPStatus.OK if status == "ok" else HTTPStatus.SERVICE_UNAVAILABLE)
+        if engine.problem or engine.trouble:
+            return json_response({"status": "error"}, HTTPStatus.SERVICE_UNAVAILABLE)
+        if not engine.loaded:
+            return json_response({"status": "loading"}, HTTPStatus.SERVICE_UNAVAILABLE)
+        return json_response({"status": "ok"})
 
     def _admit(self, request: Request, path: str) -> None:
         """Raise ApiError for a request that can be refused before its body is read."""
         if not self._key.matches(request.headers.get("Authorization", "")):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(message, status=HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
-        if path not in _COMPLETIONS and not f"{path}/".startswith(f"{_MODELS}/"):
+        is_about_models = path == _MODELS or path.startswith(f"{_MODELS}/")
+        if not (is_about_models or path in _COMPLETIONS):
             message = f"There is no route {one_line(path, 80)}. There are {', '.join(_COMPLETIONS)} and {_MODELS}."
             raise ApiError(message, status=HTTPStatus.NOT_FOUND, code="unknown_url")
         if request.method != (method := "POST" if path in _COMPLETIONS else "GET"):
             raise ApiError(f"This route takes {method}.", status=HTTPStatus.METHOD_NOT_ALLOWED)
-        if len(self._traffic.open) > MAX_OPEN_REQUESTS:
+        if len(self._traffic.open) > MAX_OPEN_REQUESTS:  # This request is already among them.
             message = f"The queue is full, with {MAX_OPEN_REQUESTS} requests. Send fewer at once, or try again."
             raise ApiError(message, status=HTTPStatus.TOO_MANY_REQUESTS, code="rate_limit_exceeded")
 
@@ -108,16 +112,18 @@ class Routes:
 
 
 async def _read_body(request: Request) -> bytes:
-    body, size = bytearray(), int(request.headers.get("Content-Length", 0))
-    if size <= MAX_BODY_BYTES:
-        async for part in request.stream():
-            body += part
-            if (size := len(body)) > MAX_BODY_BYTES:
-                break
+    _require_within_limit(int(request.headers.get("Content-Length", 0)))
+    body = bytearray()
+    async for part in request.stream():  # A chunked body declares no length.
+        body += part
+        _require_within_limit(len(body))
+    return bytes(body)
+
+
+def _require_within_limit(size: int) -> None:
     if size > MAX_BODY_BYTES:
         message = f"The request is over the limit of {MAX_BODY_BYTES // 1024**2} MiB. Send fewer or shorter prompts."
         raise ApiError(message, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE, code="request_too_large")
-    return bytes(body)
 
 
 async def _until_disconnect(receive: Receive, work: Awaitable[None]) -> None:
@@ -127,12 +133,12 @@ async def _until_disconnect(receive: Receive, work: Awaitable[None]) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(work), asyncio.create_task(disconnected())]
+    working, watching = asyncio.ensure_future(work), asyncio.create_task(disconnected())
     try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if tasks[0].done():
-            tasks[0].result()
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        working.cancel()
+        watching.cancel()
+        await asyncio.wait([working, watching])

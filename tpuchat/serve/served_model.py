@@ -24,7 +24,7 @@ def model_id(loaded: Loaded) -> str:
 
 
 class ServedModel:
-    """One load of a model. A new one takes its place when the engine loads another."""
+    """The model that is loaded now. The routes make a new one each time that the engine loads a model."""
 
     def __init__(self, session: Session, loaded: Loaded, get_settings: Callable[[], Settings]) -> None:
         self.loaded, self.client = loaded, session.client
@@ -33,9 +33,8 @@ class ServedModel:
         self._token_bytes: list[bytes] = []
 
     def require_named(self, name: str | None) -> None:
-        """Raise ApiError if a request is meant for another model, since this one's reply would pass for that one's."""
-        whole_names = {self.id, self.loaded.options.model or self.id}
-        if name and name.rstrip("/") not in {ANY_MODEL, *whole_names, *(one.rpartition("/")[2] for one in whole_names)}:
+        """Raise ApiError if a request names another model. With an adapter loaded, its base is another model."""
+        if name and name.rstrip("/") not in (ANY_MODEL, self.id, self.id.rpartition("/")[2]):
             message = f"The model {one_line(name, 200)} is not loaded. Ask for {self.id}, or for {ANY_MODEL}."
             raise ApiError(message, "model", HTTPStatus.NOT_FOUND, "model_not_found")
 
@@ -46,7 +45,7 @@ class ServedModel:
     def blank_request(self) -> Generate:
         """Return a request with the server's settings, less those that the API has no way to show or to turn off."""
         settings = self._get_settings().changed({"beams": 1, "json_schema": "off", "raw": False})
-        return replace(request_with(settings), logprobs=None, strict=True, background=True)
+        return replace(request_with(settings), logprobs=None, keep_all_turns=True, background=True)
 
     async def token_bytes(self) -> list[bytes]:
         """Return every token's bytes, by its id. They are fetched when logprobs are first asked for."""

@@ -1,7 +1,6 @@
-"""/v1/completions, which continues text or token ids, and with `echo` gives the logprobs of the prompt too."""
+"""Handles /v1/completions, which continues text or token ids, and with `echo` gives the prompt's logprobs too."""
 
 from array import array
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
@@ -14,10 +13,12 @@ from tpuchat.protocol.messages import Generate
 from tpuchat.protocol.options import MAX_ALTERNATIVES, MAX_MESSAGE_CHARACTERS
 from tpuchat.protocol.queries import Document, Encode, Encoded, ExplainPrompt, Piece, ScoreWindows, Window, WindowScore
 from tpuchat.protocol.records import Reply, TokenLogprobs
+from tpuchat.serve import text_offsets
 from tpuchat.serve.completion import Completion, Json, OnUpdate, finish_reason_of, token_text
 from tpuchat.serve.errors import ApiError
 from tpuchat.serve.fields import CommonFields
 from tpuchat.serve.served_model import ServedModel
+from tpuchat.serve.text_offsets import ReplyOffsets
 
 MAX_CHOICES = 2048
 _DEFAULT_TOKENS = 16  # As in OpenAI's API. A base model rarely ends by itself.
@@ -62,7 +63,7 @@ class TextCompletion(Completion):
         super().__init__(fields, model)
         self._given, self._echo, self._generates = fields.prompts(), fields.echo, fields.token_limit != 0
         self._prompts: list[EncodedPrompt] = []
-        self._offsets = Counter[int]()  # For each choice, where in its text the next token begins.
+        self._streamed_offsets: dict[int, ReplyOffsets] = {}  # For each choice that has begun to stream.
         self.choice_count = len(self._given) * self.n
         limit = self.request.sampling.max_new_tokens or _DEFAULT_TOKENS
         sampling = replace(self.request.sampling, max_new_tokens=limit)
@@ -75,10 +76,10 @@ class TextCompletion(Completion):
     async def prepare(self) -> None:
         """Check every prompt before any is answered."""
         await super().prepare()
-        self._prompts = [await self._prompt_of(given) for given in self._given]
+        self._prompts = [await self._encode(given) for given in self._given]
 
     async def generate(self, index: int, on_update: OnUpdate) -> None:
-        prompt = self._prompts[index // self.n]
+        prompt = self._prompt_for(index)
         if self._echo and self.request.logprobs is not None and not prompt.tokens:
             prompt.tokens = await self._score(prompt.ids, alternatives=self.request.logprobs)
         if self._generates:
@@ -88,24 +89,33 @@ class TextCompletion(Completion):
             on_update(Reply(prompt_token_ids=prompt.ids, finish_reason="length", setup=setup))
 
     def request_for(self, index: int) -> Generate:
-        return replace(super().request_for(index), prompt_ids=self._prompts[index // self.n].ids)
+        return replace(super().request_for(index), prompt_ids=self._prompt_for(index).ids)
 
     def choice(self, index: int, reply: Reply) -> Json:
-        prompt = self._prompts[index // self.n]
-        tokens = prompt.tokens + list(map(_scored, reply.logprobs))
-        offsets = self._offsets_in_prompt(index) + self._offsets_in_reply(index, reply.logprobs)
-        return self._choice(index, prompt.text + reply.text, tokens, offsets, finish_reason_of(reply))
+        prompt, generated = self._prompt_for(index), list(map(_scored, reply.logprobs))
+        offsets = text_offsets.in_prompt(prompt.text, self._bytes_of(prompt.tokens))
+        offsets += ReplyOffsets(len(prompt.text)).advance(self._bytes_of(generated))
+        return self._choice(
+            index, prompt.text + reply.text, prompt.tokens + generated, offsets, finish_reason_of(reply)
+        )
 
     def choice_chunks(self, index: int, reply: Reply) -> Iterator[Json]:
-        if self._echo and index not in self.cursors:
-            prompt = self._prompts[index // self.n]
-            yield self._choice(index, prompt.text, prompt.tokens, self._offsets_in_prompt(index), None)
+        if index not in self._streamed_offsets:
+            prompt = self._prompt_for(index)
+            self._streamed_offsets[index] = ReplyOffsets(len(prompt.text))
+            if self._echo:
+                offsets = text_offsets.in_prompt(prompt.text, self._bytes_of(prompt.tokens))
+                yield self._choice(index, prompt.text, prompt.tokens, offsets, None)
         new = self.cursors[index].advance(reply)
         if new.text or new.logprobs or reply.finish_reason:
-            tokens, offsets = list(map(_scored, new.logprobs)), self._offsets_in_reply(index, new.logprobs)
-            yield self._choice(index, new.text, tokens, offsets, finish_reason_of(reply))
+            generated = list(map(_scored, new.logprobs))
+            offsets = self._streamed_offsets[index].advance(self._bytes_of(generated))
+            yield self._choice(index, new.text, generated, offsets, finish_reason_of(reply))
 
-    async def _prompt_of(self, given: str | list[int]) -> EncodedPrompt:
+    def _prompt_for(self, index: int) -> EncodedPrompt:
+        return self._prompts[index // self.n]
+
+    async def _encode(self, given: str | list[int]) -> EncodedPrompt:
         client, context = self.model.client, self.model.loaded.setup.context
         if isinstance(given, list):
             ids = given
@@ -115,7 +125,8 @@ class TextCompletion(Completion):
             ids = (await client.ask(Encode([Document(given, "the prompt")]), list[Encoded]))[0].ids
         if not ids:
             raise ApiError("A prompt has no tokens.", "prompt", code="invalid_value")
-        if len(ids) + self._generates > context:
+        room_for_reply = 1 if self._generates else 0
+        if len(ids) + room_for_reply > context:
             raise prompt_too_long(context, f"this prompt has {len(ids):,}")
         if max(ids) >= self.model.loaded.vocabulary:
             message = f"The prompt has the token {max(ids)}, and the model has only {self.model.loaded.vocabulary:,}."
@@ -124,20 +135,23 @@ class TextCompletion(Completion):
             return EncodedPrompt(ids)
         if isinstance(given, str):
             return EncodedPrompt(ids, given)
-        return EncodedPrompt(
-            ids, "".join(piece.text for piece in await client.ask(ExplainPrompt(ids, []), list[Piece]))
-        )
+        pieces = await client.ask(ExplainPrompt(ids, []), list[Piece])
+        return EncodedPrompt(ids, "".join(piece.text for piece in pieces))
 
     async def _score(self, ids: list[int], alternatives: int) -> list[ScoredToken]:
-        """A token's logprob and its alternatives come from one tensor, so a greedy token's equals the top one's."""
+        """Return the logprobs of a prompt's tokens.
+
+        lm-eval tells a greedy token by its logprob being exactly the top one. That holds, as both are from one tensor.
+        """
         tokens = [ScoredToken(ids[0], None, [])]
         if len(ids) == 1:
             return tokens
-        # Where shapes compile, each number of alternatives is another program, so there are only two.
+        # On a TPU each top-k size compiles a program of its own, so only two sizes are used.
         kept = 1 if alternatives <= 1 else MAX_ALTERNATIVES
         query = ScoreWindows([Window(ids, list(range(1, len(ids))))], self.model.loaded.setup.context, kept)
         [score] = await self.model.client.ask(query, list[WindowScore])
         assert score.top
+        # [len(ids) - 1, kept], flattened.
         top = list(zip(array("i", score.top.ids), array("f", score.top.logprobs), strict=True))
         for row, (id, loss) in enumerate(zip(ids[1:], score.losses, strict=True)):
             tokens.append(ScoredToken(id, -loss, top[row * kept : row * kept + alternatives]))
@@ -165,24 +179,8 @@ class TextCompletion(Completion):
     def _token_text(self, token_id: int) -> str:
         return token_text(self.token_bytes[token_id])
 
-    def _offsets_in_prompt(self, index: int) -> list[int]:
-        """A token that the tokenizer added to the text, such as a BOS or a first word's space, takes no room in it."""
-        prompt, offsets = self._prompts[index // self.n], []
-        text, position, characters = prompt.text.encode(), 0, 0
-        for token in prompt.tokens:
-            offsets.append(characters)
-            data = self.token_bytes[token.id]
-            found = next((one for one in (data, data.lstrip(), b" " + data) if text.startswith(one, position)), b"")
-            position, characters = position + len(found), characters + _characters_in(found)
-        self._offsets[index] = len(prompt.text)
-        return offsets
-
-    def _offsets_in_reply(self, index: int, tokens: list[TokenLogprobs]) -> list[int]:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += _characters_in(self.token_bytes[token.id])
-        return offsets
+    def _bytes_of(self, tokens: list[ScoredToken]) -> list[bytes]:
+        return [self.token_bytes[token.id] for token in tokens]
 
 
 def _is_ids(value: object) -> bool:
@@ -191,8 +189,3 @@ def _is_ids(value: object) -> bool:
 
 def _scored(token: TokenLogprobs) -> ScoredToken:
     return ScoredToken(token.id, token.logprob, [(other.id, other.logprob) for other in token.top])
-
-
-def _characters_in(data: bytes) -> int:
-    """Count the characters that begin in these UTF-8 bytes. Their other bytes look like 10xxxxxx."""
-    return sum(byte >> 6 != 0b10 for byte in data)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tpuchat.serve.errors import ApiError
+
 State = Literal["waiting", "running", "done", "refused", "failed", "cancelled"]
 _KEPT = 200
 
@@ -26,6 +28,10 @@ class RequestRecord:
     def seconds(self) -> float:
         return (self.ended_at or time.time()) - self.received_at
 
+    def set_error(self, error: ApiError) -> None:
+        self.state = "failed" if error.is_server_error else "refused"
+        self.remark = error.message
+
 
 class Traffic:
     def __init__(self, on_end: Callable[[RequestRecord], None]) -> None:
@@ -43,8 +49,10 @@ class Traffic:
         record.ended_at = time.time()
         if record.state in ("waiting", "running"):
             record.state = "cancelled"
-        self.answered += record.state == "done"
-        self.not_answered += record.state != "done"
+        if record.state == "done":
+            self.answered += 1
+        else:
+            self.not_answered += 1
         self.open.remove(record)
         self.ended.append(record)
         self._on_end(record)

@@ -1,15 +1,12 @@
-"""Builds the request for a reply from the settings, for a chat and for a prompt that stands alone."""
+"""Builds the request for a reply from the settings, and checks the text of a message."""
 
 import secrets
 import time
-
-from msgspec.structs import replace
 
 from tpuchat.config.settings import Settings
 from tpuchat.errors import BadInput
 from tpuchat.protocol.messages import Generate
 from tpuchat.protocol.options import MAX_MESSAGE_CHARACTERS
-from tpuchat.protocol.records import Turn
 
 
 def request_with(settings: Settings) -> Generate:
@@ -27,19 +24,6 @@ def request_with(settings: Settings) -> Generate:
         logprobs=preferences.logprobs,
         watermark_keys=preferences.watermark_keys,
     )
-
-
-def one_off_request(settings: Settings, turns: list[Turn]) -> Generate:
-    """Return a request for a reply that is no part of any chat. It is not saved, and messages in a chat go first.
-
-    A system prompt that was given in this run outranks the one in `turns`, and that outranks the config file's.
-    """
-    for turn in turns:
-        check_message(turn.content)
-    has_its_own = turns[0].role == "system"
-    system = settings.chosen.get("system", turns[0].content if has_its_own else settings.preferences.system)
-    turns = ([Turn("system", system)] if system else []) + (turns[1:] if has_its_own else turns)
-    return replace(request_with(settings), turns=turns, background=True)
 
 
 def check_message(text: str) -> None:

@@ -1,13 +1,13 @@
 """A finished reply as programs get it, from `ask --json` and from the Python API."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 from tpuchat.protocol import records
 from tpuchat.protocol.options import Sampling, Thinking
 from tpuchat.protocol.records import Beam, Compile, FinishReason, Timings, TokenLogprobs
 
-_OF_THE_SETUP = ("model", "revision", "device", "adapter", "tokenizer", "dtype", "quantize", "tp_size")
+_SETUP_FIELDS = ("model", "revision", "device", "adapter", "tokenizer", "dtype", "quantize", "tp_size")
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,11 +41,25 @@ class Reply:
     @classmethod
     def of(cls, reply: records.Reply, notices: list[str], has_logprobs: bool, chat_id: str | None = None) -> Self:
         """`notices` come before the reply's own."""
-        values: dict[str, Any] = {field.name: getattr(reply, field.name, None) for field in fields(cls)}
-        values |= {name: getattr(reply.setup, name, None) for name in _OF_THE_SETUP}
-        values |= {"chat_id": chat_id, "notices": list(dict.fromkeys(notices + reply.notices))}
-        values |= {"logprobs": reply.logprobs if has_logprobs else None, "beams": reply.beams or None}
-        return cls(**values)
+        of_setup: dict[str, Any] = {name: reply.setup and getattr(reply.setup, name) for name in _SETUP_FIELDS}
+        return cls(
+            text=reply.text,
+            reasoning=reply.reasoning,
+            token_ids=reply.token_ids,
+            prompt_token_ids=reply.prompt_token_ids,
+            cached_tokens=reply.cached_tokens,
+            dropped_messages=reply.dropped_messages,
+            finish_reason=reply.finish_reason or "cancelled",
+            compiles=reply.compiles,
+            timings=reply.timings,
+            sampling=reply.sampling,
+            thinking=reply.thinking,
+            **of_setup,
+            chat_id=chat_id,
+            notices=list(dict.fromkeys(notices + reply.notices)),
+            logprobs=reply.logprobs if has_logprobs else None,
+            beams=reply.beams or None,
+        )
 
     def __str__(self) -> str:
         return self.text

@@ -28,7 +28,7 @@ _STATE_STYLES = {
 
 
 class ServeScreen(Page):
-    """Leaving it does not stop the endpoint."""
+    """Shows the endpoint's address and requests. Closing it leaves the endpoint running."""
 
     HEADING = "Serve"
     BINDINGS = [

@@ -27,7 +27,9 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|start|>assistant<|channel
 
 def assert_matches(text):
     value = json.loads(text)
-    assert (set(value), len(value["name"]) <= 3, set(value["ages"]) <= {1, 20}) == ({"name", "ages"}, True, True)
+    assert set(value) == {"name", "ages"}
+    assert len(value["name"]) <= 3
+    assert set(value["ages"]) <= {1, 20}
 
 
 def allows(tokenizer, written, schema=SCHEMA):
@@ -109,9 +111,11 @@ def test_what_cannot_be_enforced_is_refused():
     assert "Beam search" in start(bytewise(), sampling=Sampling(beams=2))
     assert "cannot be continued" in start(bytewise(), [*HI, Turn("assistant", "Well")])
     assert "no EOS" in start(bytewise("{{ messages[0].content }}", eos_token=None))
-    assert (
-        "cut short" in reply_of(bytewise(), "{", request=REQUEST | {"sampling": Sampling(max_new_tokens=1)}).notices[0]
-    )
+
+
+def test_json_that_is_cut_short_gets_a_notice():
+    reply = reply_of(bytewise(), "{", request=REQUEST | {"sampling": Sampling(max_new_tokens=1)})
+    assert "cut short" in reply.notices[0]
 
 
 @pytest.mark.parametrize("wrapped", [SCHEMA, {"name": "n", "schema": SCHEMA}, {"json_schema": {"schema": SCHEMA}}])
@@ -121,7 +125,7 @@ def test_a_schema_file_may_be_in_openais_wrapper(tmp_path, wrapped):
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [("{,}", "line 1"), ("[]", "not an object"), ('{"city": "Oslo"}', "any JSON")]
+    ("content", "words"), [("{,}", "line 1"), ("[]", "not an object"), ('{"city": "Oslo"}', "not look like")]
 )
 def test_a_file_that_is_no_schema_is_refused(tmp_path, content, words):
     (file := tmp_path / "schema.json").write_text(content)

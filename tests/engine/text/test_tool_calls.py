@@ -90,7 +90,9 @@ def test_the_tokenizers_own_response_template_comes_first():
 @pytest.mark.parametrize("body", ['{"name": "run", oops', '{"tool": "run"}', '{"name": "run", "arguments": [1]}'])
 def test_a_malformed_call_is_shown_as_text_with_a_notice(body):
     reply = reply_of(tokenizer_with(HERMES), f"<tool_call>{body}</tool_call><|im_end|>", request={"tools_json": TOOLS})
-    assert (reply.tool_calls, body in reply.text, "does not fit" in reply.notices[0]) == ([], True, True)
+    assert reply.tool_calls == []
+    assert body in reply.text
+    assert "does not fit" in reply.notices[0]
 
 
 def test_a_template_that_would_lose_tools_or_calls_or_results_is_refused():
