@@ -17,7 +17,7 @@ from tpuchat import files
         (b"RIFF\n\0\0\0WEBP", "Images are not supported"),
         (b"\0\0\0\x18ftypmp42", "Audio and video are not supported"),
         (b"%PDF-1.7\n", "pdftotext"),
-        (gzip.compress(b"text"), "is an archive"),
+        (gzip.compress(b"text", mtime=0), "is an archive"),
         (b'\x08\0\0\0\0\0\0\0{"a":{}}', "is a file of tensors"),
         (b"caf\xe9", "saved as UTF-8"),
     ],
