@@ -33,8 +33,8 @@ class ServeScreen(Page):
     HEADING = "Serve"
     BINDINGS = [
         *row_bindings("Request"),
-        Binding("c", "copy_key", "Copy the key"),
-        Binding("s", "stop", "Stop serving"),
+        Binding("c", "copy", "Copy the key"),
+        Binding("x", "stop", "Stop serving"),
     ]
 
     def __init__(self, argument: str = "") -> None:
@@ -69,7 +69,7 @@ class ServeScreen(Page):
     def on_box_clicked(self, event: Box.Clicked) -> None:
         self._pick(event.index)
 
-    def action_copy_key(self) -> None:
+    def action_copy(self) -> None:
         self.chat_app.copy(self._endpoint.key.secret)
 
     def action_stop(self) -> None:

@@ -64,7 +64,8 @@ class StatusLine(LiveLines):
 
     def _serving(self) -> Content:
         """Say that the endpoint is on, since the chips may then be busy with no message in the chat."""
-        if not (endpoint := cast("ChatApp", self.app).endpoint):
+        endpoint = cast("ChatApp", self.app).endpoint if self.is_attached else None
+        if endpoint is None:
             return Content("")
         label = f"serving {len(endpoint.traffic.open)}" if endpoint.traffic.open else "serving"
         return clickable(plain(label, "$text-secondary"), "app.show_page('serve')")
