@@ -2,7 +2,7 @@
 
 import json
 
-from tpuchat.engine.generation.closed_objects import closed
+from tpuchat.engine.generation.schema_reading import closed
 from tpuchat.engine.text.chat_template import Prompt
 from tpuchat.engine.text.reply_format import Block
 from tpuchat.engine.text.vocabulary import Vocabulary

@@ -27,7 +27,7 @@ async def test_serve_shows_requests_while_the_chat_goes_on(warm):
 
             await user.enter("/serve")
             await user.sees("Requests")
-            await user.press("x")
+            await user.press("q")
             await user.sees("The endpoint has stopped")
             with pytest.raises(openai.APIConnectionError):
                 await client.models.list()

@@ -34,7 +34,7 @@ class ServeScreen(Page):
     BINDINGS = [
         *row_bindings("Request"),
         Binding("c", "copy", "Copy the key"),
-        Binding("x", "stop", "Stop serving"),
+        Binding("q", "stop", "Stop serving"),
     ]
 
     def __init__(self, argument: str = "") -> None:
