@@ -14,7 +14,7 @@ async def serve(app: "ChatApp", argument: str) -> None:
     from tpuchat.serve import address  # Imported here, so that they do not slow the app's start.
     from tpuchat.serve.endpoint import Endpoint
 
-    if argument == "off":
+    if argument in ("off", "stop"):
         await _stop(app)
         return
     wanted = address.Address.parse(argument or address.DEFAULT)

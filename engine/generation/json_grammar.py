@@ -2,7 +2,7 @@
 
 import json
 
-from tpuchat.engine.generation.schema_reading import closed
+from tpuchat.engine.generation.schema_reading import Schema
 from tpuchat.engine.text.chat_template import Prompt
 from tpuchat.engine.text.reply_format import Block
 from tpuchat.engine.text.vocabulary import Vocabulary
@@ -11,7 +11,7 @@ from tpuchat.engine.text.vocabulary import Vocabulary
 _COMPILE_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,24}"}
 
 
-def grammar_for(schema: str, prompt: Prompt, vocabulary: Vocabulary) -> str:
+def grammar_for(schema: Schema, prompt: Prompt, vocabulary: Vocabulary) -> str:
     """Return the grammar of a reply whose answer is JSON that matches `schema`. The model may reason freely before it.
 
     The grammar is in llguidance's dialect of Lark. For a model that may think, it begins:
@@ -30,7 +30,7 @@ def grammar_for(schema: str, prompt: Prompt, vocabulary: Vocabulary) -> str:
             preamble.append(f"({_marker(block.opening, vocabulary)} reasoning_{number} SPACE?)?")
     # Some models put their answer in a block too.
     preamble += [f"({_marker(block.opening, vocabulary)})?" for block in blocks if not block.is_reasoning]
-    answer = json.dumps(closed(json.loads(schema)) | {"x-guidance": _COMPILE_OPTIONS})
+    answer = json.dumps(schema | {"x-guidance": _COMPILE_OPTIONS})
     return "\n".join(
         [f"start: {' '.join(preamble)} SPACE? answer", *rules, r"SPACE: /[ \n]{1,2}/", f"answer: %json {answer}"]
     )

@@ -1,10 +1,12 @@
 """From a client's request to all that is decided about its reply before the model runs. Only rank 0 does this."""
 
+import json
 import secrets
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from tpuchat.engine.generation import schema_reading
 from tpuchat.engine.generation.host_sampler import LogitsProcessor
 from tpuchat.engine.generation.json_grammar import grammar_for
 from tpuchat.engine.generation.json_mask import JsonMask
@@ -74,7 +76,11 @@ def prepare(request: Generate, loaded: Loaded, vocabulary: Vocabulary) -> Prepar
         prompt, thinking = _prompt_of_turns(request, vocabulary, loaded.setup.context)
     if request.start.logprobs and request.start.prompt_ids != prompt.ids:
         notices.append("The prompt has changed. The tokens that were kept show their probabilities under the old one.")
-    grammar = grammar_for(request.schema_json, prompt, vocabulary) if request.schema_json else None
+    grammar = None
+    if request.schema_json:
+        schema = json.loads(request.schema_json)
+        grammar = grammar_for(schema_reading.closed(schema), prompt, vocabulary)
+        notices += schema_reading.notices_of(schema)
     for_every_rank = replace(request, turns=[], prompt_ids=[], template_source=None, tools_json=None)
     prepared = PreparedRequest(for_every_rank, prompt, notices + prompt.notices, thinking, grammar)
     _require_servable(prepared, loaded)
@@ -120,6 +126,7 @@ def _effective(wanted: Sampling, defaults: Sampling) -> tuple[Sampling, list[str
     # A reply always gets a known seed, so that it can be made again and so that every rank draws the same numbers.
     given.setdefault("seed", secrets.randbelow(2**32))
     sampling = replace(defaults, **given)
-    if "temperature" not in given and not sampling.temperature and given.keys() & {"top_k", "top_p", "min_p"}:
+    has_a_filter = wanted.top_k or wanted.min_p or wanted.top_p not in (None, 1)
+    if has_a_filter and wanted.temperature is None and not sampling.temperature:
         return sampling, ["This model is greedy by default, so top-k, top-p and min-p need a temperature above 0."]
     return sampling, []

@@ -1,24 +1,47 @@
-"""Keeps a model from adding properties that a JSON schema does not list.
-
-JSON Schema allows them by default, and so do the schemas that pydantic writes. Few users mean that, and a small model
-will invent properties until it runs out of tokens. Whatever matches the narrower schema also matches the given one.
-"""
+"""Reads a JSON schema as its author most likely meant it, where the standard is more lenient."""
 
 import copy
 from collections.abc import Iterator
 from typing import Any
 
+from tpuchat.errors import nearest
+from tpuchat.text import one_line
+
 Schema = dict[str, Any]
 _ASKS_FOR_OTHERS = {"additionalProperties", "patternProperties", "minProperties", "unevaluatedProperties"}
+_KEYWORDS = _ASKS_FOR_OTHERS | {
+    *("type", "enum", "const", "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "definitions"),
+    *("properties", "required", "maxProperties", "propertyNames", "dependentRequired", "dependentSchemas"),
+    *("items", "prefixItems", "additionalItems", "minItems", "maxItems", "uniqueItems", "contains"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "format", "contentEncoding", "contentMediaType"),
+    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
+}
+
+
+def notices_of(schema: Schema) -> list[str]:
+    """Point out the keys that the standard has us ignore, since most are typos."""
+    keys = dict.fromkeys(key for part in _parts(schema) for key in part)
+    unknown = [one_line(key, 40) for key in keys if key not in _KEYWORDS and not key.startswith(("$", "x-"))]
+    advice = 'The fields of an object go under "properties".'
+    return [
+        f"The JSON schema's {key} is no keyword, so it is ignored. {nearest(key, _KEYWORDS, advice)}"
+        for key in unknown[:3]
+    ]
 
 
 def closed(schema: Schema) -> Schema:
-    """Return a copy in which each object that lists its properties, and says nothing of others, allows no others."""
+    """Return a copy in which each object that lists its properties, and says nothing of others, allows no others.
+
+    The standard allows them, and so do the schemas that pydantic writes, but a small model will invent properties until
+    it runs out of tokens. Whatever matches the copy also matches the given schema.
+    """
     schema = copy.deepcopy(schema)
     parts = list(_parts(schema))
     if not any(map(_merges_objects, parts)):
         for part in filter(_lists_all_it_needs, parts):
             part["additionalProperties"] = False
+            part.setdefault("type", "object")  # With no type, any string or number would match too.
     return schema
 
 

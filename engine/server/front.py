@@ -58,7 +58,7 @@ class Front:
         if crash:
             exits.write_reason(crash)  # `engine status` reports it until the next start.
         await asyncio.gather(*(stream.wait_until_saved() for stream in self._replies.values()))
-        self._broadcast.publish(m.Failed(why))
+        self._broadcast.publish(m.Failed(why, is_final=True))
         await asyncio.gather(*(client.close() for client in self._clients))
 
     def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -55,8 +55,10 @@ def _set_thinking(template: ChatTemplate, request: Generate) -> tuple[Thinking |
     if (wanted := request.templating.thinking) is None:
         return None, []
     choice = thinking.choose(template, wanted, [turn for turn in request.turns[:1] if turn.role == "system"])
-    if request.strict_templating and choice.applied != wanted:
-        fix = f"The nearest that it offers is {choice.applied}." if choice.applied else "It has no switch for that."
+    # A template that has only a switch honours every level by turning it on.
+    is_honoured = choice.applied == wanted or (choice.applied == "on" and wanted != "off")
+    if request.strict_templating and not is_honoured:
+        fix = "Leave it out, since this model always reasons." if choice.applied else "It has no switch for that."
         raise BadInput(f"The chat template cannot set thinking to {wanted}.", fix, about="thinking")
     notices = [choice.notice] if choice.notice else []
     template.arguments = choice.arguments | template.arguments

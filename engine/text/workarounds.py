@@ -37,7 +37,10 @@ def acceptable(template: ChatTemplate, turns: list[Turn], for_reply: bool = True
             return changed, text, notices + (["The chat template leaves an earlier reply out."] if left_out else [])
         what = next(words for kind, words in _MUST_BE_KEPT.items() if kind in left_out)
         refusals.append(f"leaves {what} out of the prompt, in whole or in part.")
-    raise BadInput(f"{template.name} {refusals[0]}", "Try a new chat, another template with --chat-template, or --raw.")
+    fix = "Try a new chat, another template with --chat-template, or --raw."
+    if uses_tools:
+        fix = "Use a model that was trained to call tools, or give a template for them with --chat-template FILE."
+    raise BadInput(f"{template.name} {refusals[0]}", fix)
 
 
 def _left_out(template: ChatTemplate, turns: list[Turn], for_reply: bool) -> set[str]:

@@ -1,5 +1,6 @@
 """`tpuchat.connect()`, as a script or a notebook uses it."""
 
+import asyncio
 import dataclasses
 import os
 import signal
@@ -47,7 +48,8 @@ def test_it_streams_and_scores_inside_a_running_loop_without_torch(warm):
     assert float(done.stdout) == pytest.approx(tiny.reference(warm["model"])[0](ids, labels=ids).loss.item(), abs=1e-4)
 
 
-def test_an_interrupt_or_leaving_the_loop_cancels_the_reply(warm, monkeypatch):
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_an_interrupt_or_a_break_cancels_the_reply(warm, monkeypatch, in_a_loop):
     reasons = finish_reasons(monkeypatch)
 
     def is_busy():
@@ -57,10 +59,13 @@ def test_an_interrupt_or_leaving_the_loop_cancels_the_reply(warm, monkeypatch):
         wait_for(is_busy)
         os.kill(os.getpid(), signal.SIGINT)
 
+    async def cell():
+        model.ask("w9")
+
     with tpuchat.connect() as model:
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
-            model.ask("w9")
+            asyncio.run(cell()) if in_a_loop else model.ask("w9")
         for _ in model.stream("w9"):
             break
         tiny.assert_greedy(model.ask("w10", max_new_tokens=3), warm["model"])
@@ -80,6 +85,8 @@ def test_bad_input_is_refused_and_the_model_goes_on(warm):
         assert "empty" in refusal(model.ask, " ")
         assert "no role" in refusal(model.ask, [{"content": "w9"}])
         assert "not an object" in refusal(model.ask, ["w9", "w10"])
+        assert "assistant" in refusal(model.score, [{"role": "user", "content": "w9 w10"}])
+        assert "model_json_schema" in refusal(model.ask, "w9", json_schema=dict)
         assert "window" in refusal(model.score, "w9 w10", window=0)
         with pytest.raises(tpuchat.BadInput, match="context holds"):
             list(model.stream(tiny.words(17000)))

@@ -14,7 +14,7 @@ def ask(warm, *arguments, **options):
 
 def test_each_record_gets_a_line_in_order_and_a_bad_one_an_error(warm, tmp_path):
     lines = [
-        '{"prompt": "w9"}',
+        '{"prompt": "w9", "id": 7, "temperature": 2}',
         '{"prompt": "w10',
         "",
         '{"question": "w11"}',
@@ -30,6 +30,8 @@ def test_each_record_gets_a_line_in_order_and_a_bad_one_an_error(warm, tmp_path)
     assert "context holds" in found[3]["error"]
     for one in (found[0], found[4]):
         assert one["token_ids"] == tiny.greedy(tiny.reference(warm["model"])[0], one["prompt_token_ids"], 3)
+    assert found[0]["id"] == 7
+    assert "the same settings: temperature" in done.stderr
     assert "3 of 5 prompts failed" in done.stderr
     assert not paths.history_file().exists()
 

@@ -47,6 +47,12 @@ def test_it_outlives_a_crash_of_the_ranks_and_ends_with_the_engine(saved, home):
         assert server.client.completions.create(**request | {"max_tokens": 2}).usage.completion_tokens == 2
         tpuchat("engine", "stop")
         assert server.process.wait(PATIENCE) == 1
+    assert server.log.read_text().count("Starting the engine again") == 1
+    assert server.log.read_text().endswith("Error: The engine was stopped by another command.\n")
+
+
+def test_the_address_flags_of_other_servers_point_to_listen():
+    assert "--listen 127.0.0.1:8080" in tpuchat("serve", "team/model", "--port=8080", status=2).stderr
 
 
 def test_a_port_that_is_taken_is_refused_before_any_engine_starts():

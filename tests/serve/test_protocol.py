@@ -107,6 +107,7 @@ def test_a_call_that_is_cut_short_is_no_call(scripted):
     ("fields", "reasoning"),
     [
         ({}, THOUGHT),
+        ({"reasoning_effort": "high"}, THOUGHT),
         ({"reasoning_effort": "none"}, None),
         ({"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}, None),
     ],
@@ -170,7 +171,7 @@ def test_stop_bias_and_penalties_change_the_reply(scripted):
         (CHAT, {"logit_bias": {"-1": 1}}, "logit_bias"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
         (CHAT, {"store": True}, "store"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+        (CHAT, {"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": False}}, "reasoning_effort"),
         (CHAT, {"chat_template_kwargs": {"enable_thinkng": False}}, "chat_template_kwargs"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (CHAT, {"tools": [STRICT_WEATHER]}, "tools[0].function.strict"),
@@ -212,6 +213,7 @@ def test_fields_that_ask_for_nothing_are_accepted(scripted):
     fields = {"user": "me", "store": False, "best_of": 1, "suffix": None, "stop": [], "top_k": -1, "top_p": 0}
     status, body = send(scripted, TEXT, {"prompt": "<told>"} | fields)
     assert (status, body["choices"][0]["text"]) == (200, ANSWER)
+    assert send(scripted, TEXT, {"prompt": "<told>", "top_p": 1, "top_k": 0})[1]["notices"] == []
 
 
 @pytest.mark.parametrize(

@@ -112,3 +112,14 @@ def test_with_an_adapter_loaded_its_base_is_another_model():
         model.require_named(name)
     with pytest.raises(ApiError, match="Ask for /runs/lora"):
         model.require_named("team/model")
+
+
+async def test_stopping_gives_a_waiting_request_a_503(warm):
+    async with serving_here(**warm) as served:
+        running = await served.client.completions.create(**ENDLESS, stream=True)
+        waiting = asyncio.create_task(served.client.completions.create(**SHORT))
+        await until(lambda: states(served) == ["running", "waiting"])
+        await served.endpoint.stop()
+        with pytest.raises(openai.InternalServerError, match="has been stopped"):
+            await waiting
+        await running.close()

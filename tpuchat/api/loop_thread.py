@@ -1,9 +1,11 @@
 """An event loop in a thread of its own, so that blocking calls work even where a loop is running, as in Jupyter."""
 
 import asyncio
+import signal
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -27,7 +29,8 @@ class LoopThread:
         """Run `work` in the loop, and wait for its result. An interrupt while waiting cancels it."""
         future = self.start(work)
         try:
-            return future.result()
+            with interruptible():
+                return future.result()
         finally:
             future.cancel()
 
@@ -35,3 +38,28 @@ class LoopThread:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Make Ctrl+C raise KeyboardInterrupt while the main thread blocks inside a running event loop.
+
+    `asyncio.run` and Jupyter leave the signal to their loop, which cannot run until the blocking call has returned.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if not (callable(handler) and threading.current_thread() is threading.main_thread() and _is_in_a_loop()):
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _is_in_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from tpuchat.api.loop_thread import LoopThread
+from tpuchat.api.loop_thread import LoopThread, interruptible
 from tpuchat.client.streaming import ReplyCursor
 from tpuchat.config import fields, json_schema, transcripts
 from tpuchat.config.settings import Settings, Values
@@ -26,6 +26,7 @@ from tpuchat.session.results import Reply
 from tpuchat.session.scoring import Scoring
 from tpuchat.session.session import Observer, Session
 from tpuchat.session.windows import Windowing
+from tpuchat.text import one_line
 
 log = logging.getLogger("tpuchat")
 Prompt = str | Sequence[Mapping[str, Any]]  # A user's message, or messages that each have `role` and `content`.
@@ -105,6 +106,8 @@ class Model:
         A text that is longer than `window` tokens is read in several windows, with `stride` new tokens in each.
         """
         turns = _turns_of(text)
+        if not isinstance(text, str) and all(turn.role != "assistant" for turn in turns):
+            raise BadInput("Only the assistant's messages are scored, and there is none.", "Add one, or give a string.")
         document = Document(text, "the text") if isinstance(text, str) else Document(turns, "the messages")
         windowing = Windowing(window, stride)
         windowing.check()
@@ -173,11 +176,15 @@ class Model:
             if delta.text or delta.reasoning:
                 pieces.put(Piece(delta.text, delta.reasoning))
 
+        def next_piece() -> Piece | None:
+            with interruptible():
+                return pieces.get()
+
         self._require_session()
         future = self._thread.start(self._generate(request, on_update))
         future.add_done_callback(lambda _: pieces.put(None))
         try:
-            yield from iter(pieces.get, None)
+            yield from iter(next_piece, None)
             yield Piece("", "", future.result())
         finally:
             future.cancel()
@@ -214,6 +221,9 @@ def _without_inline_schema(values: Values) -> tuple[Values, str | None]:
     values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
     if isinstance(schema := values.get("json_schema"), dict):
         return values | {"json_schema": "off"}, json_schema.as_text(schema, "json_schema")
+    if not isinstance(schema, str | None):
+        fix = "Give a dict, such as what a pydantic class's model_json_schema() returns, or the name of a file."
+        raise BadInput(f"json_schema cannot be {one_line(repr(schema), 60)}.", fix)
     return values, None
 
 

@@ -98,8 +98,8 @@ class Printer(Observer):
             output.result("")
         if isinstance(self._outcome, Exception):
             raise self._outcome
-        for advice in advice_on_ending(self._outcome):
-            self.notice(advice)
+        for notice in self._outcome.notices + advice_on_ending(self._outcome):
+            self.notice(notice)
         for number, beam in enumerate(self._outcome.beams if self._streams else [], 1):
             output.note(f"Beam {number}, score {beam.score:.4f}: {one_line(beam.text, 200)}")
         return self._outcome
@@ -124,8 +124,9 @@ class Printer(Observer):
     def reply_grew(self, message: Message, reply: Reply) -> None:
         if message is not self.message:
             return
-        for notice in reply.notices:
-            self.notice(notice)
+        if not self._printed:  # Later ones wait for the end of the reply's last line.
+            for notice in reply.notices:
+                self.notice(notice)
         if self._streams and len(reply.text) > self._printed:
             if not self._printed:
                 output.progress("")

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
@@ -32,33 +33,66 @@ def answer_file(file: Path, settings: Settings, keep: bool, as_json: bool) -> in
     for notice in prompt_files.notices_of(prompts):
         output.note(notice)
 
-    async def work(session: Session, reporter: Reporter) -> list[Problem]:
+    tally = _Tally(len(records))
+
+    async def work(session: Session, reporter: Reporter) -> None:
         await session.controller.use(session.settings)
-        problems: list[Problem] = []
-        places_by_notice = defaultdict[str, list[str]](list)
-        started = time.monotonic()
-        for done, record in enumerate(records):
-            reporter.show_progress(_progress_bar(done, len(records), len(problems), time.monotonic() - started))
+        tally.started_at = time.monotonic()
+        for record in records:
+            reporter.show_progress(tally.progress_bar())
             outcome = await _outcome_of(record, session)
             output.progress("")
             if as_json:
                 output.print_json_line(_as_json(record, outcome, settings, reporter.notices))
             else:
                 output.result(_as_line(outcome))
-            if isinstance(outcome, Problem):
-                problems.append(outcome)
-            else:
-                for notice in outcome.notices + advice_on_ending(outcome):
-                    places_by_notice[notice].append(without_file_name(record.where))
-        for notice, places in places_by_notice.items():
-            which = "Every reply" if len(places) == len(records) else listing(places, most=_PLACES_LISTED).capitalize()
-            output.note(f"{which}: {notice}")
-        return problems
+            tally.add(record, outcome)
 
-    if problems := with_engine(settings, keep, work):
-        output.note(f"{len(problems):,} of {plural(len(records), 'prompt')} failed.")
-        return 2 if all(problem.bad_input for problem in problems) else 1
-    return 0
+    try:
+        with_engine(settings, keep, work)
+    finally:
+        for line in tally.summary():
+            output.note(line)
+    if not tally.problems:
+        return 0
+    return 2 if all(problem.bad_input for problem in tally.problems) else 1
+
+
+class _Tally:
+    """What has become of the records so far."""
+
+    def __init__(self, total: int) -> None:
+        self.problems: list[Problem] = []
+        self.started_at = time.monotonic()
+        self._total, self._done = total, 0
+        self._places_by_notice = defaultdict[str, list[str]](list)
+
+    def add(self, record: Prompt | BadRecord, outcome: Outcome) -> None:
+        self._done += 1
+        if isinstance(outcome, Problem):
+            self.problems.append(outcome)
+            return
+        for notice in outcome.notices + advice_on_ending(outcome):
+            self._places_by_notice[notice].append(without_file_name(record.where))
+
+    def progress_bar(self) -> str:
+        filled, failed = _BAR_CELLS * self._done // self._total, len(self.problems)
+        parts = [f"{'█' * filled}{'░' * (_BAR_CELLS - filled)} {self._done:,}/{plural(self._total, 'prompt')}"]
+        if failed:
+            parts.append(f"{failed:,} failed")
+        if answered := self._done - failed:
+            seconds_each = (time.monotonic() - self.started_at) / answered
+            parts.append(f"about {timedelta(seconds=round(seconds_each * (self._total - self._done)))} left")
+        return ", ".join(parts)
+
+    def summary(self) -> Iterator[str]:
+        for notice, places in self._places_by_notice.items():
+            which = "Every reply" if len(places) == self._total else listing(places, most=_PLACES_LISTED).capitalize()
+            yield f"{which}: {notice}"
+        if self.problems:
+            yield f"{len(self.problems):,} of {plural(self._total, 'prompt')} failed."
+        if 0 < self._done < self._total:
+            yield f"Stopped after {self._done:,} of {plural(self._total, 'prompt')}."
 
 
 async def _outcome_of(record: Prompt | BadRecord, session: Session) -> Outcome:
@@ -71,12 +105,15 @@ async def _outcome_of(record: Prompt | BadRecord, session: Session) -> Outcome:
 
 
 def _as_json(record: Prompt | BadRecord, outcome: Outcome, settings: Settings, notices: list[str]) -> dict[str, object]:
+    place: dict[str, object] = {"where": record.where}
+    if isinstance(record, Prompt) and isinstance(record.id, str | int):
+        place["id"] = record.id
     if isinstance(outcome, Problem):
-        return {"where": record.where, "error": _in_one_line(outcome)}
+        return place | {"error": _in_one_line(outcome)}
     reply = results.Reply.of(
         outcome, notices + advice_on_ending(outcome), has_logprobs=settings.preferences.logprobs is not None
     )
-    return {"where": record.where, **results.as_json(reply)}
+    return place | results.as_json(reply)
 
 
 def _as_line(outcome: Outcome) -> str:
@@ -85,13 +122,3 @@ def _as_line(outcome: Outcome) -> str:
 
 def _in_one_line(problem: Problem) -> str:
     return " ".join(str(problem).split())
-
-
-def _progress_bar(done: int, total: int, failed: int, seconds: float) -> str:
-    filled = _BAR_CELLS * done // total
-    parts = [f"{'█' * filled}{'░' * (_BAR_CELLS - filled)} {done:,}/{plural(total, 'prompt')}"]
-    if failed:
-        parts.append(f"{failed:,} failed")
-    if done > failed:
-        parts.append(f"about {timedelta(seconds=round(seconds / (done - failed) * (total - done)))} left")
-    return ", ".join(parts)

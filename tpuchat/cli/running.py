@@ -35,11 +35,12 @@ class Reporter(Observer):
     def engine_changed(self, event: m.StateEvent | None) -> None:
         engine = self.session.engine
         if isinstance(event, m.Compiled):
-            if event.compile.rank == 0 or event.compile.unexpected:
+            is_earlier = not self.session.client.is_attached  # A running engine replays its compiles to a new client.
+            if not is_earlier and (event.compile.rank == 0 or event.compile.unexpected):
                 output.note(describe_compile(event.compile))
             return
         is_working = engine.loaded and not (engine.trouble or engine.is_held_by_a_compile)
-        is_news = self._logs_routine_activity if is_working else bool(event or engine.loaded)
+        is_news = self.session.client.is_attached and (self._logs_routine_activity or not is_working)
         if not engine.problem and (is_news or sys.stderr.isatty()):  # A terminal's one line is always kept current.
             self._show((is_working and self._work) or engine.activity)
 

@@ -1,6 +1,7 @@
 """`tpuchat serve` offers the loaded model to other programs, as an OpenAI-compatible endpoint."""
 
 import asyncio
+import os
 import signal
 import time
 from contextlib import suppress
@@ -10,7 +11,7 @@ import click
 
 from tpuchat.cli import flags, output
 from tpuchat.cli.running import Reporter
-from tpuchat.errors import Failure
+from tpuchat.errors import BadInput, Failure
 from tpuchat.serve import address
 from tpuchat.serve.endpoint import Endpoint
 from tpuchat.serve.served_model import model_id
@@ -22,15 +23,20 @@ from tpuchat.text import format_speed
 @click.command("serve")
 @click.argument("model", required=False)
 @click.option("--listen", metavar="HOST:PORT", default=address.DEFAULT, help="Where to listen", show_default=True)
+@click.option("--host", hidden=True)  # Other servers have it, so it gets an answer of its own.
 @flags.keep_flag
 @flags.for_settings(*flags.ENGINE, *flags.SLICE, *flags.SAMPLING, "drafting", "watermark", *flags.TEMPLATING)
-def command(listen: str, keep: bool, **options: Any) -> None:
+def command(listen: str, host: str | None, keep: bool, **options: Any) -> None:
     """Serve the model as an OpenAI-compatible endpoint, until Ctrl+C.
 
     With no MODEL, it shares the running engine. The key is TPUCHAT_API_KEY, or one that tpuchat makes and keeps.
     Sampling and template flags are the defaults for requests that do not set them.
     """
     settings = flags.to_settings(options)
+    if host or (options["port"] and not (settings.engine.hosts or "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""))):
+        wanted = f"{host or '127.0.0.1'}:{options['port'] or 8000}"
+        cause = "The endpoint's address is not set by --host or --port. --port is where the hosts of a slice meet."
+        raise BadInput(cause, f"Give --listen {wanted}")
     settings.read_template()
     endpoint = Endpoint(address.Address.parse(listen), on_request_end=_log)
     if warning := endpoint.listener.warning:
@@ -64,7 +70,7 @@ async def _load_and_keep_loaded(endpoint: Endpoint, session: Session) -> NoRetur
     _print_how_to_connect(endpoint, model_id(await session.wait_until_loaded()))
     while True:
         problem = await session.client.wait_until_failed()
-        if not session.client.is_attached:
+        if session.engine.is_exiting or not session.client.is_attached:
             raise Failure.of(problem)
         output.note(f"{problem.cause} Starting the engine again.")
         await session.controller.restart()

@@ -19,6 +19,7 @@ class EngineState:
     placed: m.Placed | None = None
     loaded: Loaded | None = None
     problem: Problem | None = None  # Why the engine has stopped, or could not start.
+    is_exiting: bool = False
     progress: m.Progress = field(default_factory=lambda: m.Progress(m.Phase.STARTING, "Starting the engine"))
     compiling: m.Compiling | None = None
     compiles: list[Compile] = field(default_factory=list)
@@ -59,6 +60,7 @@ class EngineState:
             case m.Restarted():
                 vars(self).update(vars(self.restarted()))
             case m.Failed():
+                self.is_exiting = event.is_final
                 self.problem, self.loaded, self.compiling = event.problem, None, None
                 self.ranks, self.changed_files, self.warm_up = [], [], m.WarmUp(0, 0)
                 self.placed = self.restarted().placed

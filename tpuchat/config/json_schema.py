@@ -1,6 +1,7 @@
 """Reads the JSON schema that replies must match. Only the engine can tell whether it can be enforced."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,11 @@ def read(name: str | None) -> str | None:
     """Return the schema in a file as JSON text. None gives None."""
     if name is None:
         return None
+    with suppress(OSError):  # read_text explains what is wrong with the path.
+        if Path(name).is_fifo():
+            raise BadInput(f"{name} is a pipe, and a JSON schema is read again for each reply.", "Give a file.")
+    if '{"' in "".join(name.split()):
+        raise BadInput("json_schema takes the name of a file, and not the schema itself.", "Save the schema in one.")
     try:
         return as_text(json.loads(read_text(Path(name), MAX_BYTES)), name)
     except json.JSONDecodeError as error:

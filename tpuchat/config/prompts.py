@@ -8,12 +8,14 @@ from tpuchat.config import transcripts
 from tpuchat.config.transcripts import Record
 from tpuchat.errors import BadInput
 from tpuchat.files import read_text
+from tpuchat.protocol.options import Sampling
 from tpuchat.protocol.records import Problem, Turn
 from tpuchat.text import plural, without_file_name
 
 MAX_FILE_BYTES = 64 * 1024**2
 _SHAPE = 'Write each line as {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
 _EITHER_FORM = "Give one prompt on each line, or JSON Lines with `prompt` or `messages`."
+_SETTINGS_OF_REQUESTS = {*Sampling.__struct_fields__, "max_tokens", "response_format", "tools"}
 _TABLE_SUFFIXES = (".csv", ".tsv")
 
 
@@ -21,6 +23,8 @@ class Prompt(NamedTuple):
     turns: list[Turn]  # The last one is the user's.
     where: str  # Such as "line 58 of prompts.jsonl".
     had_reply: bool = False  # Whether the record went on to a reply of its own, which has been left out.
+    id: object = None  # The record's own, if it has one.
+    unused_settings: tuple[str, ...] = ()  # Its fields that look like settings, which a record cannot change.
 
     @property
     def text(self) -> str:
@@ -67,8 +71,12 @@ def parse_records(source: str, name: str) -> list[Prompt | BadRecord]:
 
 def notices_of(prompts: list[Prompt]) -> list[str]:
     """Tell the user about any part of the file that is not sent to the model."""
-    count = sum(prompt.had_reply for prompt in prompts)
-    return [f"The assistant's last message is left out of {plural(count, 'chat')}."] if count else []
+    notices = []
+    if count := sum(prompt.had_reply for prompt in prompts):
+        notices.append(f"The assistant's last message is left out of {plural(count, 'chat')}.")
+    if names := sorted({name for prompt in prompts for name in prompt.unused_settings}):
+        notices.append(f"These fields of the records are ignored, since all get the same settings: {', '.join(names)}.")
+    return notices
 
 
 def _json_records(source: str, name: str) -> Sequence[Record | BadRecord]:
@@ -109,4 +117,6 @@ def _prompt(record: Record) -> Prompt:
         turns.pop()
     if not (turns and turns[-1].role == "user" and turns[-1].content.strip()):
         raise BadInput(f"There is no message of the user's to answer in {record.where}.", _SHAPE)
-    return Prompt(turns, record.where, had_reply=len(turns) < length)
+    fields = record.value if isinstance(record.value, dict) else {}
+    unused_settings = tuple(name for name in fields if name in _SETTINGS_OF_REQUESTS)
+    return Prompt(turns, record.where, len(turns) < length, fields.get("id"), unused_settings)

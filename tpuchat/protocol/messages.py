@@ -191,6 +191,7 @@ class Failed(Tagged):
     """The ranks have ended, or could not start."""
 
     problem: Problem
+    is_final: bool = False  # Whether the front is exiting too, so that it can start no others.
 
 
 class FilesChanged(Tagged):

@@ -84,7 +84,7 @@ class Function(Struct, forbid_unknown_fields=True):
 
     @property
     def schema(self) -> dict[str, Any]:
-        return self.parameters or {"type": "object", "properties": {}}
+        return self.parameters or {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 class Tool(Struct, forbid_unknown_fields=True):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from tpuchat.client.streaming import ReplyCursor
-from tpuchat.errors import Failure
+from tpuchat.errors import BadInput, Failure
 from tpuchat.protocol.messages import Generate
 from tpuchat.protocol.records import Reply
 from tpuchat.serve.errors import ApiError, unsupported
@@ -69,7 +69,11 @@ class Completion(ABC):
 
     async def generate(self, index: int, on_update: OnUpdate) -> None:
         """Have the engine generate one choice. The last call of `on_update` has the finished reply."""
-        await self.model.client.generate(self.request_for(index), on_update)
+        try:
+            await self.model.client.generate(self.request_for(index), on_update)
+        except BadInput:
+            self.model.require_still_loaded()  # Another model's refusal says nothing about this request.
+            raise
 
     def check(self, reply: Reply) -> None:
         """Raise an error rather than send a reply that is not what was asked for."""

@@ -12,6 +12,7 @@ from tpuchat.serve.traffic import RequestRecord, Traffic
 from tpuchat.session.session import Session
 
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, so that none reuses one just as we close it.
+_STOP_SECONDS = 1  # How long the clients get to take their errors.
 
 
 class Endpoint:
@@ -30,7 +31,7 @@ class Endpoint:
         self._serving = asyncio.create_task(self._serve(session, get_settings))
 
     async def stop(self) -> None:
-        """Close the port and every connection, which cancels their requests."""
+        """Cancel the requests, and close the port and every connection."""
         if self._serving:
             self._serving.cancel()
             await asyncio.wait([self._serving])
@@ -41,8 +42,9 @@ class Endpoint:
 
         from tpuchat.serve.routes import Routes
 
+        routes = Routes(session, get_settings, self.key, self.traffic)
         config = uvicorn.Config(
-            Routes(session, get_settings, self.key, self.traffic),
+            routes,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -59,6 +61,9 @@ class Endpoint:
         try:
             await server.main_loop()
         finally:
+            routes.stop()
+            if requests := list(server.server_state.tasks):
+                await asyncio.wait(requests, timeout=_STOP_SECONDS)
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             await server.shutdown([self.listener.socket])

@@ -38,6 +38,7 @@ class Exchange:
         async with aclosing(self._updates()) as updates:
             if self._completion.streams:
                 events = self._events(await anext(updates), updates)
+                self._record.is_streaming = True
                 await StreamingResponse(events, headers=_STREAM_HEADERS).stream_response(send)
             else:
                 async for _ in updates:
@@ -92,6 +93,7 @@ class Exchange:
         async with self._engine_lock:
             self._record.state = "running"
             for index in range(self._completion.choice_count):
+                self._completion.model.require_still_loaded()
                 await self._completion.generate(index, partial(self._on_update, index))
 
     def _on_update(self, index: int, reply: Reply) -> None:

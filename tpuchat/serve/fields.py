@@ -46,6 +46,16 @@ _UNSUPPORTED = {
     "web_search_options": _Unsupported(None, "Offer a search as one of your tools."),
 }
 
+# What to say about these fields, where the type checker's own words would not help.
+_ADVICE = {
+    "logit_bias": "Its keys are token ids, and its values are from -100 to 100.",
+    "max_tokens": "Leave it out for the default.",
+    "reasoning_effort": "Give none, low, medium or high.",
+    "role": "Give system, developer, user, assistant or tool.",
+    "tool_choice": "Give auto, none, required, or one of the tools.",
+}
+_OF_THE_OTHER_ROUTE = {"messages": "Use /v1/chat/completions.", "prompt": "Use /v1/completions."}
+
 TokenCount = Annotated[int, Meta(ge=0, le=MAX_CONTEXT)]
 
 
@@ -147,7 +157,7 @@ def parse(body: bytes, kind: type[_Fields]) -> _Fields:
                 raise unsupported(name, _UNSUPPORTED[name].advice)
         elif name not in kind.__struct_fields__:
             name = one_line(name, 80)
-            hint = nearest(name, kind.__struct_fields__, "Leave it out.")
+            hint = _OF_THE_OTHER_ROUTE.get(name) or nearest(name, kind.__struct_fields__, "Leave it out.")
             raise ApiError(f"This route has no field {name}. {hint}", name, code="unknown_parameter")
     for field in msgspec.structs.fields(kind):
         if field.required and field.name not in values:
@@ -162,4 +172,6 @@ def _converted(values: dict[str, Any], kind: type[_Fields]) -> _Fields:
         place = _PLACE_OF_ERROR.search(str(error))
         param = place[1].removesuffix("[...]") if place else None
         reason = one_line(_PLACE_OF_ERROR.sub("", str(error)), 200)
-        raise ApiError(f"{param or 'The request'} is not valid: {reason}.", param, code="invalid_value") from error
+        advice = _ADVICE.get((param or "").rpartition(".")[2], "")
+        message = f"{param or 'The request'} is not valid: {reason}. {advice}".strip()
+        raise ApiError(message, param, code="invalid_value") from error

@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from http import HTTPStatus
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tpuchat.config.settings import Settings
+from tpuchat.errors import Failure
 from tpuchat.serve import errors, fields
 from tpuchat.serve.chat_completion import ChatCompletion
 from tpuchat.serve.completion import Completion, Json
@@ -39,10 +41,15 @@ class Routes:
         self._session, self._get_settings, self._key, self._traffic = session, get_settings, key, traffic
         self._engine_lock = asyncio.Lock()
         self._model: ServedModel | None = None
+        self._stopping = asyncio.Event()
         self._started_at = int(time.time())
 
+    def stop(self) -> None:
+        """Cancel every request. Those that have not begun their response get a 503."""
+        self._stopping.set()
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, path = Request(scope, receive), scope["path"].rstrip("/")
+        request, path = Request(scope, receive), scope["path"].rstrip("/") or "/"
         if path == _HEALTH:
             await self._health()(scope, receive, send)
             return
@@ -52,16 +59,17 @@ class Routes:
             self._admit(request, path)
             if kind:
                 body = await _read_body(request)
-                await _until_disconnect(receive, self._complete(kind, body, record, request, send))
+                await self._until_interrupted(receive, self._complete(kind, body, record, request, send))
             else:
-                await _until_disconnect(receive, self._list_models(path, record, request, send))
+                await self._until_interrupted(receive, self._list_models(path, record, request, send))
         except ClientDisconnect:
             pass
         except Exception as error:
             refusal = errors.from_exception(error, kind.PROMPT_FIELD if kind else None)
             record.set_error(refusal)
-            response = json_response(refusal.body, refusal.status, _HEADERS_BY_STATUS.get(refusal.status))
-            await response(scope, receive, send)
+            if not record.is_streaming:  # A stream that ends here has no last chunk, which its client reports.
+                response = json_response(refusal.body, refusal.status, _HEADERS_BY_STATUS.get(refusal.status))
+                await response(scope, receive, send)
         finally:
             self._traffic.end(record)
 
@@ -77,7 +85,7 @@ class Routes:
     def _admit(self, request: Request, path: str) -> None:
         """Raise ApiError for a request that can be refused before its body is read."""
         if not self._key.matches(request.headers.get("Authorization", "")):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            message = "The API key is missing or wrong. The server showed where it is when it started."
             raise ApiError(message, status=HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
         is_about_models = path == _MODELS or path.startswith(f"{_MODELS}/")
         if not (is_about_models or path in _COMPLETIONS):
@@ -88,6 +96,21 @@ class Routes:
         if len(self._traffic.open) > MAX_OPEN_REQUESTS:  # This request is already among them.
             message = f"The queue is full, with {MAX_OPEN_REQUESTS} requests. Send fewer at once, or try again."
             raise ApiError(message, status=HTTPStatus.TOO_MANY_REQUESTS, code="rate_limit_exceeded")
+
+    async def _until_interrupted(self, receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work`, and cancel it if the client disconnects or the endpoint stops."""
+        working = asyncio.create_task(work)
+        tasks = [working, asyncio.create_task(_disconnected(receive)), asyncio.create_task(self._stopping.wait())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                working.result()
+            elif self._stopping.is_set():
+                raise Failure("The endpoint has been stopped.")
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     async def _served_model(self) -> ServedModel:
         loaded = await self._session.wait_until_loaded()
@@ -126,19 +149,6 @@ def _require_within_limit(size: int) -> None:
         raise ApiError(message, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE, code="request_too_large")
 
 
-async def _until_disconnect(receive: Receive, work: Awaitable[None]) -> None:
-    """Run `work`, and cancel it if the client disconnects."""
-
-    async def disconnected() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    working, watching = asyncio.ensure_future(work), asyncio.create_task(disconnected())
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
-    finally:
-        working.cancel()
-        watching.cancel()
-        await asyncio.wait([working, watching])
+async def _disconnected(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -38,9 +38,15 @@ class ServedModel:
             message = f"The model {one_line(name, 200)} is not loaded. Ask for {self.id}, or for {ANY_MODEL}."
             raise ApiError(message, "model", HTTPStatus.NOT_FOUND, "model_not_found")
 
+    def require_still_loaded(self) -> None:
+        state = self.client.state
+        if state.problem:
+            raise Failure(state.problem.cause, state.problem.fix)
+        self.require_unchanged(state.loaded.setup if state.loaded else None)
+
     def require_unchanged(self, setup: Setup | None) -> None:
         if setup != self.loaded.setup:
-            raise Failure("The engine loaded another model, or other options, during this request.", "Send it again.")
+            raise Failure("The engine was restarted, or loaded another model, during this request.", "Send it again.")
 
     def blank_request(self) -> Generate:
         """Return a request with the server's settings, less those that the API has no way to show or to turn off."""

@@ -85,8 +85,8 @@ class TextCompletion(Completion):
         if self._generates:
             await super().generate(index, on_update)
         else:
-            setup = loaded.setup if (loaded := self.model.client.state.loaded) else None
-            on_update(Reply(prompt_token_ids=prompt.ids, finish_reason="length", setup=setup))
+            self.model.require_still_loaded()
+            on_update(Reply(prompt_token_ids=prompt.ids, finish_reason="length", setup=self.model.loaded.setup))
 
     def request_for(self, index: int) -> Generate:
         return replace(super().request_for(index), prompt_ids=self._prompt_for(index).ids)

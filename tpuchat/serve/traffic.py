@@ -19,6 +19,7 @@ class RequestRecord:
     ended_at: float | None = None
     state: State = "waiting"
     preview: str = ""  # Some of the prompt. It is shown in the app, and never printed.
+    is_streaming: bool = False  # Whether its status has been sent.
     prompt_tokens: int = 0
     completion_tokens: int = 0
     tokens_per_s: float | None = None

@@ -89,6 +89,13 @@ def test_an_object_gets_no_unlisted_property_unless_its_schema_asks_for_that(sch
     assert allows(bytewise(), '{"a": 1, "b": 2}<eos>', schema) == allows_b
 
 
+def test_a_misspelled_keyword_gets_a_notice_and_a_property_of_that_name_does_not():
+    schema = {"properties": {"requird": {"tpye": "string", "x-note": 1}}}
+    [notice] = prepared_for(bytewise(), request={"schema_json": json.dumps(schema)})[0].notices
+    assert "tpye is no keyword" in notice
+    assert not allows(bytewise(), '"Hello"', schema)
+
+
 def test_an_answer_may_stand_in_the_models_own_block():
     tokenizer = bytewise(f"{{# {ANALYSIS} {FINAL} #}}" + CHATML, ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"])
     written = f"{ANALYSIS}hm<|end|>{FINAL}{VALID}<eos>"
