@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from transformers import LlamaTokenizer
 
 from tests.support import scripted_model
 from tests.support.driving import refusal, tpuchat_json
@@ -42,9 +43,18 @@ def allows(tokenizer, written, schema=SCHEMA):
     return True
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_random_logits_still_give_json_that_matches(seed):
-    tokenizer, sampling = bytewise(eos_token="<|im_end|>"), Sampling(temperature=1, top_k=seed, seed=seed)
+def sentencepiece(**options):
+    """A tokenizer of Llama 2's kind, which marks the start of a word and falls back to bytes."""
+    pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "{", '"', "▁{", '▁"']
+    merges = [("▁", "{"), ("▁", '"')]
+    vocab = {piece: id for id, piece in enumerate(pieces)}
+    return LlamaTokenizer(vocab=vocab, merges=merges, chat_template=CHATML, **options)
+
+
+@pytest.mark.parametrize("make_tokenizer", [bytewise, sentencepiece])
+@pytest.mark.parametrize("seed", range(6))
+def test_random_logits_still_give_json_that_matches(make_tokenizer, seed):
+    tokenizer, sampling = make_tokenizer(eos_token="<|im_end|>"), Sampling(temperature=1, top_k=seed, seed=seed)
     sequence = Sequence(*prepared_for(tokenizer, request=REQUEST | {"sampling": sampling}))
     sampler, noise = sequence.new_host_sampler(), torch.Generator().manual_seed(seed)
     sequence.advance([PromptRead(0)])

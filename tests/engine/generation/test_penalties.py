@@ -7,10 +7,14 @@ from tests.support.loop import Loop
 
 
 @pytest.mark.parametrize(
-    ("settings", "on_device"),
-    [({"presence_penalty": 1.5}, False), ({"frequency_penalty": 0.7}, False), ({"frequency_penalty": -2}, True)],
+    ("settings", "path"),
+    [
+        ({"presence_penalty": 1.5}, "host"),
+        ({"frequency_penalty": 0.7}, "generate"),
+        ({"frequency_penalty": -2}, "device"),
+    ],
 )
-def test_penalties_and_bias_follow_openais_formula(settings, on_device, fresh_compiler):
+def test_penalties_and_bias_follow_openais_formula(settings, path, fresh_compiler):
     model, prompt, bias = tiny.model("llama"), [7, 8, 9] * 3, {7: 6.0, 8: 5.5, 20: -100.0}
     expected = []
     for _ in range(12):
@@ -21,6 +25,8 @@ def test_penalties_and_bias_follow_openais_formula(settings, on_device, fresh_co
             scores[id] -= count * settings.get("frequency_penalty", 0) + settings.get("presence_penalty", 0)
         expected.append(int(scores.argmax()))
 
-    loop = Loop(model, *((backends.Padded(), "auto") if on_device else (backends.cpu(), "never")))
+    loop = Loop(model, *((backends.Padded(), "auto") if path == "device" else (backends.cpu(), "never")))
+    if path == "generate":
+        loop.warmup.runner = None
     assert loop.reply(prompt, 12, bias=bias, **settings).token_ids == expected
     assert loop.reply(prompt, 12, bias=bias).token_ids != expected
