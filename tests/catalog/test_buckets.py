@@ -195,6 +195,7 @@ def test_a_save_that_transformers_cannot_read_leaves_the_working_copy(bucket, sa
     assert "does not know the model type 'of_next_year'" in source.cached_notice
 
 
+@pytest.mark.slow
 def test_a_group_answers_from_a_bucket(bucket, saved):
     url = bucket.add("run", saved("llama"))
     reply = tpuchat_json("ask", "w9", "-m", url, "--tp=2", "--device=cpu", "--compile=never", "--max-new-tokens=4")

@@ -42,6 +42,7 @@ def test_on_two_ranks(tmp_path):
     assert_served_by_the_static_loop(tmp_path, SHARDED_IN_THEIR_OWN_WAY, "2-ranks")
 
 
+@pytest.mark.extended
 def test_in_bfloat16_a_model_that_multiplies_by_a_layers_weight_itself(tmp_path):
     assert_served_by_the_static_loop(tmp_path, ["jamba"], "bfloat16")
 

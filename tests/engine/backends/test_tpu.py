@@ -198,6 +198,7 @@ def test_a_fast_step_that_uses_up_the_cache_and_fails_gives_way_to_the_plain_pat
     assert tokens == tiny.greedy(tiny.model("lfm2"), tiny.ids(40), 8)
 
 
+@pytest.mark.extended
 def test_a_group_whose_ranks_compile_different_programs_says_so_and_takes_the_plain_path(tpu, tmp_path):
     folder = tiny.save(tmp_path / "uneven", "llama", num_hidden_layers=1, intermediate_size=95, vocab_size=251)
     wide = tiny.save(tmp_path / "wide", "phi3", vocab_size=2999)  # Enough rows for both stages of the top-k.
@@ -229,6 +230,7 @@ async def cost_of_a_token(chat, tpu):
     return [(counts[1][event] - counts[0][event]) / 2 for event in ("launch", "upload", "donate")]
 
 
+@pytest.mark.extended
 async def test_tied_experts_with_an_adapter_on_two_chips_take_one_launch_a_token(tpu, tmp_path, monkeypatch):
     monkeypatch.setenv("TPU_VISIBLE_DEVICES", "2,3")
     monkeypatch.setenv("TPU_PROCESS_ADDRESSES", "local")  # As on Kaggle.

@@ -56,6 +56,7 @@ def test_a_group_gives_one_ranks_tokens_and_holds_the_predicted_bytes(saved, tmp
 
 
 @slow
+@pytest.mark.extended
 def test_a_real_model_whose_heads_do_not_divide_by_two():
     flags = ["--device=cpu", "--compile=never", "--tp=2", "--max-new-tokens=8"]
     reply = tpuchat_json("ask", "Name a fruit.", "-m", SMOL, *flags)

@@ -127,7 +127,12 @@ def test_an_adapter_is_merged_and_then_quantized(saved, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("device", "ranks"), [pytest.param("cpu", 2, marks=pytest.mark.extended), ("tpu", 1), ("tpu", 2)]
+    ("device", "ranks"),
+    [
+        pytest.param("cpu", 2, marks=pytest.mark.extended),
+        ("tpu", 1),
+        pytest.param("tpu", 2, marks=pytest.mark.extended),
+    ],
 )
 def test_in_a_group_and_on_a_tpu(request, tmp_path, device, ranks):
     if device == "tpu":
