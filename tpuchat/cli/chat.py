@@ -10,6 +10,7 @@ import click
 
 from tpuchat.cli import flags
 from tpuchat.cli.output import note
+from tpuchat.config.templates import read_template
 from tpuchat.config.transcripts import read_turns
 from tpuchat.errors import BadInput
 from tpuchat.session.session import Observer, Session
@@ -23,7 +24,8 @@ _ALTERNATIVES = 5  # How many alternatives the app records per token, for the To
 def command(messages: Path | None, resume: bool, keep: bool, **options: Any) -> int:
     """Open the app (the default). MODEL is a Hub id, a folder or a gs:// URL."""
     settings = dataclasses.replace(flags.to_settings(options), fallback={"logprobs": _ALTERNATIVES})
-    settings.check_files()
+    read_template(settings.templating.chat_template)  # A mistyped file is refused now, even with --raw.
+    settings.read_schema()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise BadInput("The app needs a terminal.", "Use `tpuchat ask` in scripts and pipes, or `ssh -t`.")
     session = Session(settings, Observer())
