@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,6 +35,17 @@ def read_text(path: Path, limit: int = MAX_MESSAGE_BYTES) -> str:
         raise BadInput(f"Cannot read {path}: it is a folder.", "Give a text file.") from error
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from error
+
+
+def read_setting_file(path: Path, what: str, how_to_unset: str, limit: int = MAX_MESSAGE_BYTES) -> str:
+    """Read a file that a setting names, and that is read again for each reply. `what` is as in "a chat template"."""
+    with suppress(OSError):  # read_text explains what is wrong with the path.
+        if path.is_fifo():
+            raise BadInput(f"{path} is a pipe, and {what} is read again for each reply.", "Give a file.")
+    try:
+        return read_text(path, limit)
+    except BadInput as error:  # The name may come from a saved chat or the config, so say how to be rid of it.
+        raise BadInput(error.problem.cause, f"{error.problem.fix} {how_to_unset}") from error
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int = MAX_MESSAGE_BYTES) -> str:

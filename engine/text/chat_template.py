@@ -12,11 +12,11 @@ from tpuchat.engine.text.reply_format import ReplyFormat
 from tpuchat.engine.text.tool_calls import ToolCallFormat
 from tpuchat.engine.text.vocabulary import Vocabulary
 from tpuchat.errors import BadInput, prompt_too_long
+from tpuchat.protocol.options import MAX_CHARACTERS_PER_TOKEN
 from tpuchat.protocol.records import Turn
 from tpuchat.text import plural
 
 _DROP_AT_ONCE = 4  # Exchanges. Each drop changes the prompt's start and costs a whole prefill, so make them rare.
-_MAX_CHARACTERS_PER_TOKEN = 256
 _TOKENS_NAMED = 3
 
 
@@ -92,7 +92,7 @@ class PromptBuilder:
     def _encode(self, turns: list[Turn]) -> Prompt | None:
         """Tokenize the turns. Returns None, without tokenizing megabytes, if the text is far too long to fit."""
         vocabulary, template = self._vocabulary, self._template
-        if sum(len(turn.content) for turn in turns) > self._context * _MAX_CHARACTERS_PER_TOKEN:
+        if sum(len(turn.content) for turn in turns) > self._context * MAX_CHARACTERS_PER_TOKEN:
             return None
         if template is None:
             text = "".join(turn.content for turn in turns)

@@ -1,7 +1,6 @@
 """How requests share the engine with each other and with a chat."""
 
 import asyncio
-from types import SimpleNamespace
 
 import openai
 import pytest
@@ -107,7 +106,7 @@ async def test_a_server_default_that_the_template_lacks_is_only_a_notice(warm):
 
 def test_with_an_adapter_loaded_its_base_is_another_model():
     loaded = replace(ready(EngineOptions(model="team/model")).loaded, setup=replace(SETUP, adapter="/runs/lora"))
-    model = ServedModel(SimpleNamespace(client=None), loaded, Settings)
+    model = ServedModel(None, loaded, Settings)
     for name in ("/runs/lora", "lora", "default", None):
         model.require_named(name)
     with pytest.raises(ApiError, match="Ask for /runs/lora"):

@@ -142,7 +142,7 @@ class Model:
         self._keep = self._keep or shares_the_running_engine
         self._session = Session(settings, self._log, keep_warm=self._keep, saves=False)
         await self._session.start()
-        await self._session.wait_until_loaded()
+        await self._session.client.wait_until_loaded()
 
     async def _detach(self) -> None:
         session, self._session = self._session, None

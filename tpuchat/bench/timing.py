@@ -47,11 +47,7 @@ class TimedEngine:
         engine = cls(on_activity, on_notice)
         await engine.client.start(options, keep_warm_s=0)
         try:
-            state = await engine.client.wait_until_ready()
-            if state.problem:
-                raise Failure.of(state.problem)
-            assert state.loaded
-            engine.loaded = state.loaded
+            engine.loaded = await engine.client.wait_until_loaded()
             yield engine
         finally:
             await engine.client.close(keep=False)

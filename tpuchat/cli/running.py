@@ -71,7 +71,7 @@ def with_engine(settings: Settings, keep: bool, work: Callable[[Session, Reporte
         try:
             if "model" not in settings.chosen:
                 await session.controller.start("")
-                await session.wait_until_loaded()
+                await session.client.wait_until_loaded()
             return await work(session, reporter)
         finally:
             session.observer = Observer()

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
+from tpuchat import chips
 from tpuchat.cli import flags, output
 from tpuchat.cli.running import Reporter
 from tpuchat.errors import BadInput, Failure
@@ -33,7 +34,8 @@ def command(listen: str, host: str | None, keep: bool, **options: Any) -> None:
     Sampling and template flags are the defaults for requests that do not set them.
     """
     settings = flags.to_settings(options)
-    if host or (options["port"] and not (settings.engine.hosts or "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""))):
+    is_a_slice = settings.engine.hosts or len(chips.slice_hosts(os.environ)) > 1
+    if host or (options["port"] and not is_a_slice):
         wanted = f"{host or '127.0.0.1'}:{options['port'] or 8000}"
         cause = "The endpoint's address is not set by --host or --port. --port is where the hosts of a slice meet."
         raise BadInput(cause, f"Give --listen {wanted}")
@@ -67,14 +69,14 @@ async def _serve(endpoint: Endpoint, session: Session, keep: bool) -> None:
 async def _load_and_keep_loaded(endpoint: Endpoint, session: Session) -> NoReturn:
     """Start the ranks again after each crash. Raise Failure if the engine is stopped, or cannot load the model."""
     await session.start()
-    _print_how_to_connect(endpoint, model_id(await session.wait_until_loaded()))
+    _print_how_to_connect(endpoint, model_id(await session.client.wait_until_loaded()))
     while True:
         problem = await session.client.wait_until_failed()
         if session.engine.is_exiting or not session.client.is_attached:
             raise Failure.of(problem)
         output.note(f"{problem.cause} Starting the engine again.")
         await session.controller.restart()
-        await session.wait_until_loaded()
+        await session.client.wait_until_loaded()
 
 
 def _print_how_to_connect(endpoint: Endpoint, model: str) -> None:

@@ -21,7 +21,7 @@ from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
 from tpuchat.protocol.options import EngineOptions
 from tpuchat.protocol.queries import Query
-from tpuchat.protocol.records import Problem, Reply
+from tpuchat.protocol.records import Loaded, Problem, Reply
 
 _Answer = TypeVar("_Answer")
 _Response = TypeVar("_Response", m.Answer, m.Snapshot)
@@ -86,6 +86,14 @@ class EngineClient:
             self._changed.clear()
             await self._changed.wait()
         return self.state
+
+    async def wait_until_loaded(self) -> Loaded:
+        """Return the model's description once it is ready. Raise Failure if the engine has failed."""
+        state = await self.wait_until_ready()
+        if state.problem:
+            raise Failure.of(state.problem)
+        assert state.loaded
+        return state.loaded
 
     async def wait_until_failed(self) -> Problem:
         """Wait until the ranks have ended or the connection is lost, and return why."""

@@ -19,7 +19,7 @@ class EngineState:
     placed: m.Placed | None = None
     loaded: Loaded | None = None
     problem: Problem | None = None  # Why the engine has stopped, or could not start.
-    is_exiting: bool = False
+    is_exiting: bool = False  # Whether the front is exiting, and so cannot start the ranks again.
     progress: m.Progress = field(default_factory=lambda: m.Progress(m.Phase.STARTING, "Starting the engine"))
     compiling: m.Compiling | None = None
     compiles: list[Compile] = field(default_factory=list)

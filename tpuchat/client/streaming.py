@@ -8,6 +8,8 @@ from tpuchat.protocol.records import Reply, TokenLogprobs, ToolCall
 
 
 class ReplyAccumulator:
+    """Builds one reply from its events, and passes each new state of it to `on_update`."""
+
     def __init__(self, on_update: Callable[[Reply], None] | None) -> None:
         self._reply, self._on_update = Reply(), on_update
 

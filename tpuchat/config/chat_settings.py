@@ -5,7 +5,7 @@ from contextlib import suppress
 import msgspec
 
 from tpuchat.config.fields import FIELDS
-from tpuchat.config.settings import FILE_SETTINGS, MODEL_SETTINGS, Settings, Values
+from tpuchat.config.settings import UNSET_BY_OFF, Settings, Values
 from tpuchat.errors import BadInput
 from tpuchat.protocol.options import EngineOptions, Sampling
 
@@ -18,7 +18,7 @@ _FOR_THE_ENGINE = tuple(name for name in EngineOptions.__struct_fields__ if name
 def to_remember(settings: Settings) -> Values:
     """What was set by a flag or `/set`, or taken from a chat or an engine, as JSON. The config file is left out."""
     values, given = settings.values, settings.inherited | settings.chosen
-    values |= {name: values[name] or "off" for name in (*MODEL_SETTINGS, *FILE_SETTINGS)}
+    values |= {name: values[name] or "off" for name in UNSET_BY_OFF}
     kept = _FOR_REPLIES + _FOR_ITS_MODEL + _FOR_THE_ENGINE
     names = (name for name in kept if name in given and values[name] is not None)
     remembered: Values = msgspec.json.decode(msgspec.json.encode({name: values[name] for name in names}))

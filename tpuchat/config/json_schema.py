@@ -1,12 +1,11 @@
 """Reads the JSON schema that replies must match. Only the engine can tell whether it can be enforced."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tpuchat.errors import BadInput, nearest
-from tpuchat.files import read_text
+from tpuchat.files import read_setting_file
 from tpuchat.text import one_line
 
 MAX_BYTES = 1024**2
@@ -19,20 +18,16 @@ def read(name: str | None) -> str | None:
     """Return the schema in a file as JSON text. None gives None."""
     if name is None:
         return None
-    with suppress(OSError):  # read_text explains what is wrong with the path.
-        if Path(name).is_fifo():
-            raise BadInput(f"{name} is a pipe, and a JSON schema is read again for each reply.", "Give a file.")
     if '{"' in "".join(name.split()):
         raise BadInput("json_schema takes the name of a file, and not the schema itself.", "Save the schema in one.")
+    source = read_setting_file(Path(name), "a JSON schema", "Set json_schema to off for plain text.", MAX_BYTES)
     try:
-        return as_text(json.loads(read_text(Path(name), MAX_BYTES)), name)
+        return as_text(json.loads(source), name)
     except json.JSONDecodeError as error:
         cause = f"{name} is not JSON at line {error.lineno}, column {error.colno}: {error.msg}."
         raise BadInput(cause, _EXAMPLE) from error
     except (RecursionError, ValueError) as error:
         raise BadInput(f"{name} is nested too deeply, or has a number with too many digits.", _EXAMPLE) from error
-    except BadInput as error:  # The name may come from a saved chat or the config, so say how to be rid of it.
-        raise BadInput(error.problem.cause, f"{error.problem.fix} Set json_schema to off for plain text.") from error
 
 
 def as_text(schema: Any, name: str) -> str:

@@ -17,8 +17,8 @@ from tpuchat.protocol.options import EngineOptions, Preferences, Sampling, Templ
 
 Values = dict[str, Any]
 OF_ONE_MODEL = ("revision", "tp_rules", "trust_remote_code", "adapter", "tokenizer", "chat_template")
-# The settings that name a model or a file, and that `off` unsets.
-MODEL_SETTINGS, FILE_SETTINGS = ("adapter", "tokenizer"), ("chat_template", "json_schema")
+FILE_SETTINGS = ("chat_template", "json_schema")
+UNSET_BY_OFF = ("adapter", "tokenizer", *FILE_SETTINGS)  # Each names a model or a file.
 _Options = TypeVar("_Options", bound=msgspec.Struct)
 
 
@@ -88,8 +88,8 @@ class Settings:
         model = (below | above).get("model")
         model = model and model_key(model)
         values = below | self.by_model.get(model or "", {}) | above
-        for name in (*MODEL_SETTINGS, *FILE_SETTINGS):
-            normalize = model_key if name in MODEL_SETTINGS else _absolute
+        for name in UNSET_BY_OFF:
+            normalize = _absolute if name in FILE_SETTINGS else model_key
             values[name] = None if values.get(name) in (None, "", "off") else normalize(values[name])
         return values | {"model": model}
 

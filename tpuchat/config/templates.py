@@ -2,14 +2,13 @@
 
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from tpuchat.errors import BadInput
-from tpuchat.files import read_text
+from tpuchat.files import read_setting_file
 from tpuchat.text import one_line
 
 _EXAMPLE = "Write KEY=VALUE, as in enable_thinking=false. VALUE is JSON, or else a string."
@@ -38,14 +37,7 @@ def read_template(name: str | None) -> str | None:
     if name is None:
         return None
     path = Path(name)
-    with suppress(OSError):  # read_text explains what is wrong with the path.
-        if path.is_fifo():
-            raise BadInput(f"{path} is a pipe, and a chat template is read again for each reply.", "Give a file.")
-    try:
-        source = read_text(path)
-    except BadInput as error:  # The name may come from a saved chat or the config, so say how to be rid of it.
-        fix = f"{error.problem.fix} Set chat_template to off to use the model's own."
-        raise BadInput(error.problem.cause, fix) from error
+    source = read_setting_file(path, "a chat template", "Set chat_template to off to use the model's own.")
     if path.suffix.lower() == ".json":
         source = _from_json(source, path)
     if not source.strip():

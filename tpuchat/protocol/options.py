@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 MAX_MESSAGE_CHARACTERS = 4_000_000  # About a million tokens.
+MAX_CHARACTERS_PER_TOKEN = 256  # A text with more than this for each token of the context is refused untokenized.
 MAX_ALTERNATIVES = 20
 MAX_CONTEXT = 2**24
 

@@ -113,9 +113,9 @@ class Routes:
             await asyncio.wait(tasks)
 
     async def _served_model(self) -> ServedModel:
-        loaded = await self._session.wait_until_loaded()
+        loaded = await self._session.client.wait_until_loaded()
         if self._model is None or self._model.loaded is not loaded:
-            self._model = ServedModel(self._session, loaded, self._get_settings)
+            self._model = ServedModel(self._session.client, loaded, self._get_settings)
         return self._model
 
     async def _complete(

@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 from msgspec.structs import replace
 
+from tpuchat.client.engine_client import EngineClient
 from tpuchat.config.settings import Settings
 from tpuchat.errors import Failure
 from tpuchat.protocol.messages import Generate
@@ -12,7 +13,6 @@ from tpuchat.protocol.queries import ListTokenBytes
 from tpuchat.protocol.records import Loaded, Setup
 from tpuchat.serve.errors import ApiError
 from tpuchat.session.requests import request_with
-from tpuchat.session.session import Session
 from tpuchat.text import one_line
 
 ANY_MODEL = "default"  # A request with this name takes whichever model is loaded.
@@ -26,8 +26,8 @@ def model_id(loaded: Loaded) -> str:
 class ServedModel:
     """The model that is loaded now. The routes make a new one each time that the engine loads a model."""
 
-    def __init__(self, session: Session, loaded: Loaded, get_settings: Callable[[], Settings]) -> None:
-        self.loaded, self.client = loaded, session.client
+    def __init__(self, client: EngineClient, loaded: Loaded, get_settings: Callable[[], Settings]) -> None:
+        self.loaded, self.client = loaded, client
         self.id = model_id(loaded)
         self._get_settings = get_settings
         self._token_bytes: list[bytes] = []

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tpuchat.errors import prompt_too_long
 from tpuchat.protocol.messages import Generate
-from tpuchat.protocol.options import MAX_ALTERNATIVES, MAX_MESSAGE_CHARACTERS
+from tpuchat.protocol.options import MAX_ALTERNATIVES, MAX_CHARACTERS_PER_TOKEN, MAX_MESSAGE_CHARACTERS
 from tpuchat.protocol.queries import Document, Encode, Encoded, ExplainPrompt, Piece, ScoreWindows, Window, WindowScore
 from tpuchat.protocol.records import Reply, TokenLogprobs
 from tpuchat.serve import text_offsets
@@ -22,7 +22,6 @@ from tpuchat.serve.text_offsets import ReplyOffsets
 
 MAX_CHOICES = 2048
 _DEFAULT_TOKENS = 16  # As in OpenAI's API. A base model rarely ends by itself.
-_MOST_CHARACTERS_PER_TOKEN = 256
 
 
 class TextFields(CommonFields, kw_only=True):
@@ -119,7 +118,7 @@ class TextCompletion(Completion):
         client, context = self.model.client, self.model.loaded.setup.context
         if isinstance(given, list):
             ids = given
-        elif len(given) > min(context * _MOST_CHARACTERS_PER_TOKEN, MAX_MESSAGE_CHARACTERS):
+        elif len(given) > min(context * MAX_CHARACTERS_PER_TOKEN, MAX_MESSAGE_CHARACTERS):
             raise prompt_too_long(context, f"this prompt has {len(given):,} characters")
         else:
             ids = (await client.ask(Encode([Document(given, "the prompt")]), list[Encoded]))[0].ids

@@ -121,8 +121,7 @@ class EngineController:
             except Failure:
                 self.settings = before
                 raise
-        if problem := (await client.wait_until_ready()).problem:
-            raise Failure.of(problem)
+        await client.wait_until_loaded()
 
     def with_implied(self, values: Values) -> Values:
         """Return `values` together with the other settings that must change when they do."""

@@ -25,7 +25,7 @@ class Reply:
     timings: Timings
     sampling: Sampling  # With the model's defaults and the seed filled in.
     thinking: Thinking | None  # What the chat template's switch was set to.
-    model: str | None  # This and the next seven are None only if the reply was cancelled before it began.
+    model: str | None  # This, `device`, `dtype` and `tp_size` are None if the reply was cancelled before it began.
     revision: str | None
     device: str | None
     adapter: str | None

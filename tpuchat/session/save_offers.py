@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from tpuchat.config import saving
 from tpuchat.config.chat_settings import CODE_PERMISSIONS
-from tpuchat.config.settings import FILE_SETTINGS, MODEL_SETTINGS, Settings, Values
+from tpuchat.config.settings import UNSET_BY_OFF, Settings, Values
 from tpuchat.session.setting_sources import SECRET, Sourced
 
-_PATHS = (*MODEL_SETTINGS, *FILE_SETTINGS)
 # A secret, or permission to run code, is saved only when it is the setting that is selected. The Sharding screen saves
 # the overrides, with the chip count that they were checked for.
 _NEVER_WITH_OTHERS = (SECRET, *CODE_PERMISSIONS, "tp_rules")
@@ -44,4 +43,4 @@ def save_offers(settings: Settings, selected: Sourced, every: Iterable[Sourced])
 def _to_save(settings: Settings, setting: Sourced) -> object:
     """A path is saved in full, so that it means the same from any folder."""
     name = setting.field.name
-    return (settings.values[name] or "off") if name in _PATHS else setting.value
+    return (settings.values[name] or "off") if name in UNSET_BY_OFF else setting.value

@@ -3,9 +3,7 @@
 from tpuchat.client.engine_client import EngineClient
 from tpuchat.client.engine_state import EngineState
 from tpuchat.config.settings import Settings, Values
-from tpuchat.errors import Failure
 from tpuchat.protocol import messages as m
-from tpuchat.protocol.records import Loaded
 from tpuchat.session.conversation import Conversation
 from tpuchat.session.downloads import Downloads
 from tpuchat.session.engine_controller import EngineController
@@ -86,14 +84,6 @@ class Session:
         """Start an engine or attach to the running one. Messages can be sent before the model has loaded."""
         self.chats.report_startup_error()
         await self.controller.start(self.conversation.chat.model)
-
-    async def wait_until_loaded(self) -> Loaded:
-        """Return the model's description once it is ready. Raise Failure if the engine has failed."""
-        state = await self.client.wait_until_ready()
-        if state.problem:
-            raise Failure.of(state.problem)
-        assert state.loaded
-        return state.loaded
 
     async def close(self, keep: bool) -> None:
         """Save the chat and disconnect. With `keep`, the engine stays running and finishes this client's replies."""

@@ -79,7 +79,7 @@ class Page(Overlay[None]):
     async def wait_for_the_model(self) -> None:
         """Return once the engine has loaded the model. Raise Failure if it cannot."""
         self.show_status("Waiting for the model to load…")
-        await self.session.wait_until_loaded()
+        await self.session.client.wait_until_loaded()
 
     def run_in_background(self, work: Callable[[], Awaitable[object]], group: str = "default") -> None:
         """Run `work` in a worker, cancelling earlier work in the same group. An error shows as the status."""
